@@ -1,0 +1,33 @@
+"""`python -m megatron COMMAND`. Each command is the module of that name, with a `main(argv)`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from megatron.errors import UsageError
+
+COMMANDS = {
+    "pretrain": "train a GPT or Llama model",
+    "preprocess": "turn JSON Lines into an indexed dataset",
+    "merge": "join indexed datasets",
+}
+
+
+def run(command: str, argv: Sequence[str] | None = None) -> None:
+    """Run one command. Bad input ends the process with its message and status 1."""
+    try:
+        importlib.import_module(f"megatron.cli.{command}").main(sys.argv[1:] if argv is None else argv)
+    except UsageError as error:
+        sys.exit(f"error: {error}")
+
+
+def main() -> None:
+    # DeepSpeed's launcher puts --local_rank before the command.
+    words = sys.argv[1:]
+    launcher = [words.pop(0)] if words and words[0].startswith("--local_rank=") else []
+    parser = argparse.ArgumentParser(prog="python -m megatron")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    run(parser.parse_args(words[:1]).command, [*launcher, *words[1:]])

@@ -1,0 +1,135 @@
+"""What a model is. Fields are named as Megatron-DeepSpeed names its parsed flags."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megatron.errors import UsageError
+
+_SIZES = ("num_layers", "hidden_size", "num_attention_heads", "make_vocab_size_divisible_by", "recompute_num_layers")
+_OPTIONAL_SIZES = ("num_key_value_heads", "kv_channels", "ffn_hidden_size", "vocab_size", "max_position_embeddings")
+_CHOICES = {
+    "normalization": ("layernorm", "rmsnorm"),
+    "recompute_granularity": (None, "full", "selective"),
+    "recompute_method": (None, "uniform", "block"),
+}
+
+
+def flag(field: str) -> str:
+    """How a field is spelled on the command line, for messages."""
+    return "--" + field.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """A GPT or Llama model. The three sizes that default to 0 are derived from the others."""
+
+    num_layers: int
+    hidden_size: int
+    num_attention_heads: int
+    num_key_value_heads: int = 0
+    kv_channels: int = 0
+    ffn_hidden_size: int = 0
+    vocab_size: int | None = None  # the true vocabulary; only GPTModel needs it
+    max_position_embeddings: int | None = None  # only learned positions need it
+    make_vocab_size_divisible_by: int = 128
+
+    normalization: str = "layernorm"
+    layernorm_epsilon: float = 1e-5
+    swiglu: bool = False
+    openai_gelu: bool = False
+    bias_gelu_fusion: bool = True
+    add_bias_linear: bool = True
+    add_position_embedding: bool = True
+    use_rotary_position_embeddings: bool = False
+    rope_theta: float = 10000.0
+    rotary_percent: float = 1.0
+    untie_embeddings_and_output_weights: bool = False
+
+    attention_dropout: float = 0.1
+    hidden_dropout: float = 0.1
+    init_method_std: float = 0.02
+    fp16: bool = False
+    bf16: bool = False
+
+    sequence_parallel: bool = False
+    recompute_granularity: str | None = None
+    recompute_method: str | None = None
+    recompute_num_layers: int = 1
+
+    def __post_init__(self) -> None:
+        self._check_values()
+        heads = self.num_attention_heads
+        if not self.kv_channels and self.hidden_size % heads:
+            raise UsageError(
+                f"--hidden-size {self.hidden_size} is not a multiple of --num-attention-heads {heads}; "
+                "change one, or give the head size with --kv-channels"
+            )
+        self._derive("kv_channels", self.hidden_size // heads)
+        self._derive("num_key_value_heads", heads)
+        self._derive("ffn_hidden_size", 8 * self.hidden_size // 3 // 64 * 64 if self.swiglu else 4 * self.hidden_size)
+        self._check_combinations()
+
+    def _derive(self, field: str, value: Any) -> None:
+        if not getattr(self, field):
+            object.__setattr__(self, field, value)
+
+    def _check_values(self) -> None:
+        for field in (*_SIZES, *(field for field in _OPTIONAL_SIZES if getattr(self, field))):
+            size = getattr(self, field)
+            if not isinstance(size, int) or size < 1:
+                raise UsageError(f"{flag(field)} must be a positive whole number, not {size!r}")
+        for field, choices in _CHOICES.items():
+            if getattr(self, field) not in choices:
+                raise UsageError(f"{flag(field)} {getattr(self, field)!r} is not one of {choices}")
+        for field in ("attention_dropout", "hidden_dropout"):
+            if not 0 <= getattr(self, field) < 1:
+                raise UsageError(f"{flag(field)} must be at least 0 and below 1, not {getattr(self, field)}")
+        for field in ("layernorm_epsilon", "init_method_std"):
+            if not getattr(self, field) >= 0:
+                raise UsageError(f"{flag(field)} must not be negative, but is {getattr(self, field)}")
+
+    def _check_combinations(self) -> None:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise UsageError(
+                f"--num-attention-heads {self.num_attention_heads} is not a multiple of "
+                f"--num-key-value-heads {self.num_key_value_heads}"
+            )
+        if not self.ffn_hidden_size:
+            raise UsageError(
+                f"--swiglu's default width is 0 at --hidden-size {self.hidden_size}; give --ffn-hidden-size"
+            )
+        if self.fp16 and self.bf16:
+            raise UsageError("--fp16 and --bf16 exclude each other; keep one")
+        if self.swiglu and self.openai_gelu:
+            raise UsageError("--swiglu and --openai-gelu each choose the activation; keep one")
+        if not self.use_rotary_position_embeddings:
+            return
+        if not self.rope_theta > 0:
+            raise UsageError(f"--rotary-position-embeddings-theta must be positive, not {self.rope_theta}")
+        if not 0 < self.rotary_percent <= 1 or self.rotary_channels % 2 or not self.rotary_channels:
+            raise UsageError(
+                f"--rotary-percent {self.rotary_percent} of a head of {self.kv_channels} channels is "
+                f"{self.rotary_channels}; rotary needs an even number, from 2 to the head size"
+            )
+
+    @property
+    def params_dtype(self) -> torch.dtype:
+        return torch.float16 if self.fp16 else torch.bfloat16 if self.bf16 else torch.float32
+
+    @property
+    def activation(self) -> str:
+        """Megatron-DeepSpeed's fused bias-GELU is the tanh form and its unfused one is exact, so that switch counts."""
+        if self.swiglu:
+            return "swiglu"
+        return "gelu_tanh" if self.openai_gelu or (self.bias_gelu_fusion and self.add_bias_linear) else "gelu"
+
+    @property
+    def learned_positions(self) -> bool:
+        return self.add_position_embedding and not self.use_rotary_position_embeddings
+
+    @property
+    def rotary_channels(self) -> int:
+        """How many leading channels of each head rotate."""
+        return int(self.kv_channels * self.rotary_percent) if self.use_rotary_position_embeddings else 0
