@@ -1,0 +1,1 @@
+"""Tokenizers, preprocessing and sample order."""

@@ -1,0 +1,74 @@
+"""The datasets of a run, and the stream of micro-batches that one data-parallel rank reads from each."""
+
+import os
+from collections.abc import Generator, Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from megatron.data.gpt_dataset import SPLITS, Datasets, SampleDataset, SplitBuilder
+from megatron.data.samplers import in_order, reshuffled
+from megatron.data.windows import Sample
+from megatron.errors import UsageError
+from megatron.run_config import DataConfig
+
+
+def build_datasets(config: DataConfig, samples: tuple[int, int, int], seed: int) -> Datasets:
+    """Training, validation and test data. None where no samples are asked for, or where the last two have no data."""
+    builder = SplitBuilder(config, seed)
+    train, valid, test = (
+        builder.build(split, count) if count else None for split, count in zip(SPLITS, samples, strict=True)
+    )
+    if train is None and samples[0]:
+        if not config.data_path:
+            raise UsageError("there is no training data; give --data-path or --train-data-path")
+        raise UsageError(
+            f"--split {config.split!r} leaves nothing of {' '.join(config.data_path)} to train on; "
+            "raise its first weight"
+        )
+    return train, valid, test
+
+
+def micro_batches(
+    dataset: SampleDataset,
+    config: DataConfig,
+    *,
+    consumed_samples: int,
+    micro_batch_size: int,
+    dp_rank: int,
+    dp_size: int,
+) -> Generator[Tensor, None, None]:
+    """Endless int64 `[b, s + 1]` batches on the CPU. Workers start with the first one and stop on `close()`."""
+    place = (len(dataset), consumed_samples, micro_batch_size, dp_rank, dp_size)
+    if config.dataloader_type == "single":
+        sampler = in_order(*place)
+    elif config.dataloader_type == "cyclic":
+        sampler = reshuffled(*place, sharded=config.data_sharding)
+    else:
+        raise UsageError(f"--dataloader-type {config.dataloader_type} is not supported; use single or cyclic")
+    loader = DataLoader(
+        dataset,
+        batch_sampler=sampler,
+        num_workers=config.num_workers,
+        collate_fn=_stack,
+        worker_init_fn=_leave_process_group,
+        # Otherwise it seeds its workers from the global generator, and a resumed run gets other dropout masks.
+        generator=torch.Generator(),
+    )
+    return _read(loader)
+
+
+def _read(loader: Iterable[Tensor]) -> Generator[Tensor, None, None]:
+    yield from loader
+
+
+def _stack(samples: Sequence[Sample]) -> Tensor:
+    return torch.from_numpy(np.stack([sample["text"] for sample in samples]))
+
+
+def _leave_process_group(worker: int) -> None:
+    # Launchers signal a rank's whole group, and a worker's death would fail the rank before it could save.
+    # Workers still exit with their rank, which they watch.
+    os.setpgrp()

@@ -1,0 +1,228 @@
+"""Text to token ids and back. Text that spells a control token, such as `</s>`, is encoded as ordinary text."""
+
+import re
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Protocol
+
+from megatron.errors import UsageError
+from megatron.run_config import TokenizerConfig
+
+
+class Tokenizer(Protocol):
+    vocab_size: int  # without padding
+    eod: int
+
+    def tokenize(self, text: str) -> list[int]: ...
+
+    def detokenize(self, ids: Iterable[int]) -> str: ...
+
+
+def _option(config: TokenizerConfig, name: str) -> Any:
+    value = getattr(config, name)
+    if value is None:
+        raise UsageError(f"--tokenizer-type {config.tokenizer_type} needs --{name.replace('_', '-')}")
+    return value
+
+
+def _file(config: TokenizerConfig, name: str) -> str:
+    path = _option(config, name)
+    if not Path(path).is_file():
+        raise UsageError(f"--{name.replace('_', '-')} {path} is not a file")
+    return str(path)
+
+
+class ByteTokenizer:
+    """UTF-8 bytes, and one more id to end a document."""
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        self.eod = 256
+        self.vocab_size = 257
+
+    def tokenize(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        pieces = (b"<|endoftext|>" if token == self.eod else bytes([token]) for token in map(int, ids))
+        return b"".join(pieces).decode(errors="replace")
+
+
+class NullTokenizer:
+    """For text that is already token ids, separated by spaces."""
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        self.eod = _option(config, "vocab_size")
+        if self.eod < 1:
+            raise UsageError(f"--vocab-size {self.eod} must be at least 1")
+        self.vocab_size = self.eod + 1
+
+    def tokenize(self, text: str) -> list[int]:
+        words = text.split()
+        for word in words:
+            if not word.isdecimal():
+                raise UsageError(
+                    f"NullTokenizer reads token ids, and {word[:40]!r} is not one; choose another --tokenizer-type"
+                )
+        ids = list(map(int, words))
+        if ids and max(ids) > self.eod:
+            raise UsageError(f"token id {max(ids)} does not fit --vocab-size {self.eod}; use at least {max(ids) + 1}")
+        return ids
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return " ".join(str(int(token)) for token in ids)
+
+
+class GPT2BPETokenizer:
+    """GPT-2's byte-level BPE, from a vocabulary file and a merge file."""
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        import tokenizers
+
+        vocab, merges = _file(config, "vocab_file"), _file(config, "merge_file")
+        try:
+            self._bpe = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(vocab, merges))
+        except Exception as error:  # The library raises nothing narrower.
+            raise UsageError(
+                f"--vocab-file {vocab} and --merge-file {merges} are not a vocab.json and its merges.txt: {error}"
+            ) from error
+        self._bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        self._bpe.decoder = tokenizers.decoders.ByteLevel()
+        eod = self._bpe.token_to_id("<|endoftext|>")
+        if eod is None:
+            raise UsageError(f"--vocab-file {vocab} has no <|endoftext|> to end documents with; add it as the last id")
+        self.eod = eod
+        self.vocab_size = self._bpe.get_vocab_size()
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._bpe.encode(text).ids
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self._bpe.decode(list(map(int, ids)))
+
+
+def _sentencepiece_model(config: TokenizerConfig) -> Any:
+    import sentencepiece
+
+    path = _file(config, "tokenizer_model")
+    try:
+        return sentencepiece.SentencePieceProcessor(model_file=path)
+    except (OSError, RuntimeError) as error:
+        raise UsageError(
+            f"--tokenizer-model {path} is not a SentencePiece model; "
+            "for a Hugging Face tokenizer, give its folder and --tokenizer-type HFTokenizer"
+        ) from error
+
+
+class GPTSentencePieceTokenizer:
+    """A SentencePiece model as it is. Its end-of-sentence piece ends a document."""
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        self._model = _sentencepiece_model(config)
+        self.vocab_size = len(self._model)
+        self.eod = self._model.eos_id()
+        if self.eod < 0:
+            raise UsageError(
+                f"--tokenizer-model {config.tokenizer_model} has no end-of-sentence piece to end documents with; "
+                "--tokenizer-type SentencePieceTokenizer adds one"
+            )
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._model.encode(text)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self._model.decode(list(map(int, ids)))
+
+
+class SentencePieceTokenizer:
+    """A SentencePiece model, followed by those of Megatron's control tokens that it lacks."""
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        self._model = model = _sentencepiece_model(config)
+        own = {"<PAD>": model.pad_id(), "<BOS>": model.bos_id(), "<EOS>": model.eos_id()}
+        controls = [
+            *("<CLS>", "<SEP>", "<EOD>", "<MASK>"),
+            *(name if token < 0 else model.id_to_piece(token) for name, token in own.items()),
+            *(f"<extra_id_{number}>" for number in range(config.vocab_extra_ids)),
+        ]
+        vocab = {model.id_to_piece(token): token for token in range(len(model))}
+        self._controls = {vocab.setdefault(name, len(vocab)): name for name in controls}
+        self.vocab_size = len(vocab)
+        self.eod = vocab["<EOD>"]
+
+    def tokenize(self, text: str) -> list[int]:
+        ids = []
+        for token in self._model.encode(text):
+            # A model that has a control token as a user-defined piece finds it in text.
+            ids += self._model.piece_to_id(list(self._controls[token])) if token in self._controls else [token]
+        return ids
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        runs = groupby(map(int, ids), key=self._controls.__contains__)
+        return " ".join(
+            " ".join(self._controls[token] for token in run) if is_control else self._model.decode(list(run))
+            for is_control, run in runs
+        )
+
+
+class HFTokenizer:
+    """Any tokenizer that transformers loads. It adds what it always adds, such as Llama's `<s>`."""
+
+    def __init__(self, config: TokenizerConfig) -> None:
+        source = _option(config, "tokenizer_model")
+        from transformers import AutoTokenizer
+
+        try:
+            self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(
+                source, trust_remote_code=config.trust_remote_code, split_special_tokens=True
+            )
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"--tokenizer-model {source} is not a folder or hub name that transformers can load: {error}"
+            ) from error
+        if tokenizer.eos_token is None:
+            # Megatron-DeepSpeed adds a padding token first, which decides the id of the other.
+            tokenizer.add_special_tokens({"pad_token": tokenizer.pad_token or "[PAD]"})
+            tokenizer.add_special_tokens({"eos_token": "</s>"})
+        if tokenizer.is_fast:
+            _keep_controls_from_unigram(tokenizer.backend_tokenizer, tokenizer.all_special_tokens)
+        self.eod = tokenizer.eos_token_id
+        # `tokenizer.vocab_size` leaves out added tokens, which include Llama 3's end of text.
+        self.vocab_size = max(tokenizer.get_vocab().values()) + 1
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, verbose=False)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self._tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False)
+
+
+def _keep_controls_from_unigram(backend: Any, controls: list[str]) -> None:
+    """A Unigram model holds control tokens as pieces and finds them in text, unless their spelling is cut in two."""
+    from tokenizers import Regex, models, pre_tokenizers
+
+    if isinstance(backend.model, models.Unigram):
+        starts = "|".join(f"{re.escape(control[0])}(?={re.escape(control[1:])})" for control in controls)
+        cut = pre_tokenizers.Split(Regex(starts), "merged_with_previous")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([step for step in (backend.pre_tokenizer, cut) if step])
+
+
+TOKENIZERS: dict[str, Callable[[TokenizerConfig], Tokenizer]] = {
+    "GPT2BPETokenizer": GPT2BPETokenizer,
+    "SentencePieceTokenizer": SentencePieceTokenizer,
+    "GPTSentencePieceTokenizer": GPTSentencePieceTokenizer,
+    "HFTokenizer": HFTokenizer,
+    "NullTokenizer": NullTokenizer,
+    "ByteTokenizer": ByteTokenizer,
+}
+
+
+def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    kind = config.tokenizer_type
+    if kind not in TOKENIZERS:
+        raise UsageError(f"--tokenizer-type {kind} is not supported; use one of {', '.join(TOKENIZERS)}")
+    if config.vocab_extra_ids and kind != "SentencePieceTokenizer":
+        raise UsageError(
+            f"--vocab-extra-ids {config.vocab_extra_ids} works only with SentencePieceTokenizer, not {kind}; remove it"
+        )
+    return TOKENIZERS[kind](config)

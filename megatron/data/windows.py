@@ -1,0 +1,76 @@
+"""Training samples from one corpus: shuffled documents, joined and cut into shuffled windows."""
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from megatron.data.cache import IndexCache
+from megatron.data.core import core_datasets
+from megatron.data.corpus import Corpus
+
+Sample = dict[str, np.ndarray]
+
+
+class GPTDataset(Dataset[Sample]):
+    """At least `samples` windows of `seq_length + 1` tokens, from as many whole epochs as that takes."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        sequences: range,
+        *,
+        samples: int,
+        seq_length: int,
+        seed: int,
+        cache: IndexCache,
+        return_doc_ids: bool = False,
+    ) -> None:
+        self.corpus = corpus
+        self.return_doc_ids = return_doc_ids
+        self.doc_idx, self.sample_idx, self.shuffle_idx = cache.get(
+            (corpus.fingerprint, sequences, samples, seq_length, seed),
+            ("doc_idx", "sample_idx", "shuffle_idx"),
+            lambda: _sample_order(corpus.lengths, sequences, samples, seq_length, seed),
+        )
+
+    def __len__(self) -> int:
+        return len(self.shuffle_idx)
+
+    def __getitem__(self, index: int) -> Sample:
+        window = int(self.shuffle_idx[index])
+        (first, start), (last, end) = self.sample_idx[window : window + 2].tolist()
+        sequences = self.doc_idx[first : last + 1].tolist()
+        # A window ends with the token that the next one starts with.
+        pieces = [
+            self.corpus.read(sequence, start if place == first else 0, end + 1 if place == last else None)
+            for place, sequence in enumerate(sequences, first)
+        ]
+        sample = {"text": np.concatenate(pieces)}
+        if self.return_doc_ids:
+            sample["doc_ids"] = np.array(sequences, dtype=np.int64)
+        return sample
+
+
+def _sample_order(
+    lengths: np.ndarray, sequences: range, samples: int, seq_length: int, seed: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The order of the sequences, where each window starts in it (sequence, token), and the order of the windows."""
+    tokens = int(lengths[sequences.start : sequences.stop].sum(dtype=np.int64))
+
+    def windows_in(epochs: int) -> int:
+        return (epochs * tokens - 1) // seq_length
+
+    epochs = samples * seq_length // tokens + 1
+    # A last epoch that the run reads only part of is shuffled apart, so that the others are read in full.
+    apart = epochs > 1 and samples - windows_in(epochs - 1) < int(0.8 * windows_in(1))
+    random = np.random.RandomState(seed)
+
+    def shuffle(values: np.ndarray, before_last_epoch: int) -> np.ndarray:
+        for part in np.split(values, [before_last_epoch] if apart else []):
+            random.shuffle(part)
+        return values
+
+    one_epoch = np.arange(sequences.start, sequences.stop, dtype=np.int32)
+    doc_idx = shuffle(np.tile(one_epoch, epochs), (epochs - 1) * len(sequences))
+    sample_idx = core_datasets("helpers").build_sample_idx(lengths, doc_idx, seq_length, epochs, tokens)
+    windows = np.arange(windows_in(epochs), dtype=np.uint32 if windows_in(epochs) < 2**32 else np.int64)
+    return doc_idx, sample_idx, shuffle(windows, windows_in(epochs - 1))
