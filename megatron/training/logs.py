@@ -1,0 +1,192 @@
+"""The log lines and TensorBoard scalars of a run, in Megatron-DeepSpeed's formats."""
+
+import math
+import resource
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+
+from megatron.config import ModelConfig
+from megatron.errors import UsageError
+from megatron.run_config import LoggingConfig, RunConfig
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepReport:
+    """One iteration, applied or skipped. The counts include it."""
+
+    iteration: int
+    consumed_samples: int
+    consumed_tokens: int
+    batch_size: int
+    loss: float
+    grad_norm: float
+    loss_scale: float
+    learning_rate: float  # for the next update
+    skipped: bool
+    seconds: float
+    params_norm: float | None = None
+    optimizer_stats: Mapping[str, float] = field(
+        default_factory=dict
+    )  # "variance_l2" is drawn as optimizer/variance_l2
+
+
+def flops_per_token(model: ModelConfig, seq_length: int) -> int:
+    """The matrix products of one forward and backward pass, without recomputation or vocabulary padding."""
+    if model.vocab_size is None:
+        raise UsageError("counting FLOPs needs the model's vocab_size; set it from the tokenizer")
+    query_width = model.num_attention_heads * model.kv_channels
+    key_width = model.num_key_value_heads * model.kv_channels
+    projections = model.hidden_size * (2 * query_width + 2 * key_width)
+    mlp = model.hidden_size * model.ffn_hidden_size * (3 if model.swiglu else 2)
+    attention = seq_length * query_width  # scores and values, each over half the square
+    multiplications = model.num_layers * (projections + mlp + attention) + model.hidden_size * model.vocab_size
+    return 6 * multiplications  # a multiplication and an addition, once forward and twice backward
+
+
+class TrainingLog:
+    """Only the active rank prints or writes; on the others every call does nothing."""
+
+    def __init__(self, run: RunConfig, *, train_iters: int, active: bool) -> None:
+        self._run = run
+        self._train_iters = train_iters
+        self._active = active
+        self._flops_per_token = flops_per_token(run.model, run.data.seq_length)
+        self._interval: list[StepReport] = []
+        self._writer = _open_writer(run.logging) if active and run.logging.tensorboard_dir else None
+
+    def step(self, report: StepReport) -> None:
+        if not self._active:
+            return
+        options = self._run.logging
+        self._interval.append(report)
+        position = (report.iteration, report.consumed_samples, report.consumed_tokens)
+        if self._writer and report.iteration % options.tensorboard_log_interval == 0:
+            self._draw(self._step_scalars(report), *position)
+            self._draw_extras(self._writer, report)
+        if report.iteration % options.log_interval == 0:
+            seconds = sum(step.seconds for step in self._interval)
+            print(self._line(report, seconds), flush=True)
+            if options.log_timers_to_tensorboard:
+                self._draw({"iteration-time/iteration-time": seconds / len(self._interval)}, *position)
+            self._interval.clear()
+
+    def validation(
+        self,
+        loss: float,
+        *,
+        iteration: int,
+        consumed_samples: int,
+        consumed_tokens: int,
+        samples: int | None,
+        split: str,
+    ) -> None:
+        """`split` is "validation" or "test". Without `samples` the line does not name the draw."""
+        if not self._active:
+            return
+        perplexity = math.exp(min(loss, 20))
+        draw = "" if samples is None else f" on {samples}-sample draw from {split} set"
+        print(
+            f" validation loss at iteration {iteration}{draw} | lm loss value: {loss:.6E} | "
+            f"lm loss PPL: {perplexity:.6E} | ",
+            flush=True,
+        )
+        scalars = {f"lm-loss-validation/lm loss {split}": loss}
+        if self._run.logging.log_validation_ppl_to_tensorboard:
+            scalars[f"lm-loss-validation/lm loss {split} ppl"] = perplexity
+        self._draw(scalars, iteration, consumed_samples, consumed_tokens)
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+
+    def _line(self, last: StepReport, seconds: float) -> str:
+        steps, seq_length = self._interval, self._run.data.seq_length
+        losses = [step.loss for step in steps if not step.skipped]
+        loss = sum(losses) / max(1, len(losses))
+        samples_per_second = sum(step.batch_size for step in steps) / seconds if seconds else math.inf
+        tokens_per_rank_second = samples_per_second * seq_length / self._run.parallel.world_size
+        fields = [
+            f"iteration {last.iteration:8d}/{self._train_iters:8d}",
+            f"consumed samples: {last.consumed_samples:12d}",
+            f"consumed tokens: {last.consumed_tokens:12d}",
+            f"elapsed time per iteration (ms): {1000 * seconds / len(steps):.1f}",
+            f"learning rate: {last.learning_rate:.3E}",
+            f"global batch size: {last.batch_size:5d}",
+            f"lm loss: {loss:.6E}" if loss > 0 else "",
+            f"loss scale: {last.loss_scale:.1f}",
+            f"grad norm: {last.grad_norm:.3f}",
+            "" if last.params_norm is None else f"params norm: {last.params_norm:.3f}",
+            f"actual seqlen: {seq_length:5d}",
+            f"number of skipped iterations: {len(steps) - len(losses):3d}",
+            f"number of nan iterations: {sum(not math.isfinite(step.loss) for step in steps):3d}",
+            f"samples per second: {samples_per_second:.3f}",
+            f"tokens per gpu per second (tgs): {tokens_per_rank_second:.3f}",
+            f"TFLOPs: {tokens_per_rank_second * self._flops_per_token / 1e12:.2f}",
+        ]
+        return "".join(f" {text} |" for text in fields if text)
+
+    def _step_scalars(self, report: StepReport) -> dict[str, float]:
+        run, options = self._run, self._run.logging
+        scalars = {
+            "lm-loss-training/lm loss": report.loss,
+            "grad-norm/grad-norm": report.grad_norm,
+            "seqlen/actual_seq_length": run.data.seq_length,
+        }
+        for name, value, wanted in (
+            ("learning-rate", report.learning_rate, options.log_learning_rate_to_tensorboard),
+            ("batch-size", report.batch_size, options.log_batch_size_to_tensorboard),
+            ("loss-scale", report.loss_scale, options.log_loss_scale_to_tensorboard and run.model.fp16),
+            ("world-size", run.parallel.world_size, options.log_world_size_to_tensorboard),
+            ("params-norm", report.params_norm, True),
+        ):
+            if wanted and value is not None:
+                scalars[f"{name}/{name}"] = value
+        return scalars
+
+    def _draw(self, scalars: Mapping[str, float], iteration: int, samples: int, tokens: int) -> None:
+        """Draws each scalar against all three measures of progress."""
+        if self._writer:
+            for tag, value in scalars.items():
+                for suffix, position in (("", iteration), (" vs samples", samples), (" vs tokens", tokens)):
+                    self._writer.add_scalar(tag + suffix, value, position)
+
+    def _draw_extras(self, writer: "SummaryWriter", report: StepReport) -> None:
+        """The scalars that do not have all three axes."""
+        for unit, count in (("samples", report.consumed_samples), ("tokens", report.consumed_tokens)):
+            writer.add_scalar(f"steps-vs-{unit}/y=steps,x={unit}", report.iteration, count)
+            writer.add_scalar(f"steps-vs-{unit}/y={unit},x=steps", count, report.iteration)
+        if self._run.logging.log_optimizer_states_to_tensorboard:
+            for name, value in report.optimizer_stats.items():
+                writer.add_scalar(f"optimizer/{name}", value, report.iteration)
+                writer.add_scalar(f"optimizer/{name} vs tokens", value, report.consumed_tokens)
+        if self._run.logging.log_memory_to_tensorboard:
+            for tag, value in _memory().items():
+                writer.add_scalar(tag, value, report.iteration)
+
+
+def _open_writer(options: LoggingConfig) -> "SummaryWriter":
+    from torch.utils.tensorboard import SummaryWriter  # slow to import
+
+    try:
+        return SummaryWriter(options.tensorboard_dir, max_queue=options.tensorboard_queue_size)
+    except OSError as error:
+        raise UsageError(f"--tensorboard-dir {options.tensorboard_dir} cannot be written: {error}") from error
+
+
+def _memory() -> dict[str, int]:
+    if not torch.cuda.is_initialized():
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return {"mem-reserved-bytes": peak if sys.platform == "darwin" else 1024 * peak}
+    return {
+        "mem-reserved-bytes": torch.cuda.memory_reserved(),
+        "mem-allocated-bytes": torch.cuda.memory_allocated(),
+        "mem-allocated-count": torch.cuda.memory_stats().get("allocation.all.current", 0),
+    }
