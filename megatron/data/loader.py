@@ -42,12 +42,8 @@ def micro_batches(
 ) -> Generator[Tensor, None, None]:
     """Endless int64 `[b, s + 1]` batches on the CPU. Workers start with the first one and stop on `close()`."""
     place = (len(dataset), consumed_samples, micro_batch_size, dp_rank, dp_size)
-    if config.dataloader_type == "single":
-        sampler = in_order(*place)
-    elif config.dataloader_type == "cyclic":
-        sampler = reshuffled(*place, sharded=config.data_sharding)
-    else:
-        raise UsageError(f"--dataloader-type {config.dataloader_type} is not supported; use single or cyclic")
+    cyclic = config.dataloader_type == "cyclic"
+    sampler = reshuffled(*place, sharded=config.data_sharding) if cyclic else in_order(*place)
     loader = DataLoader(
         dataset,
         batch_sampler=sampler,

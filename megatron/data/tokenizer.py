@@ -1,13 +1,17 @@
 """Text to token ids and back. Text that spells a control token, such as `</s>`, is encoded as ordinary text."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Iterable
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from megatron.errors import UsageError
-from megatron.run_config import TokenizerConfig
+
+if TYPE_CHECKING:  # It imports torch, which tokenizing can do without.
+    from megatron.run_config import TokenizerConfig
 
 
 class Tokenizer(Protocol):
@@ -151,7 +155,7 @@ class SentencePieceTokenizer:
         self.eod = vocab["<EOD>"]
 
     def tokenize(self, text: str) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for token in self._model.encode(text):
             # A model that has a control token as a user-defined piece finds it in text.
             ids += self._model.piece_to_id(list(self._controls[token])) if token in self._controls else [token]

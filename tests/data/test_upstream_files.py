@@ -1,10 +1,12 @@
 """Against files that Megatron-DeepSpeed itself wrote."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
+from megatron.cli import merge, preprocess
 from megatron.data.corpus import Corpus
 from megatron.data.gpt_dataset import SPLITS, build_train_valid_test_datasets
 
@@ -37,3 +39,25 @@ def test_upstreams_datasets_read_as_they_were_meant(name, field):
     corpus = Corpus(str(DATA / name))
     expected = json.loads((DATA / f"{name}.docs.json").read_text())[field]
     assert [corpus.read(sequence).tolist() for sequence in range(len(corpus.lengths))] == expected
+
+
+def same_files(ours, name):
+    return all(Path(f"{ours}{end}").read_bytes() == (DATA / f"{name}{end}").read_bytes() for end in (".bin", ".idx"))
+
+
+def test_preprocessing_writes_upstreams_bytes(tmp_path):
+    flags = ["--tokenizer-type", "NullTokenizer", "--vocab-size", "99"]
+    preprocess.main(["--input", str(DATA / "a.jsonl"), "--output-prefix", str(tmp_path / "a"), *flags])
+    assert same_files(tmp_path / "a_text_document", "a_text_document")
+
+
+def test_merging_writes_upstreams_bytes(tmp_path):
+    for path in DATA.glob("?_text_document.???"):
+        shutil.copy(path, tmp_path)
+    merge.main(["--input", str(tmp_path), "--output-prefix", str(tmp_path / "merged")])
+    assert same_files(tmp_path / "merged", "merged_ab")
+
+
+def test_upstreams_lazy_dataset_converts_to_its_mmap_twin(tmp_path):
+    merge.main(["--input", str(DATA / "b_lazy"), "--output-prefix", str(tmp_path / "b")])
+    assert same_files(tmp_path / "b", "b_int32")

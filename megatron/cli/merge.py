@@ -1,0 +1,21 @@
+"""Join indexed datasets in name order."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron.data.merge import find_datasets, merge
+from megatron.errors import UsageError
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m megatron merge", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--input", required=True, help="a folder of datasets, or one dataset's prefix to rewrite it")
+    parser.add_argument("--output-prefix", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")
+    args = parser.parse_args(argv)
+
+    if args.output_prefix.endswith("/"):
+        raise UsageError(f"--output-prefix {args.output_prefix} needs a file name, such as {args.output_prefix}merged")
+    source = Path(args.input)
+    prefixes = find_datasets(source, args.output_prefix) if source.is_dir() else [args.input]
+    print(merge(prefixes, args.output_prefix).summary())

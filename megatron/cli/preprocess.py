@@ -1,0 +1,77 @@
+"""Turn JSON Lines, one document on each line, into an indexed dataset."""
+
+import argparse
+import glob
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from megatron.data.preprocess import preprocess
+from megatron.data.tokenizer import TOKENIZERS, build_tokenizer
+from megatron.errors import UsageError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m megatron preprocess", description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--input", required=True, nargs="+", metavar="FILE", help="files in order, or a quoted pattern")
+    add("--output-prefix", required=True, metavar="PREFIX", help="writes PREFIX_KEY_document.bin and .idx")
+    add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="a dataset is made of each (default: text)")
+    add("--append-eod", action="store_true", help="end each document with the end-of-document token")
+    add("--workers", type=int, default=min(os.cpu_count() or 1, 16), help="processes (default: %(default)s)")
+
+    add = parser.add_argument_group("tokenizer").add_argument
+    add("--tokenizer-type", required=True, metavar="TYPE", help=", ".join(TOKENIZERS))
+    add("--vocab-file", help="GPT2BPETokenizer's vocab.json")
+    add("--merge-file", help="GPT2BPETokenizer's merges.txt")
+    add("--tokenizer-model", help="a SentencePiece model, or HFTokenizer's folder or hub name")
+    add("--vocab-size", type=int, default=786, help="NullTokenizer's end-of-document id (default: %(default)s)")
+    add("--vocab-extra-ids", type=int, default=0, help="extra ids for SentencePieceTokenizer")
+    add("--trust-remote-code", action="store_true", help="let HFTokenizer run the tokenizer's own code")
+
+    add = parser.add_argument_group("accepted for Megatron-DeepSpeed's scripts; the output is the same").add_argument
+    add("--dataset-impl", default="mmap", metavar="mmap")
+    add("--partitions", type=int, default=1, metavar="N")
+    add("--log-interval", type=int, metavar="N")
+    add("--seq-length", type=int, metavar="N")
+    add("--lang")
+    add("--keep-newlines", action="store_true")
+    add("--split-sentences", action="store_true", help=argparse.SUPPRESS)
+    return parser
+
+
+def _refuse_unsupported(args: argparse.Namespace) -> None:
+    if args.split_sentences:
+        raise UsageError(
+            "--split-sentences is not supported, and GPT training does not need it; "
+            "remove it, or give each document as a JSON list of sentences"
+        )
+    if args.dataset_impl != "mmap":
+        raise UsageError(f"--dataset-impl {args.dataset_impl} is not supported; use mmap")
+    for name in ("workers", "partitions"):
+        if getattr(args, name) < 1:
+            raise UsageError(f"--{name} {getattr(args, name)} must be at least 1")
+
+
+def _input_files(name: str) -> list[Path]:
+    # Path.glob takes no absolute pattern.
+    matches = [name] if Path(name).exists() else sorted(glob.glob(name))  # noqa: PTH207
+    if not matches:
+        raise UsageError(f"--input {name} does not exist")
+    if folder := next((match for match in matches if Path(match).is_dir()), None):
+        raise UsageError(f"--input {folder} is a folder; name its files, as in {Path(folder) / '*.jsonl'}")
+    return [Path(match) for match in matches]
+
+
+def main(argv: Sequence[str]) -> None:
+    args = _parser().parse_args(argv)
+    _refuse_unsupported(args)
+    paths = [path for name in args.input for path in _input_files(name)]
+    # The flags have a TokenizerConfig's fields, and making a real one would import torch.
+    tokenizer = build_tokenizer(cast(Any, args))
+    datasets = preprocess(
+        paths, args.output_prefix, tokenizer, keys=args.json_keys, append_eod=args.append_eod, workers=args.workers
+    )
+    for dataset in datasets:
+        print(dataset.summary())

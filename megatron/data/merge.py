@@ -1,0 +1,60 @@
+"""Join indexed datasets. The result always has a sound index in the current format."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from megatron.data.index import read_index
+from megatron.data.writer import DatasetWriter, write_datasets
+from megatron.errors import UsageError
+
+_BLOCK_BYTES = 2**24
+
+
+def find_datasets(folder: Path, output_prefix: str) -> list[str]:
+    """The prefixes in a folder in name order, without an earlier result of this same merge."""
+    names = {path.stem for path in folder.iterdir() if path.suffix in (".bin", ".idx") and path.name[0] != "."}
+    prefixes = [str(folder / name) for name in sorted(names)]
+    output = Path(f"{output_prefix}.bin").resolve()
+    inputs = [prefix for prefix in prefixes if Path(f"{prefix}.bin").resolve() != output]
+    if inputs != prefixes and not _is_merge_of(output_prefix, inputs):
+        raise UsageError(
+            f"--output-prefix {output_prefix} would replace a dataset in --input {folder}; "
+            "choose another prefix, or delete that dataset first"
+        )
+    if not inputs:
+        raise UsageError(f"--input {folder} holds no .bin and .idx files")
+    return inputs
+
+
+def _is_merge_of(prefix: str, parts: Sequence[str]) -> bool:
+    lengths = [read_index(part).lengths for part in parts]
+    return len(parts) > 1 and np.array_equal(read_index(prefix).lengths, np.concatenate(lengths))
+
+
+def merge(prefixes: Sequence[str], output_prefix: str) -> DatasetWriter:
+    # Every input is checked before any is copied. An index holds its file open, so none is kept meanwhile.
+    types = {read_index(prefix).dtype: prefix for prefix in prefixes}
+    dtype = np.result_type(*types)
+    if len(types) > 1:
+        logging.getLogger(__name__).warning(
+            "%s, so the result is %s; check that one tokenizer made them all",
+            " and ".join(f"{prefix} stores {own}" for own, prefix in types.items()),
+            dtype,
+        )
+    size = sum(Path(f"{prefix}.bin").stat().st_size for prefix in prefixes)
+    with (
+        write_datasets([output_prefix], dtype) as (writer,),
+        tqdm(desc="merging", total=size, unit="B", unit_scale=True) as progress,
+    ):
+        for prefix in prefixes:
+            index = read_index(prefix)
+            writer.add_documents(index)
+            with Path(f"{prefix}.bin").open("rb") as file:
+                while block := file.read(_BLOCK_BYTES):
+                    writer.add_tokens(np.frombuffer(block, index.dtype))
+                    progress.update(len(block))
+    return writer

@@ -1,0 +1,156 @@
+import errno
+import json
+import re
+import subprocess
+import sys
+from itertools import count, product
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from megatron.cli.preprocess import main
+from megatron.data import jsonl, writer
+from megatron.data.preprocess import encode_in_order
+from megatron.data.tokenizer import build_tokenizer
+from megatron.errors import UsageError
+from megatron.run_config import TokenizerConfig
+from tests.data import files
+
+ROOT = Path(__file__).resolve().parents[2]
+TEXTS = ["first", "naïve\u2028☃", "", "two\nlines <|endoftext|>", "last"]
+FLAGS = ["--input", "in.jsonl", "--output-prefix", "out/a", "--tokenizer-type", "ByteTokenizer", "--workers", "1"]
+OUTPUT = "out/a_text_document"
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jsonl, "CHUNK_BYTES", 20)
+    save({"text": text} for text in TEXTS)
+
+
+def save(records, name="in.jsonl"):
+    Path(name).write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), "utf-8")
+
+
+def run(*flags):
+    main([*FLAGS, *flags])
+
+
+@pytest.mark.parametrize(("partitions", "workers"), list(product("12", "13")))
+def test_documents_decode_to_the_input_in_its_order(partitions, workers, capsys):
+    save({"text": text} for text in TEXTS * 20)
+    run("--partitions", partitions, "--workers", workers, "--append-eod")
+    assert files.read(OUTPUT) == [[[*text.encode(), 256]] if text else [] for text in TEXTS * 20]
+    printed = capsys.readouterr()
+    assert "100%" in printed.err and f"{OUTPUT} (.bin, .idx): 100 documents" in printed.out
+
+
+def test_every_key_gets_a_dataset_and_a_list_is_one_document():
+    save([{"title": "t", "body": ["a", "", "bc"]}])
+    run("--json-keys", "title", "body", "title", "--append-eod")
+    assert files.read("out/a_title_document") == [[[116, 256]]]
+    assert files.read("out/a_body_document") == [[[97], [98, 99, 256]]]
+
+
+def test_a_pattern_reads_its_files_in_name_order():
+    for name in "cab":
+        save([{"text": name}], f"part-{name}.jsonl")
+    run("--input", "part-*.jsonl")
+    assert files.read(OUTPUT) == [[[97]], [[98]], [[99]]]
+
+
+def test_windows_line_ends_a_byte_order_mark_and_blank_lines_change_nothing():
+    Path("in.jsonl").write_bytes(b'\xef\xbb\xbf{"text": "a"}\r\n\r\n \r\n{"text": "b"}')
+    run()
+    assert files.read(OUTPUT) == [[[97]], [[98]]]
+
+
+@pytest.mark.parametrize(("size", "token_bytes"), [(65498, 2), (65499, 4), (100000, 4)])
+def test_tokens_are_as_wide_as_the_vocabulary_needs(size, token_bytes):
+    save([{"text": str(size - 1)}])
+    run("--tokenizer-type", "NullTokenizer", "--vocab-size", str(size), "--append-eod")
+    assert files.read(OUTPUT) == [[[size - 1, size]]]
+    assert Path(f"{OUTPUT}.bin").stat().st_size == 2 * token_bytes
+
+
+@pytest.mark.parametrize("workers", "12")
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"text": "cut', "not JSON"),
+        (b'["a"]', "not a JSON object"),
+        (b'{"body": "a"}', "no key 'text', only ['body']"),
+        (b'{"text": null}', "'text' is null"),
+        (b'{"text": ["a", 3]}', "must be a string or a list of strings"),
+        (b'{"text": "caf\xe9"}', "byte 14 is not UTF-8"),
+        (b'{"text": "\\ud83d"}', "half of a surrogate pair"),
+    ],
+)
+def test_a_bad_line_is_reported_by_number_and_the_old_output_survives(line, cause, workers):
+    run()
+    before = files.snapshot(Path("out"))
+    Path("in.jsonl").write_bytes(b'{"text": "good"}\n\n' * 4 + line + b'\n{"text": "good"}\n')
+    with pytest.raises(UsageError, match=rf"^in\.jsonl, line 9: .*{re.escape(cause)}"):
+        run("--workers", workers)
+    assert files.snapshot(Path("out")) == before
+
+
+def test_a_disk_that_fills_at_the_last_index_publishes_nothing(monkeypatch):
+    def write_one_index(path, index):
+        if "second" in path.name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        path.touch()
+
+    monkeypatch.setattr(writer, "write_index", write_one_index)
+    save([{"first": "a", "second": "b"}])
+    with pytest.raises(UsageError, match="No space left"):
+        run("--json-keys", "first", "second")
+    assert files.snapshot(Path("out")) == {}
+
+
+def test_workers_read_only_a_few_chunks_ahead():
+    encoder = jsonl.Encoder(
+        build_tokenizer(TokenizerConfig(tokenizer_type="ByteTokenizer")), ["text"], False, np.uint16
+    )
+    numbers = count()
+    results = encode_in_order(encoder, (jsonl.Chunk(Path(), n, [b'{"text": "a"}']) for n in numbers), workers=2)
+    next(results)
+    results.close()
+    assert next(numbers) < 20
+
+
+def test_input_without_text_is_refused():
+    save([{"text": ""}])
+    with pytest.raises(UsageError, match="has no text under --json-keys text"):
+        run()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--split-sentences",
+        "--dataset-impl lazy",
+        "--tokenizer-type BertWordPieceLowerCase",
+        "--workers 0",
+        "--partitions 0",
+        "--input absent.jsonl",
+        "--input .",
+    ],
+)
+def test_an_option_that_cannot_work_is_refused_by_name_before_any_output(flags):
+    with pytest.raises(UsageError, match=f"^{flags} "):
+        run(*flags.split())
+    assert not Path("out").exists()
+
+
+def test_the_tool_prints_only_its_progress_and_result():
+    done = subprocess.run([sys.executable, ROOT / "tools/preprocess_data.py", *FLAGS], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, f"wrote {OUTPUT} (.bin, .idx): 5 documents, 44 tokens\n")
+    assert all(line.startswith("tokenizing") for line in done.stderr.splitlines() if line)
+
+
+def test_the_tools_start_without_torch():
+    code = "import sys, megatron.cli.preprocess, megatron.cli.merge; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

@@ -1,0 +1,6 @@
+"""Megatron-DeepSpeed's name for `python -m megatron preprocess`."""
+
+from megatron.cli import run
+
+if __name__ == "__main__":
+    run("preprocess")
