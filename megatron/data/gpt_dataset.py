@@ -23,6 +23,9 @@ class SplitBuilder:
     def __init__(self, config: DataConfig, seed: int, return_doc_ids: bool = False) -> None:
         self.config, self.seed, self.return_doc_ids = config, seed, return_doc_ids
         self._corpora: dict[str, Corpus] = {}
+        separate = [f"--{split}-data-path" for split in SPLITS if getattr(config, f"{split}_data_path")]
+        if config.data_path and separate:
+            raise UsageError(f"--data-path and {separate[0]} cannot be used together; remove one")
         # megatron-core's index builder aborts the process on less.
         if config.seq_length < 2:
             raise UsageError(f"--seq-length {config.seq_length} must be at least 2")
