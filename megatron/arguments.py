@@ -144,6 +144,8 @@ def _read_json(given: dict[str, Setting]) -> DeepSpeedJson:
             contradictions.append(str(contradiction))
     if contradictions:
         raise UsageError("\n".join(dict.fromkeys(contradictions)))
+    if (half := document.half_gradients) and not (half.dest in given and given[half.dest].value):
+        raise UsageError(f'{half.source} needs --{half.dest}; add that, or use "fp32"')
     return document
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import hjson
 
+from megatron.config import flag
 from megatron.errors import UsageError
 
 _ZERO = "zero_optimization."
@@ -139,6 +140,7 @@ class Setting:
 class DeepSpeedJson:
     settings: list[Setting] = field(default_factory=list)
     accumulation: Setting | None = None  # gradient_accumulation_steps, which has no flag
+    half_gradients: Setting | None = None  # the precision that grad_accum_dtype takes the model to have
     passed: dict[str, Any] = field(default_factory=dict)  # by dotted key
 
 
@@ -161,7 +163,7 @@ def deepspeed_options(passed: Mapping[str, Any], flags: Mapping[str, Any]) -> di
     for key, (dest, kind) in FLAG_KEYS.items():
         tuning = dest.startswith("zero_") and dest != "zero_stage"
         if tuning and dest in flags and (kind is bool or flags[dest]):
-            entries[key] = _checked(key, flags[dest], kind)
+            entries[key] = _checked(flag(dest), flags[dest], kind)
     options: dict[str, Any] = {}
     for key, value in entries.items():
         if key.startswith(_OFFLOAD) and not flags.get("cpu_optimizer"):
@@ -176,11 +178,14 @@ def deepspeed_options(passed: Mapping[str, Any], flags: Mapping[str, Any]) -> di
 
 def _load(path: str) -> dict[str, Any]:
     try:
-        document = hjson.loads(Path(path).read_text(encoding="utf-8-sig"), object_pairs_hook=_without_duplicates)
+        text = Path(path).read_text(encoding="utf-8-sig")
+        document = hjson.loads(text, object_pairs_hook=_without_duplicates)
     except OSError as error:
         raise UsageError(f"--deepspeed_config {path} cannot be read: {error.strerror}") from error
     except (ValueError, IndexError, OverflowError) as error:  # hjson raises the last two on some broken files
         raise UsageError(f"--deepspeed_config {path} is not valid UTF-8 JSON: {error}") from error
+    if not text.strip():  # what a script leaves when its template is missing
+        raise UsageError(f"--deepspeed_config {path} is empty; write the config, or remove the flag")
     if not isinstance(document, dict):
         raise UsageError(f"--deepspeed_config {path} must hold one JSON object, not {json.dumps(document)[:40]}")
     return document
@@ -229,6 +234,8 @@ def _take(result: DeepSpeedJson, key: str, value: Any, source: str) -> None:
             raise UsageError(f"{key} {json.dumps(value)} is not built; use {json.dumps(NEUTRAL_VALUES[key])}")
     else:
         result.settings += [Setting(dest, meant, source) for dest, meant in _flag_values(key, value).items()]
+        if key == "data_types.grad_accum_dtype" and value.lower() != "fp32":
+            result.half_gradients = Setting(value.lower(), True, source)
 
 
 def _flag_values(key: str, value: Any) -> dict[str, Any]:
@@ -242,8 +249,7 @@ def _flag_values(key: str, value: Any) -> dict[str, Any]:
         choice = str(value).lower()
         if choice not in choices:
             raise UsageError(f"{key} {json.dumps(value)} is not built; use {' or '.join(choices)}")
-        # Gradients can only be summed in the half precision that the model has.
-        return {dest: choices[choice], **({choice: True} if choice in ("fp16", "bf16") else {})}
+        return {dest: choices[choice]}
     if key == "fp16.initial_scale_power":
         if _checked(key, value, int) > 127:
             raise UsageError(f"{key} {value} is too large; it is an exponent, so 16 gives a scale of 65536")

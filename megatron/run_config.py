@@ -108,11 +108,6 @@ class DataConfig:
         _positive(self, "seq_length")
         _not_negative(self, "num_workers")
         _one_of(self, "dataloader_type", "single", "cyclic")
-        separate = [
-            flag(name) for name in ("train_data_path", "valid_data_path", "test_data_path") if getattr(self, name)
-        ]
-        if self.data_path and separate:
-            raise UsageError(f"--data-path and {separate[0]} exclude each other; give one path to split, or one a set")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,93 @@
+import json
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import get_type_hints
+
+import pytest
+
+from megatron.arguments import SHORTHANDS, SYNONYMS, build_parser, parse_run
+from megatron.flags import FLAGS, SECTIONS, Kind
+from megatron.run_config import RunConfig
+from tests.arguments.command_line import parse, refusal
+
+UPSTREAM = Path(__file__).parents[3] / "shared/upstream/flags.json"
+FIELDS = {field.name: field for config in get_type_hints(RunConfig).values() for field in fields(config)}
+
+
+def of_kind(*kinds):
+    return [flag for flag in FLAGS.values() if flag.kind in kinds]
+
+
+def with_another_value(flag):
+    if flag.choices:
+        return flag.spell(next(choice for choice in flag.choices if choice != flag.default))
+    return flag.spell(7)
+
+
+@pytest.mark.skipif(not UPSTREAM.exists(), reason="needs the recorded flags of Megatron-DeepSpeed")
+def test_the_parser_has_every_upstream_option():
+    actions = {action.dest: action for action in build_parser()._actions if action.dest != "help"}
+    options = json.loads(UPSTREAM.read_text())
+    assert set(actions) == {option["dest"] for option in options}
+    for option in options:
+        dest = option["dest"]
+        action = actions[dest]
+        assert (action.option_strings, action.const) == (option["flags"], option["const"])
+        assert (action.nargs or None) == (option["nargs"] or None), dest
+        assert action.default == (None if dest in ("zero_stage", "distributed_backend") else option["default"]), dest
+        assert set(action.choices or ()) - {"ByteTokenizer"} == set(option["choices"] or ()), dest
+        if option["type"]:
+            wider = dest in ("rope_theta", "exit_duration_in_mins", "distributed_timeout_minutes")
+            assert action.type.__name__ == ("float" if wider else option["type"]), dest
+
+
+def test_no_two_rows_share_a_destination():
+    assert len(FLAGS) == sum(map(len, SECTIONS.values()))
+
+
+def test_the_built_flags_are_those_that_reach_a_field():
+    tuning = {
+        "zero_reduce_scatter",
+        "zero_contigious_gradients",
+        "zero_reduce_bucket_size",
+        "zero_allgather_bucket_size",
+    }
+    indirect = {*SYNONYMS, *SHORTHANDS, *tuning, "deepspeed", "deepspeed_config", "use_distributed_optimizer"}
+    assert {flag.dest for flag in of_kind(Kind.BUILT)} - indirect == set(FIELDS) - {"world_size", "deepspeed_options"}
+
+
+def test_a_flag_and_its_field_have_one_default():
+    for flag in of_kind(Kind.BUILT):
+        if flag.dest in FIELDS and flag.default is not None and FIELDS[flag.dest].default is not MISSING:
+            assert flag.default == FIELDS[flag.dest].default, flag.dest
+
+
+def test_no_ops_and_settings_of_features_that_are_off_leave_the_run_unchanged():
+    assert parse(" ".join(map(with_another_value, of_kind(Kind.NO_OP, Kind.SETTING)))) == parse()
+
+
+def test_all_flags_that_are_not_built_are_refused_at_once_with_a_way_out():
+    flags = of_kind(Kind.REFUSED)
+    lines = refusal(" ".join(map(with_another_value, flags))).splitlines()
+    assert [line.split()[0] for line in lines] == [flag.names[0] for flag in flags]
+    assert all(line.endswith(flag.note.way_out) for line, flag in zip(lines, flags, strict=True))
+
+
+def test_flags_that_are_not_built_accept_their_neutral_value():
+    neutral = "--pipeline-model-parallel-size 1 --num-experts 1 1 --remote-device none --wandb-project ''"
+    assert parse(neutral) == parse()
+
+
+@pytest.mark.parametrize(
+    "flag", ["--tokenizer-type BertWordPieceCase", "--distributed-backend ccl", "--num-experts 1 8"]
+)
+def test_a_value_that_is_not_built_is_refused(flag):
+    assert refusal(flag).startswith(f"{flag} is not built")
+
+
+def test_help_lists_every_flag(capsys):
+    with pytest.raises(SystemExit) as stop:
+        parse_run(["--help"])
+    words = set(capsys.readouterr().out.replace(",", " ").split())
+    assert stop.value.code == 0
+    assert {name for flag in FLAGS.values() for name in flag.names} <= words
