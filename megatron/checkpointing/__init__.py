@@ -1,0 +1,1 @@
+"""Checkpoints of logical tensors, which open in any layout."""

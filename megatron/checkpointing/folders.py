@@ -1,0 +1,82 @@
+"""A run's folder: one subfolder for each saved iteration, and a file that names the latest."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from megatron.errors import UsageError
+from megatron.parallel.group import Group
+
+TRACKER = "latest_checkpointed_iteration.txt"
+
+
+def iteration_folder(root: Path, iteration: int) -> Path:
+    return root / f"iter_{iteration:07d}"
+
+
+def latest_iteration(root: Path) -> int | None:
+    tracker = root / TRACKER
+    if not tracker.is_file():
+        return None
+    text = tracker.read_text(encoding="utf-8-sig", errors="replace").strip()
+    if not text.isdecimal():
+        raise UsageError(f"{tracker} holds {text[:40]!r}, not an iteration; write the number of an iter_ folder in it")
+    return int(text)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def together(ranks: Group, doing: str) -> Iterator[None]:
+    """A barrier at which one rank's trouble with files becomes every rank's error. The body must not communicate."""
+    problem = None
+    try:
+        yield
+    except (OSError, UsageError) as error:
+        problem = f"{doing}: {error}"
+    for found in ranks.gather_objects(problem):
+        if found:
+            raise UsageError(found)
+
+
+@contextmanager
+def new_iteration(root: Path, iteration: int, ranks: Group) -> Iterator[Path]:
+    """An empty folder for all ranks to fill. It gets its name, and becomes the latest, only once they all have."""
+    final = iteration_folder(root, iteration)
+    draft = make_draft(root, ranks)
+    yield draft
+    with together(ranks, f"cannot finish {final}"):
+        if ranks.rank == 0:
+            sync(draft)
+            if final.exists():
+                names = (root / f"{final.name}.replaced{number}" for number in count(1))
+                final.rename(next(name for name in names if not name.exists()))
+            draft.rename(final)
+            sync(root)
+            tracker = root / f".{TRACKER}"
+            tracker.write_text(str(iteration))
+            sync(tracker)
+            tracker.replace(root / TRACKER)
+            sync(root)
+
+
+def make_draft(root: Path, ranks: Group) -> Path:
+    """The folder of a save in progress. What an interrupted save left there goes."""
+    draft = root / ".unfinished"
+    with together(ranks, f"cannot save to {root}"):
+        if ranks.rank == 0:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+    with together(ranks, f"cannot save to {root}"):
+        if not draft.is_dir():
+            raise UsageError(f"rank {ranks.rank} does not see what rank 0 writes there; use a folder that all share")
+    return draft

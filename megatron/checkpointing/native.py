@@ -1,0 +1,160 @@
+"""The native checkpoint: safetensors files of slices of logical tensors, and a JSON manifest. See docs/checkpoints.md."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from megatron.checkpointing import folders
+from megatron.config import ModelConfig
+from megatron.errors import UsageError
+from megatron.parallel.group import Group
+from megatron.parallel.slices import Reader, Slice
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+WEIGHTS = "weights"  # the kind of tensor that every checkpoint has
+MASTER = "master"  # fp32 weights, when the model's are in half precision
+FILE_BYTES = 2**29  # a rank writes a file once it holds this much of one kind
+
+
+def save(
+    root: Path,
+    iteration: int,
+    config: ModelConfig,
+    tensors: Iterable[tuple[str, Slice, Tensor]],
+    state: Mapping[str, Any],
+    ranks: Group,
+) -> Path:
+    """Every rank calls this with the (kind, slice, values) that it is to write. Each element comes from one rank."""
+    with folders.new_iteration(root, iteration, ranks) as draft:
+        writer = _Writer(draft, ranks.rank)
+        for kind, part, tensor in tensors:
+            writer.add(kind, part, tensor)
+        writer.close()
+        written = ranks.gather_objects((writer.files, writer.entries))
+        with folders.together(ranks, f"cannot save to {root}"):
+            if ranks.rank == 0:
+                manifest = {"format_version": FORMAT_VERSION, "iteration": iteration, "model": asdict(config), **state}
+                (draft / MANIFEST).write_text(json.dumps({**manifest, **_index(written)}, indent=1))
+                folders.sync(draft / MANIFEST)
+    return folders.iteration_folder(root, iteration)
+
+
+class _Writer:
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.folder, self.rank = folder, rank
+        self.files: dict[str, dict[str, Any]] = {}
+        self.entries: list[tuple[str, Slice, str]] = []
+        self._pending: dict[str, dict[Slice, Tensor]] = {}
+
+    def add(self, kind: str, part: Slice, tensor: Tensor) -> None:
+        pending = self._pending.setdefault(kind, {})
+        pending[part] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        if sum(held.nbytes for held in pending.values()) >= FILE_BYTES:
+            self._flush(kind)
+
+    def close(self) -> None:
+        for kind in list(self._pending):
+            self._flush(kind)
+
+    def _flush(self, kind: str) -> None:
+        pending = self._pending.pop(kind)
+        path = self.folder / f"{kind}-{self.rank:05d}-{len(self.files):03d}.safetensors"
+        try:
+            save_file({part.name: tensor for part, tensor in pending.items()}, path)
+            folders.sync(path)
+        except (OSError, SafetensorError) as error:
+            raise UsageError(f"cannot write {path}: {error}; the earlier checkpoints are untouched") from error
+        self.files[path.name] = {"bytes": path.stat().st_size, "sha256": _checksum(path)}
+        self.entries += [(kind, part, path.name) for part in pending]
+
+
+def _index(written: list[tuple[dict[str, Any], list[tuple[str, Slice, str]]]]) -> dict[str, Any]:
+    files: dict[str, Any] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+    for rank_files, entries in written:
+        files |= rank_files
+        for kind, part, file in entries:
+            entry = tensors.setdefault(kind, {}).setdefault(part.name, {"shape": part.shape, "dim": part.dim})
+            entry.setdefault("slices", []).append({"file": file, "start": part.span.start, "stop": part.span.stop})
+    return {"files": files, "tensors": tensors}
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class NativeCheckpoint:
+    """One saved iteration."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        path = folder / MANIFEST
+        if not path.is_file():
+            problem = f"has no {MANIFEST}, so it is not a native checkpoint" if folder.is_dir() else "does not exist"
+            raise UsageError(f"{folder} {problem}")
+        try:
+            self.manifest: dict[str, Any] = json.loads(path.read_bytes())
+            version = self.manifest["format_version"]
+            if version != FORMAT_VERSION:
+                raise UsageError(f"it has format {version!r} and this release reads {FORMAT_VERSION}; upgrade Lockstep")
+            self.iteration: int = self.manifest["iteration"]
+            self.config = ModelConfig(**self.manifest["model"])
+            self.files: dict[str, Any] = self.manifest["files"]
+            self.tensors: dict[str, dict[str, Any]] = self.manifest["tensors"]
+            self._check_index()
+        except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise UsageError(f"cannot read {path}: {cause}") from error
+
+    @classmethod
+    def find(cls, path: Path) -> "NativeCheckpoint":
+        """`path` is an iteration's folder, or a run's folder and then its latest iteration."""
+        iteration = folders.latest_iteration(path)
+        return cls(path if iteration is None else folders.iteration_folder(path, iteration))
+
+    def _check_index(self) -> None:
+        for kind, entries in self.tensors.items():
+            for name, entry in entries.items():
+                spans = sorted((part["start"], part["stop"]) for part in entry["slices"] if part["file"] in self.files)
+                if [0, *(stop for _, stop in spans)] != [*(start for start, _ in spans), entry["shape"][entry["dim"]]]:
+                    raise UsageError(f"the slices of {name} ({kind}) do not make up the whole tensor")
+
+    def verify(self, kinds: Iterable[str], ranks: Group) -> None:
+        """Check the files that hold these kinds against their checksums. The ranks share the work."""
+        names = {part["file"] for kind in kinds for entry in self.tensors[kind].values() for part in entry["slices"]}
+        with folders.together(ranks, "the checkpoint is damaged; restore the file or load an earlier iteration"):
+            for name in sorted(names)[ranks.rank :: ranks.size]:
+                path, expected = self.folder / name, self.files[name]
+                if not path.is_file():
+                    raise UsageError(f"{path} is missing")
+                if path.stat().st_size != expected["bytes"]:
+                    raise UsageError(f"{path} has {path.stat().st_size} bytes, not {expected['bytes']}")
+                if _checksum(path) != expected["sha256"]:
+                    raise UsageError(f"{path} does not match its checksum")
+
+    def reader(self, kind: str) -> Reader:
+        return partial(self._read, kind)
+
+    def _read(self, kind: str, wanted: Slice) -> Tensor:
+        entry = self.tensors[kind].get(wanted.name)
+        if entry is None or (tuple(entry["shape"]), entry["dim"]) != (wanted.shape, wanted.dim):
+            raise UsageError(f"{self.folder} has no {wanted.name} ({kind}) of shape {list(wanted.shape)}")
+        pieces = []
+        for stored in sorted(entry["slices"], key=lambda stored: stored["start"]):
+            start, stop = max(stored["start"], wanted.span.start), min(stored["stop"], wanted.span.stop)
+            if start < stop:
+                index = (*[slice(None)] * wanted.dim, slice(start - stored["start"], stop - stored["start"]))
+                with safe_open(self.folder / stored["file"], "pt") as file:
+                    pieces.append(file.get_slice(wanted.name)[index])
+        return torch.cat(pieces, wanted.dim)

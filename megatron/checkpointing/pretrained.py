@@ -1,0 +1,38 @@
+"""A model from a checkpoint, with no flags."""
+
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron.checkpointing.native import WEIGHTS, NativeCheckpoint
+from megatron.errors import UsageError
+from megatron.model import GPTModel
+from megatron.parallel import Mesh
+from megatron.parallel.slices import load_logical, uninitialized
+
+# How the saving run was laid out says nothing about the model.
+_PLAIN = {
+    "sequence_parallel": False,
+    "recompute_granularity": None,
+    "recompute_method": None,
+    "recompute_num_layers": 1,
+}
+
+
+def from_pretrained(
+    source: str | PathLike[str], dtype: torch.dtype = torch.float32, *, mesh: Mesh | None = None, **settings: Any
+) -> GPTModel:
+    """The model in evaluation mode, on torch's default device. `settings` replace fields of its config."""
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise UsageError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}")
+    mesh = mesh or Mesh.default()
+    checkpoint = NativeCheckpoint.find(Path(source))
+    checkpoint.verify([WEIGHTS], mesh.model_group)
+    precision = {"fp16": dtype == torch.float16, "bf16": dtype == torch.bfloat16}
+    with uninitialized():
+        model = GPTModel(replace(checkpoint.config, **{**_PLAIN, **precision, **settings}), mesh=mesh)
+    load_logical(model, checkpoint.reader(WEIGHTS))
+    return model.eval()

@@ -1,0 +1,173 @@
+"""The attention primitive that every path uses.
+
+Queries are [s, b, heads, d]. Keys and values are [s, b, K/V heads, d], unexpanded. All may have any strides.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron.errors import UsageError
+from megatron.kernels import backends, tiles
+from megatron.kernels.backends import Backend, Options
+from megatron.kernels.backends.base import Gradients, accumulation_dtype
+from megatron.kernels.dropout import Dropout
+from megatron.kernels.mask import Mask
+from megatron.kernels.tiles import Kind, Tile
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask | None = None,
+    *,
+    scale: float | None = None,
+    dropout: Dropout | None = None,
+) -> Tensor:
+    """Differentiable attention, shaped like `query`. With no mask it is causal, the last query at the last key."""
+    return _Attention.apply(query, key, value, mask or Mask(query_offset=len(key) - len(query)), scale, dropout)
+
+
+def attention_forward(
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, *, scale: float | None = None, dropout: Dropout | None = None
+) -> tuple[Tensor, Tensor]:
+    """The output, and the logsumexp of each query's scores as [s, b, heads]: zeros and -inf if it sees nothing."""
+    _check(query, key, value, mask)
+    work = _Work(query, key, mask, scale, dropout)
+    with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
+        if work.is_one_call:
+            ((tile, backend, options),) = work
+            output, lse = backend.forward(*map(_heads_first, (query, key, value)), options)
+            return _sequence_first(output).to(query.dtype), _sequence_first(lse)
+
+        output = query.new_zeros(query.shape, dtype=work.sum_dtype)
+        lse = query.new_full(query.shape[:3], -torch.inf, dtype=accumulation_dtype(query))
+        for tile, backend, options in work:
+            rows, columns = (tile.queries, tile.batch), (tile.keys, tile.batch)
+            part = backend.forward(*map(_heads_first, (query[rows], key[columns], value[columns])), options)
+            if work.overlapping:
+                merge(output[rows], lse[rows], *map(_sequence_first, part))
+            else:
+                output[rows], lse[rows] = map(_sequence_first, part)
+        return output.to(query.dtype), lse
+
+
+def attention_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    mask: Mask,
+    *,
+    scale: float | None = None,
+    dropout: Dropout | None = None,
+) -> Gradients:
+    """These keys' share of the gradients of q, k and v, given the output and logsumexp over *all* keys."""
+    work = _Work(query, key, mask, scale, dropout)
+    with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
+        # A row that sees nothing has only hidden scores, so any finite value gives it weights of zero.
+        lse = lse.masked_fill(lse == -torch.inf, 0)
+        grads = []
+        if not work.is_one_call:
+            grads = [t.new_zeros(t.shape, dtype=work.sum_dtype) for t in (query, key, value)]
+        for tile, backend, options in work:
+            rows, columns = (tile.queries, tile.batch), (tile.keys, tile.batch)
+            inputs = grad[rows], query[rows], key[columns], value[columns], output[rows], lse[rows]
+            parts = [_sequence_first(part) for part in backend.backward(*map(_heads_first, inputs), options)]  # type: ignore[call-arg]
+            if work.is_one_call:
+                grads = parts
+                continue
+            for total, where, part in zip(grads, (rows, columns, columns), parts, strict=True):
+                total[where].add_(part)
+        grad_query, grad_key, grad_value = (total.to(query.dtype) for total in grads)
+        return grad_query, grad_key, grad_value
+
+
+def merge(output: Tensor, lse: Tensor, other_output: Tensor, other_lse: Tensor) -> None:
+    """Fold attention over other keys into `output` and `lse`, in place."""
+    total = torch.logaddexp(lse, other_lse)
+    finite = total.masked_fill(total == -torch.inf, 0)
+    output.mul_((lse - finite).exp_()[..., None]).addcmul_(other_output, (other_lse - finite).exp_()[..., None])
+    lse.copy_(total)
+
+
+class _Work:
+    """The kernel calls that make up one attention call, the same in both directions."""
+
+    def __init__(self, query: Tensor, key: Tensor, mask: Mask, scale: float | None, dropout: Dropout | None) -> None:
+        self.query, self.mask, self.dropout = query, mask, dropout
+        self.scale = query.size(3) ** -0.5 if scale is None else scale
+        planned, overlapping = tiles.plan(mask, query.size(1), len(query), len(key), query.device)
+        self.calls: list[tuple[Tile, Backend]] = []
+        for tile in planned if query.size(2) else []:
+            backend = backends.choose(query, tile, dropout is not None)
+            self.calls += [(part, backend) for part in (tiles.blocks(tile) if backend.holds_scores else [tile])]
+        self.overlapping = overlapping or len(self.calls) > len(planned)
+        whole = (slice(0, query.size(1)), slice(0, len(query)), slice(0, len(key)))
+        self.is_one_call = len(self.calls) == 1 and self.calls[0][0][:3] == whole
+        # With a window, several tiles add to one key's gradient even where no query is in two.
+        self.sum_dtype = accumulation_dtype(query) if len(self.calls) > 1 else query.dtype
+
+    def __iter__(self) -> Iterator[tuple[Tile, Backend, Options]]:
+        for index, (tile, backend) in enumerate(self.calls):
+            bias = None
+            if tile.kind is Kind.BIASED:
+                bias = self.mask.bias(*tile[:3], accumulation_dtype(self.query), self.query.device)
+            dropout = self.dropout.part(index) if self.dropout else None
+            yield tile, backend, Options(self.scale, tile.kind is Kind.CAUSAL, bias, dropout)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float | None, dropout: Dropout | None
+    ) -> Tensor:
+        output, lse = attention_forward(query, key, value, mask, scale=scale, dropout=dropout)
+        # The output projection needs it this way and keeps it too, so one copy serves both.
+        output = output.contiguous()
+        ctx.save_for_backward(query, key, value, output, lse)
+        ctx.options = {"mask": mask, "scale": scale, "dropout": dropout}
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *attention_backward(grad, *ctx.saved_tensors, **ctx.options), None, None, None
+
+
+def _heads_first(tensor: Tensor) -> Tensor:
+    return tensor.movedim(0, 2)
+
+
+def _sequence_first(tensor: Tensor) -> Tensor:
+    return tensor.movedim(2, 0)
+
+
+def _check(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> None:
+    """The fused kernels read out of bounds rather than complain."""
+    if not (
+        query.dim() == key.dim() == 4
+        and key.shape == value.shape
+        and query.shape[1::2] == key.shape[1::2]
+        and (query.size(2) % key.size(2) if key.size(2) else query.size(2)) == 0
+        and query.dtype == key.dtype == value.dtype
+    ):
+        found = ", ".join(f"{list(t.shape)} {t.dtype}" for t in (query, key, value))
+        raise UsageError(
+            f"attention got {found}; it needs q as [s, b, heads, d] and k and v as [keys, b, K/V heads, d], "
+            "of one dtype, with heads a multiple of K/V heads"
+        )
+    (queries, batch, heads, _), keys = query.shape, len(key)
+    segments = [None if ids is None else tuple(ids.shape) for ids in (mask.query_segments, mask.key_segments)]
+    if segments not in ([None, None], [(batch, queries), (batch, keys)]):
+        raise UsageError(f"the mask's segments have shapes {segments}, not {[(batch, queries), (batch, keys)]}")
+    if mask.explicit is not None:
+        shape = tuple(mask.explicit.shape)
+        if shape not in [(rows, each, queries, keys) for rows in (1, batch) for each in (1, heads)]:
+            raise UsageError(f"the mask has shape {list(shape)}, not [{batch} or 1, {heads} or 1, {queries}, {keys}]")

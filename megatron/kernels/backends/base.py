@@ -1,0 +1,45 @@
+"""What a back end is."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from megatron.kernels.dropout import Dropout
+from megatron.kernels.tiles import Tile
+
+Gradients = tuple[Tensor, Tensor, Tensor]
+
+
+class Options(NamedTuple):
+    scale: float
+    causal: bool
+    bias: Tensor | None  # [b or 1, heads or 1, queries, keys], -inf where hidden
+    dropout: Dropout | None
+
+
+class Backend(Protocol):
+    """Attention over one tile. Tensors are [b, heads, s, d] with any strides, and the logsumexp is [b, heads, s].
+
+    A row that sees nothing gives zeros and a logsumexp of -inf. Backward takes the output and the logsumexp over *all*
+    of a query's keys, the latter finite, and gives this tile's share of the gradients.
+    """
+
+    holds_scores: bool  # if so, it is given small tiles only
+
+    def supports(self, query: Tensor, tile: Tile, dropout: bool) -> bool: ...
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> tuple[Tensor, Tensor]: ...
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, options: Options
+    ) -> Gradients: ...
+
+
+def accumulation_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def packed(tensor: Tensor) -> Tensor:
+    """Row-major in every stride: `contiguous()` leaves those of dimensions of size 1 as they are, and kernels read them."""
+    return tensor.contiguous().view(-1).view(tensor.shape)

@@ -1,0 +1,47 @@
+"""From token ids to the first hidden states."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron.config import ModelConfig
+from megatron.errors import UsageError
+from megatron.model.context import Context
+from megatron.parallel import collectives
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.slices import Layout, Slice, SlicedModule, normal
+from megatron.parallel.vocabulary import VocabParallelEmbedding
+
+
+class PositionEmbedding(SlicedModule):
+    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
+        super().__init__()
+        if not config.max_position_embeddings:
+            raise UsageError("learned positions need --max-position-embeddings; set it, or use rotary positions")
+        self.limit = config.max_position_embeddings
+        layout = Layout([Slice.whole("position_embeddings.weight", self.limit, config.hidden_size)], sharded=False)
+        self.weight = self.new_parameter("weight", layout, normal(config.init_method_std, mesh), config.params_dtype)
+
+    def forward(self, positions: Tensor) -> Tensor:
+        outside = (positions < 0) | (positions >= self.limit)
+        if outside.any():
+            raise UsageError(
+                f"position {int(positions[outside][0])} has no embedding: --max-position-embeddings is {self.limit}"
+            )
+        return F.embedding(positions.long(), self.weight)
+
+
+class Embedding(nn.Module):
+    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
+        super().__init__()
+        self.group = mesh.tp_group
+        self.word_embeddings = VocabParallelEmbedding(config, mesh, "word_embeddings")
+        self.position_embeddings = PositionEmbedding(config, mesh) if config.learned_positions else None
+
+    def forward(self, input_ids: Tensor, context: Context) -> Tensor:
+        """[b, s] to [s, b, h]."""
+        lengths = context.tp_lengths
+        hidden = self.word_embeddings(input_ids.T, lengths)
+        if self.position_embeddings is not None:
+            positions = self.position_embeddings(context.positions.T)
+            hidden = hidden + (collectives.split(positions, self.group, lengths) if lengths else positions)
+        return context.drop_hidden(hidden, "embedding")

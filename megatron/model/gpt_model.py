@@ -1,0 +1,100 @@
+"""The language model: embeddings, the stack, and logits or a loss."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron.config import ModelConfig
+from megatron.errors import UsageError
+from megatron.model.cache import Past
+from megatron.model.context import Call, Context
+from megatron.model.embedding import Embedding
+from megatron.model.transformer import ParallelTransformer
+from megatron.model.unsupported import refuse
+from megatron.parallel import collectives
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.vocabulary import VocabParallelOutput
+
+
+class GPTModel(nn.Module):
+    """Whatever `parallel_output` and `return_moe_loss` say, logits are whole over TP and a call returns a pair."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        num_tokentypes: int = 0,
+        parallel_output: bool = True,
+        pre_process: bool = True,
+        post_process: bool = True,
+        return_moe_loss: bool = True,
+        *,
+        mesh: Mesh | None = None,
+    ) -> None:
+        super().__init__()
+        refuse(num_tokentypes=num_tokentypes, pre_process=pre_process, post_process=post_process)
+        self.config, self.mesh = config, mesh or Mesh.default()
+        self.embedding = Embedding(config, self.mesh)
+        self.encoder = ParallelTransformer(config, mesh=self.mesh)
+        tied_to = None if config.untie_embeddings_and_output_weights else self.embedding.word_embeddings
+        self.output_layer = VocabParallelOutput(config, self.mesh, "output_layer", tied_to)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        retriever_input_ids: None = None,
+        retriever_position_ids: None = None,
+        retriever_attn_mask: None = None,
+        labels: Tensor | None = None,
+        tokentype_ids: None = None,
+        inference_params: Any = None,
+        curriculum_seqlen: None = None,
+        *,
+        loss_mask: Tensor | None = None,
+        layer_past: Sequence[Past] | None = None,
+        get_present: bool = False,
+        get_key_value: bool = False,
+    ) -> tuple[Tensor, tuple[Past, ...]]:
+        """Logits [b, s, vocabulary], or with `labels` each token's loss, or with `loss_mask` too their masked mean.
+
+        Under Ulysses the ids, positions, labels and logits are this rank's part; masks and losses cover all parts.
+        """
+        refuse(retriever_input_ids=retriever_input_ids, retriever_position_ids=retriever_position_ids)
+        refuse(
+            retriever_attn_mask=retriever_attn_mask, tokentype_ids=tokentype_ids, curriculum_seqlen=curriculum_seqlen
+        )
+        past = self.encoder.read_pasts(layer_past)[0]
+        call = Call(attention_mask, position_ids, past, get_present or get_key_value, inference_params)
+        context = Context.for_ids(self, call, input_ids)
+        _check_targets(input_ids, labels, loss_mask, sum(context.sp_lengths))
+
+        hidden, presents = self.encoder(self.embedding(input_ids, context), layer_past=layer_past, context=context)
+        if labels is None:
+            return self.output_layer(hidden, context.tp_lengths).transpose(0, 1).contiguous(), presents
+        return self._loss(hidden, labels, loss_mask, context), presents
+
+    def _loss(self, hidden: Tensor, labels: Tensor, loss_mask: Tensor | None, context: Context) -> Tensor:
+        ranks = self.mesh.sp_group
+        if loss_mask is None:
+            losses = self.output_layer(hidden, context.tp_lengths, labels.T)
+            return collectives.join(losses, ranks, context.sp_lengths).T.contiguous()
+        factors = loss_mask.T.to(hidden.device, torch.promote_types(hidden.dtype, torch.float32))
+        partial = self.output_layer(hidden, context.tp_lengths, labels.T, ranks.own_part(factors, context.sp_lengths))
+        count = factors.sum()
+        return collectives.reduce(partial, ranks) / count.where(count != 0, 1)
+
+
+def _check_targets(input_ids: Tensor, labels: Tensor | None, loss_mask: Tensor | None, tokens: int) -> None:
+    if labels is not None and labels.shape != input_ids.shape:
+        raise UsageError(f"labels has shape {list(labels.shape)}, but input_ids has {list(input_ids.shape)}")
+    if loss_mask is None:
+        return
+    if labels is None:
+        raise UsageError("loss_mask needs labels")
+    if loss_mask.shape != (len(input_ids), tokens):
+        raise UsageError(
+            f"loss_mask has shape {list(loss_mask.shape)}, not {[len(input_ids), tokens]}: it covers every rank's tokens"
+        )

@@ -1,0 +1,50 @@
+"""Reads the masks and positions that callers pass."""
+
+import torch
+from torch import Tensor
+
+from megatron.config import ModelConfig
+from megatron.errors import UsageError
+from megatron.kernels import Mask
+
+
+def read_mask(mask: Tensor | None, config: ModelConfig, batch: int, past: int, new: int, device: torch.device) -> Mask:
+    """`past` and `new` count the whole sequence, on all ranks."""
+    total = past + new
+    if mask is None:
+        return Mask(query_offset=past)
+    if mask.requires_grad:
+        raise UsageError("the attention mask requires a gradient, which attention does not compute; detach it")
+    mask, shape = mask.to(device), list(mask.shape)
+    if shape in ([batch, total], [1, total]):
+        if mask.is_floating_point() and not (mask >= 0).all():
+            raise UsageError("a [b, s] attention mask holds 0 for padding and document ids; an additive mask is 4-D")
+        segments = mask.expand(batch, total)
+        return Mask(query_offset=past, query_segments=segments[:, past:], key_segments=segments)
+    heads = config.num_attention_heads
+    if mask.dim() == 4 and shape[0] in (1, batch) and shape[1] in (1, heads):
+        if mask.dtype != torch.bool and not mask.is_floating_point():
+            raise UsageError(f"a 4-D attention mask must be boolean (True hides) or float (added), not {mask.dtype}")
+        # Megatron's generation loops pass one square mask for the longest sequence.
+        if shape[2] == shape[3] >= total:
+            return Mask(causal=False, explicit=mask[:, :, past:total, :total])
+        if shape[2:] in ([new, total], [1, total]):
+            return Mask(causal=False, explicit=mask.expand(-1, -1, new, -1))
+    raise UsageError(
+        f"the attention mask has shape {shape}; for {past} cached and {new} new tokens, over all ranks, it must be "
+        f"[{batch}, {total}] or [{batch} or 1, {heads} or 1, {new}, {total}]"
+    )
+
+
+def read_positions(position_ids: Tensor | None, mask: Mask, batch: int, own: range, device: torch.device) -> Tensor:
+    """The positions, as [b or 1, tokens], of this rank's `own` stretch of the sequence."""
+    if position_ids is not None:
+        if list(position_ids.shape) not in ([batch, len(own)], [1, len(own)], [len(own)]):
+            raise UsageError(
+                f"position_ids has shape {list(position_ids.shape)}, not [{batch} or 1, {len(own)}]: "
+                "one position for each new token on this rank"
+            )
+        return torch.atleast_2d(position_ids.to(device))
+    if mask.key_segments is None:
+        return torch.arange(own.start, own.stop, device=device)[None]
+    return ((mask.key_segments != 0).cumsum(1)[:, own.start : own.stop] - 1).clamp_(min=0)

@@ -1,0 +1,51 @@
+"""The feed-forward block."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from megatron.config import ModelConfig
+from megatron.errors import UsageError
+from megatron.parallel.group import even_lengths, spans
+from megatron.parallel.layers import ColumnParallelLinear, Lengths, RowParallelLinear
+from megatron.parallel.mesh import Mesh
+
+
+def _swiglu(features: Tensor) -> Tensor:
+    gate, up = features.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "swiglu": _swiglu,
+}
+
+
+class ParallelMLP(nn.Module):
+    def __init__(self, config: ModelConfig, mesh: Mesh, name: str) -> None:
+        super().__init__()
+        width = config.ffn_hidden_size
+        if width < mesh.tp:
+            raise UsageError(f"--ffn-hidden-size {width} cannot be split over {mesh.tp} tensor-parallel ranks")
+        own = spans(even_lengths(width, mesh.tp))[mesh.tp_rank]
+        parts = ("gate", "up") if config.swiglu else ("up",)
+        self.dense_h_to_4h = ColumnParallelLinear(config, mesh, {f"{name}.{part}": (width, own) for part in parts})
+        self.dense_4h_to_h = RowParallelLinear(config, mesh, f"{name}.down", width, own)
+        self.activation = _ACTIVATIONS[config.activation]
+        self.recomputes = config.recompute_granularity == "selective"
+
+    def forward(self, hidden: Tensor, lengths: Lengths = None) -> Tensor:
+        features = self.dense_h_to_4h(hidden, lengths)
+        if self.recomputes and torch.is_grad_enabled():
+            # Recomputation stops once the projection has its input, so only the activation runs again.
+            return checkpoint(self._project, features, lengths, use_reentrant=False, preserve_rng_state=False)
+        return self._project(features, lengths)
+
+    def _project(self, features: Tensor, lengths: Lengths) -> Tensor:
+        return self.dense_4h_to_h(self.activation(features), lengths)

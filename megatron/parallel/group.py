@@ -1,0 +1,102 @@
+"""Collectives over a set of ranks. They work along dimension 0, on parts of any lengths and any strides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def spans(lengths: Sequence[int]) -> list[range]:
+    """Parts of these lengths, end to end."""
+    return [range(start, stop) for start, stop in pairwise(accumulate(lengths, initial=0))]
+
+
+def even_lengths(total: int, parts: int) -> list[int]:
+    """Lengths that differ by at most 1, the longer ones first."""
+    return [total // parts + (part < total % parts) for part in range(parts)]
+
+
+@dataclass(frozen=True)
+class Group:
+    """A process group. The default is this process alone, and needs no torch.distributed."""
+
+    handle: Any = None
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def of(cls, handle: Any) -> "Group":
+        return cls(handle, dist.get_rank(handle), dist.get_world_size(handle))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+        return self
+
+    @property
+    def device(self) -> torch.device:
+        """Where small messages must lie."""
+        if self.handle is not None and dist.get_backend(self.handle) == "nccl":
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks. The argument is left as it is."""
+        if self.size == 1:
+            return tensor
+        # gloo reduces a strided view wrongly and reports nothing.
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=self.handle)
+        return total
+
+    def all_gather(self, part: Tensor, lengths: Sequence[int] | None = None) -> Tensor:
+        """The ranks' parts end to end."""
+        if self.size == 1:
+            return part
+        longest = max(lengths) if lengths else len(part)
+        whole = part.new_empty(self.size * longest, *part.shape[1:])
+        dist.all_gather(list(whole.tensor_split(self.size)), _padded(part, longest), group=self.handle)
+        if not lengths or min(lengths) == longest:
+            return whole
+        return torch.cat([whole.narrow(0, rank * longest, length) for rank, length in enumerate(lengths)])
+
+    def reduce_scatter(self, whole: Tensor, lengths: Sequence[int]) -> Tensor:
+        """This rank's part of the sum over the ranks."""
+        if self.size == 1:
+            return whole
+        longest = max(lengths)
+        total = whole.new_empty(longest, *whole.shape[1:])
+        parts = [_padded(part, longest) for part in whole.split(list(lengths))]
+        dist.reduce_scatter(total, parts, group=self.handle)
+        return total[: lengths[self.rank]]
+
+    def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send `sent[r]` rows to each rank r in turn, and get `received[r]` rows from it."""
+        if self.size == 1:
+            return tensor
+        result = tensor.new_empty(sum(received), *tensor.shape[1:])
+        dist.all_to_all_single(result, tensor.contiguous(), list(received), list(sent), group=self.handle)
+        return result
+
+    def own_part(self, whole: Tensor, lengths: Sequence[int]) -> Tensor:
+        return whole.narrow(0, sum(lengths[: self.rank]), lengths[self.rank])
+
+    def gather_ints(self, value: int) -> list[int]:
+        if self.size == 1:
+            return [value]
+        return self.all_gather(torch.tensor([value], device=self.device)).tolist()
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        if self.size == 1:
+            return [value]
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=self.handle)
+        return values
+
+
+def _padded(tensor: Tensor, length: int) -> Tensor:
+    if len(tensor) == length:
+        return tensor.contiguous()
+    return torch.cat([tensor, tensor.new_zeros(length - len(tensor), *tensor.shape[1:])]).contiguous()

@@ -1,0 +1,58 @@
+"""Which attention heads each rank computes. Nothing needs to divide."""
+
+from itertools import groupby
+from typing import NamedTuple
+
+from megatron.config import ModelConfig
+from megatron.errors import UsageError
+from megatron.parallel.group import even_lengths, spans
+
+
+class Heads(NamedTuple):
+    """Some query heads, and the K/V heads that they read."""
+
+    queries: range
+    group_size: int  # query heads for each K/V head in the whole model
+
+    @property
+    def key_values(self) -> range:
+        first = self.queries.start // self.group_size
+        return range(first, (self.queries.stop - 1) // self.group_size + 1 if self.queries else first)
+
+    @property
+    def owned_key_values(self) -> range:
+        """The K/V heads whose first query is here. Each has exactly one such owner."""
+        return range(-(-self.queries.start // self.group_size), -(-self.queries.stop // self.group_size))
+
+    def split(self, parts: int) -> list["Heads"]:
+        """Even shares of the queries. Neighbours may read the same K/V head, and a share may be empty."""
+        shares = spans(even_lengths(len(self.queries), parts))
+        return [Heads(self.queries[share.start : share.stop], self.group_size) for share in shares]
+
+    def uniform_runs(self) -> list[tuple[int, int]]:
+        """Counts of query and K/V heads, for runs in which every K/V head has as many queries, as kernels require."""
+        readers = [len(list(group)) for _, group in groupby(head // self.group_size for head in self.queries)]
+        runs = [list(run) for _, run in groupby(readers)]
+        return [(sum(run), len(run)) for run in runs] or [(0, 0)]
+
+
+def tensor_parallel_heads(config: ModelConfig, tp: int, sp: int) -> list[Heads]:
+    """Whole K/V groups for each TP rank. With more ranks than groups, ranks share one and split its queries."""
+    queries, groups = config.num_attention_heads, config.num_key_value_heads
+    if tp * sp > queries:
+        raise UsageError(
+            f"--tensor-model-parallel-size {tp} x --ds-sequence-parallel-size {sp} is more ranks than "
+            f"--num-attention-heads {queries}; lower one, and the ranks left over become data parallel"
+        )
+    size = queries // groups
+    if tp <= groups:
+        lengths = [size * count for count in even_lengths(groups, tp)]
+    else:
+        lengths = [length for ranks in even_lengths(tp, groups) for length in even_lengths(size, ranks)]
+    return [Heads(span, size) for span in spans(lengths)]
+
+
+def key_value_heads_by_rank(config: ModelConfig, tp: int, sp: int) -> list[range]:
+    """The K/V heads in each rank's cache, in the order of the mesh's ranks."""
+    shares = [heads.split(sp) for heads in tensor_parallel_heads(config, tp, sp)]
+    return [shares[tp_rank][sp_rank].key_values for sp_rank in range(sp) for tp_rank in range(tp)]

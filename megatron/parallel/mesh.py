@@ -1,0 +1,134 @@
+"""The arrangement of the ranks."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import cache
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from megatron.config import ModelConfig
+from megatron.errors import UsageError
+from megatron.parallel import collectives, launch
+from megatron.parallel.group import Group, even_lengths
+from megatron.parallel.heads import key_value_heads_by_rank
+
+
+class Mesh:
+    """Tensor-parallel ranks are neighbours, Ulysses ranks come next, and the remaining ranks are data parallel.
+
+    Every rank must build the same meshes in the same order.
+    """
+
+    _default: ClassVar["Mesh | None"] = None
+
+    def __init__(self, tp: int = 1, sp: int = 1, pp: int = 1, *, timeout_minutes: float = 10) -> None:
+        if not all(isinstance(size, int) and size > 0 for size in (tp, sp, pp)):
+            raise UsageError(f"a mesh's sizes must be positive whole numbers, not tp={tp!r}, sp={sp!r}, pp={pp!r}")
+        if pp != 1:
+            raise UsageError(f"pipeline parallelism is not built, so pp={pp} must be 1; use tp, sp or ZeRO")
+        ranks = launch.world_size()
+        if ranks % (tp * sp):
+            raise UsageError(
+                f"tp={tp} x sp={sp} needs a multiple of {tp * sp} ranks, but {ranks} are running; "
+                f"start them with torchrun --nproc-per-node {tp * sp}"
+            )
+        if ranks > 1 and not dist.is_initialized():
+            launch.init_distributed(timeout_minutes=timeout_minutes)
+        self._arrange(ranks // (tp * sp), sp, tp, timedelta(minutes=timeout_minutes) if dist.is_initialized() else None)
+
+    def _arrange(self, dp: int, sp: int, tp: int, timeout: timedelta | None) -> None:
+        def along(*axes: int) -> Group:
+            if timeout is None:
+                return Group()
+            grid = torch.arange(dp * sp * tp, device="cpu").view(dp, sp, tp)
+            members = grid.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1)
+            return _group(dist.group.WORLD, tuple(map(tuple, members.reshape(len(members), -1).T.tolist())), timeout)
+
+        self.tp, self.sp, self.pp, self.dp = tp, sp, 1, dp
+        self.dp_group, self.sp_group, self.tp_group = along(0), along(1), along(2)
+        self.model_group = along(1, 2)  # the ranks that work on one sample
+        self.replica_group = along(0, 1)  # the ranks that hold the same weights
+        self.world = along(0, 1, 2)
+        self.dp_rank, self.sp_rank, self.tp_rank = self.dp_group.rank, self.sp_group.rank, self.tp_group.rank
+
+    @classmethod
+    def single(cls) -> "Mesh":
+        """This process alone, even if others are running."""
+        mesh = cls.__new__(cls)
+        mesh._arrange(1, 1, 1, None)
+        return mesh
+
+    @classmethod
+    def default(cls) -> "Mesh":
+        """The mesh that `initialize_megatron` made, else this process alone."""
+        return cls._default or cls.single()
+
+    def make_default(self) -> None:
+        Mesh._default = self
+
+    def __repr__(self) -> str:
+        return f"Mesh(tp={self.tp}, sp={self.sp}, pp={self.pp}) x {self.dp} data parallel"
+
+    def draw_seed(self) -> int:
+        """A seed from torch's generator that the ranks working on one sample agree on, however they were seeded."""
+        return self.model_group.gather_ints(int(torch.randint(2**62, (), device="cpu")))[0]
+
+    def split(self, tensor: Tensor, dim: int = 0, *, sequence_parallel: bool = False) -> Tensor:
+        """This rank's part of a sequence that lies along `dim`.
+
+        With `sequence_parallel` it is cut again over TP, as the hidden states of a model with that setting are.
+        """
+        part = tensor.movedim(dim, 0)
+        part = self.sp_group.own_part(part, even_lengths(len(part), self.sp))
+        if sequence_parallel:
+            part = collectives.split(part, self.tp_group, even_lengths(len(part), self.tp))
+        return part.movedim(0, dim)
+
+    def join(self, part: Tensor, dim: int = 0, *, sequence_parallel: bool = False) -> Tensor:
+        """The inverse of `split`, on every rank. Backward takes this rank's slice."""
+        whole = part.movedim(dim, 0)
+        for group in [self.tp_group, self.sp_group] if sequence_parallel else [self.sp_group]:
+            whole = collectives.join(whole, group, group.gather_ints(len(whole)))
+        return whole.movedim(0, dim)
+
+    def join_cache(
+        self, presents: Sequence[Sequence[Tensor]], config: ModelConfig | None = None
+    ) -> tuple[tuple[Tensor, Tensor], ...]:
+        """A stack's cache with every K/V head, as one process would hold it.
+
+        Ranks may share a head. A cache that a module returned knows which; one of plain tensors needs `config`.
+        """
+        return tuple(self._join_layer(layer, config or getattr(layer, "config", None)) for layer in presents)
+
+    def _join_layer(self, layer: Sequence[Tensor], config: ModelConfig | None) -> tuple[Tensor, Tensor]:
+        key, value = layer
+        if self.model_group.size == 1:
+            return key, value
+        if config is None:
+            raise UsageError("a cache of plain tensors does not say which heads it holds; give join_cache the config")
+        held = key_value_heads_by_rank(config, self.tp, self.sp)
+        in_order = [head for heads in held for head in heads]
+        first_copies = [in_order.index(head) for head in range(config.num_key_value_heads)]
+        key, value = (
+            self.model_group.all_gather(t.movedim(2, 0), [len(heads) for heads in held])[first_copies].movedim(0, 2)
+            for t in (key.detach(), value.detach())
+        )
+        return key, value
+
+    def reduce_gradients(self, module: nn.Module) -> None:
+        """Sum the gradients over Ulysses ranks and average them over data-parallel ones. The engine does this itself."""
+        for parameter in module.parameters():
+            if parameter.grad is not None and self.replica_group.size > 1:
+                parameter.grad.copy_(self.replica_group.all_reduce(parameter.grad / self.dp))
+
+
+@cache
+def _group(world: Any, partition: tuple[tuple[int, ...], ...], timeout: timedelta) -> Group:
+    """This rank's group among `partition`. Groups hold sockets or GPU memory, so meshes share them."""
+    if len(partition) == 1:
+        return Group.of(world)
+    handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout=timeout)
+    return Group.of(handle)

@@ -1,0 +1,121 @@
+"""Each parameter as slices of logical tensors: the one description behind initialisation and checkpoints.
+
+A logical tensor is a weight of the unsplit model, with Q, K, V, gate and up kept apart and no vocabulary padding.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from megatron.kernels.dropout import derive_seed
+from megatron.parallel.mesh import Mesh
+
+_RANDOM_ROWS = 256  # a logical tensor is drawn in blocks of this many rows, so a rank draws little beyond its own
+_initializes = ContextVar("initializes", default=True)
+
+
+@dataclass(frozen=True)
+class Slice:
+    name: str  # of the logical tensor
+    shape: tuple[int, ...]  # of the logical tensor
+    dim: int
+    span: range  # along `dim`
+
+    @classmethod
+    def whole(cls, name: str, *shape: int) -> "Slice":
+        return cls(name, shape, 0, range(shape[0]))
+
+
+Reader = Callable[[Slice], Tensor]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A parameter is its slices end to end, and then padding up to `length`."""
+
+    slices: Sequence[Slice]
+    sharded: bool  # False: every TP rank holds the same. True: no two hold the same element.
+    length: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        first = self.slices[0]
+        length = max(self.length, sum(len(part.span) for part in self.slices))
+        return (*first.shape[: first.dim], length, *first.shape[first.dim + 1 :])
+
+    def views(self, tensor: Tensor) -> Iterator[tuple[Slice, Tensor]]:
+        """The non-empty slices, and their places in a tensor shaped like the parameter."""
+        start = 0
+        for part in self.slices:
+            if part.span:
+                yield part, tensor.narrow(part.dim, start, len(part.span))
+            start += len(part.span)
+
+    def assemble(self, read: Reader, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensor:
+        tensor = torch.zeros(self.shape, dtype=dtype, device=device)
+        if not tensor.is_meta:
+            for part, view in self.views(tensor):
+                view.copy_(read(part))
+        return tensor
+
+
+class SlicedModule(nn.Module):
+    """A module that owns parameters. It keeps their layouts, because copying a parameter drops its attributes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layouts: dict[str, Layout] = {}
+
+    def new_parameter(self, name: str, layout: Layout, read: Reader, dtype: torch.dtype) -> nn.Parameter:
+        self.layouts[name] = layout
+        if not _initializes.get():
+            return nn.Parameter(torch.empty(layout.shape, dtype=dtype))
+        return nn.Parameter(layout.assemble(read, dtype))
+
+
+@contextmanager
+def uninitialized() -> Iterator[None]:
+    """Build modules without drawing their weights, which are about to be loaded."""
+    token = _initializes.set(False)
+    try:
+        yield
+    finally:
+        _initializes.reset(token)
+
+
+def parameter_layouts(model: nn.Module) -> Iterator[tuple[nn.Parameter, Layout]]:
+    """Every parameter once, in the same order on every rank."""
+    for module in model.modules():
+        if isinstance(module, SlicedModule):
+            yield from ((module.get_parameter(name), layout) for name, layout in module.layouts.items())
+
+
+def constant(value: float) -> Reader:
+    return lambda part: torch.tensor(value, dtype=torch.float32, device="cpu")
+
+
+def normal(std: float, mesh: Mesh) -> Reader:
+    """Random values that depend on the seed and on their place in the logical tensor, not on the layout or device."""
+    seed = mesh.draw_seed()
+
+    def read(part: Slice) -> Tensor:
+        blocks = []
+        for start in range(part.span.start // _RANDOM_ROWS * _RANDOM_ROWS, part.span.stop, _RANDOM_ROWS):
+            generator = torch.Generator().manual_seed(derive_seed(seed, part.name, start))
+            shape = min(_RANDOM_ROWS, part.shape[part.dim] - start), part.shape[1 - part.dim]
+            block = torch.empty(shape, dtype=torch.float32, device="cpu").normal_(0, std, generator=generator)
+            blocks.append(block[max(0, part.span.start - start) : part.span.stop - start])
+        return torch.cat(blocks).movedim(0, part.dim)
+
+    return read
+
+
+@torch.no_grad()
+def load_logical(model: nn.Module, read: Reader) -> None:
+    """Fill a model's parameters. `read` is asked only for this rank's slices."""
+    for parameter, layout in parameter_layouts(model):
+        parameter.copy_(layout.assemble(read, parameter.dtype, parameter.device))

@@ -1,0 +1,77 @@
+"""The embedding table and the output layer, split by words over TP."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.config import ModelConfig
+from megatron.errors import UsageError
+from megatron.kernels import loss
+from megatron.parallel import collectives
+from megatron.parallel.group import even_lengths, spans
+from megatron.parallel.layers import Lengths, enter, leave
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.slices import Layout, Slice, SlicedModule, normal
+
+
+class _WordTable(SlicedModule):
+    """An even share of the true vocabulary, padded to a size that matrix products like."""
+
+    def __init__(self, config: ModelConfig, mesh: Mesh, name: str, tied_to: "_WordTable | None" = None) -> None:
+        super().__init__()
+        if not config.vocab_size:
+            raise UsageError("a model with embeddings needs the config's vocab_size")
+        self.group, self.vocab_size = mesh.tp_group, config.vocab_size
+        self.counts = even_lengths(config.vocab_size, mesh.tp)
+        self.words = spans(self.counts)[mesh.tp_rank]
+        if tied_to is not None:
+            self.weight: torch.nn.Parameter = tied_to.weight
+            return
+        multiple = config.make_vocab_size_divisible_by
+        rows = Slice(f"{name}.weight", (config.vocab_size, config.hidden_size), 0, self.words)
+        layout = Layout([rows], sharded=True, length=-(-self.counts[0] // multiple) * multiple)
+        self.weight = self.new_parameter("weight", layout, normal(config.init_method_std, mesh), config.params_dtype)
+
+    def check(self, ids: Tensor, name: str, ignored: int = 0) -> None:
+        """A word that no rank holds, or a row of padding, would otherwise pass as zeros."""
+        if ids.is_floating_point() or ids.dtype == torch.bool:
+            raise UsageError(f"{name} must be whole numbers, not {ids.dtype}")
+        ids = ids.long()
+        outside = ((ids < 0) | (ids >= self.vocab_size)) & (ids != ignored)
+        if outside.any():
+            raise UsageError(
+                f"{name} hold {int(ids[outside][0])}, which is outside the vocabulary of {self.vocab_size} words; "
+                "use the tokenizer that made the data"
+            )
+
+
+class VocabParallelEmbedding(_WordTable):
+    def forward(self, ids: Tensor, lengths: Lengths = None) -> Tensor:
+        self.check(ids, "the input ids")
+        ids = ids.long()
+        if self.group.size == 1:
+            return F.embedding(ids, self.weight)
+        is_here = (ids >= self.words.start) & (ids < self.words.stop)
+        vectors = F.embedding((ids - self.words.start) * is_here, self.weight)
+        return leave(vectors.masked_fill(~is_here[..., None], 0), self.group, lengths)
+
+
+class VocabParallelOutput(_WordTable):
+    def forward(
+        self, hidden: Tensor, lengths: Lengths = None, labels: Tensor | None = None, factors: Tensor | None = None
+    ) -> Tensor:
+        """Logits [s, b, vocabulary]; with `labels` the losses [s, b]; with `factors` too, their weighted sum."""
+        hidden = enter(hidden, self.group, lengths)
+        if labels is None:
+            logits = F.linear(hidden, self.weight)[..., : len(self.words)]
+            return collectives.join(logits.movedim(2, 0), self.group, self.counts).movedim(0, 2)
+
+        self.check(labels, "the labels", loss.IGNORED)
+        device, weight = hidden.device.type, self.weight
+        if torch.is_autocast_enabled(device):
+            hidden, weight = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (hidden, weight))  # type: ignore[assignment]
+        vocabulary = loss.Vocabulary(self.words, self.group.all_gather if self.group.size > 1 else None)
+        inputs = hidden.flatten(0, 1), weight, labels.flatten().long()
+        if factors is None:
+            return loss.token_losses(*inputs, vocabulary).view(labels.shape)
+        return loss.weighted_loss(*inputs, factors.flatten(), vocabulary)

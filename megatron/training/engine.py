@@ -1,0 +1,145 @@
+"""The one adapter to DeepSpeed, which owns data parallelism, ZeRO, offload and loss scaling."""
+
+import copy
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch import Tensor, nn
+
+from megatron.config import ModelConfig
+from megatron.errors import UsageError
+from megatron.parallel import Mesh, launch
+from megatron.parallel.slices import parameter_layouts
+from megatron.run_config import OptimizerConfig
+from megatron.training import zero
+from megatron.training.optimizer_state import OptimizerState
+
+
+class Update(NamedTuple):
+    grad_norm: float  # before clipping
+    skipped: bool  # because a gradient was not finite
+    loss_scale: float
+
+
+class Engine:
+    """Call it and `backward` for each micro-batch, then `step` once."""
+
+    def __init__(
+        self, build: Callable[[], nn.Module], model_config: ModelConfig, config: OptimizerConfig, mesh: Mesh
+    ) -> None:
+        if model_config.fp16 and not get_accelerator().is_fp16_supported():
+            raise UsageError("DeepSpeed cannot train with --fp16 on this processor; use --bf16, or neither for fp32")
+        self.mesh, self._clip = mesh, config.clip_grad
+        dtype = model_config.params_dtype
+        options = deepspeed_config(config, dtype, mesh)
+        stage = options["zero_optimization"]["stage"]
+        zero.connect()
+        with torch.device(launch.local_device()):
+            with zero.partitioned_construction(mesh, options, dtype) if stage == 3 else nullcontext():
+                self.model = build()
+        for parameter, layout in parameter_layouts(self.model):
+            # DeepSpeed's gradient norm counts an unmarked parameter on TP rank 0 only.
+            parameter.tensor_model_parallel = layout.sharded  # type: ignore[attr-defined]
+
+        self._optimizer = _torch_optimizer(self.model, config)
+        self._engine, *_ = deepspeed.initialize(
+            model=self.model, optimizer=self._optimizer, mpu=zero.mpu(mesh), config=options, dist_init_required=False
+        )
+        self._partitions = zero.Partitions(self._engine, mesh)
+        self.state = OptimizerState(self.model, self._optimizer, self._partitions, mesh)
+        self._plain_norm = math.nan
+        if stage == 0:
+            self._optimizer.register_step_pre_hook(self._clip_or_skip)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._engine(*args, **kwargs)
+
+    def backward(self, loss: Tensor, micro_batches: int) -> None:
+        self._engine.backward(loss / micro_batches, scale_wrt_gas=False)
+
+    def step(self, learning_rate: float, weight_decay: float) -> Update:
+        for group in self._optimizer.param_groups:
+            group["lr"], group["weight_decay"] = learning_rate, weight_decay * group["decays"]
+        self._engine.step()
+        if self._partitions.stage == 0:
+            norm = self._plain_norm
+        else:
+            norm = float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+        self.state.steps += math.isfinite(norm)
+        return Update(norm, not math.isfinite(norm), self._partitions.loss_scale)
+
+    def close(self) -> None:
+        self._engine.destroy()
+
+    def _clip_or_skip(self, *_: Any) -> None:
+        """At stage 0 DeepSpeed reports no norm and applies gradients that are not finite."""
+        parameters, layouts = zip(*parameter_layouts(self.model), strict=True)
+        grads = [parameter.grad for parameter in parameters]
+        norms = torch.stack([torch.linalg.vector_norm(grad, dtype=torch.float64) for grad in grads])
+        # A copy counts 0 times, which still lets its NaN through.
+        counts = norms.new_tensor([layout.sharded or self.mesh.tp_rank == 0 for layout in layouts])
+        self._plain_norm = math.sqrt(self.mesh.tp_group.all_reduce((norms.square() * counts).sum()).item())
+        if not math.isfinite(self._plain_norm):
+            self.model.zero_grad(set_to_none=True)
+        elif 0 < self._clip < self._plain_norm + 1e-6:
+            for grad in grads:
+                grad.mul_(self._clip / (self._plain_norm + 1e-6))
+
+
+def deepspeed_config(config: OptimizerConfig, dtype: torch.dtype, mesh: Mesh) -> dict[str, Any]:
+    stage, is_half = config.zero_stage, dtype != torch.float32
+    if stage == 0 and (is_half or config.cpu_optimizer):
+        stage = 1  # in half precision, stage 0 takes an extra Adam step and gets the TP norm wrong
+    fp32_gradients = is_half and config.accumulate_allreduce_grads_in_fp32
+    if stage == 1 and fp32_gradients:
+        stage = 2  # stage 1 accumulates in the model's precision
+
+    options = copy.deepcopy(dict(config.deepspeed_options))
+    partitioning = {**options.get("zero_optimization", {}), "stage": stage}
+    if config.cpu_optimizer:
+        partitioning["offload_optimizer"] = {**partitioning.get("offload_optimizer", {}), "device": "cpu"}
+    if stage < 2:
+        partitioning["overlap_comm"] = False  # there is nothing to overlap: gradients are reduced in the step
+    else:
+        options.pop("prescale_gradients", None)  # it only orders a division, and these stages refuse it
+    if stage == 3 and mesh.tp > 1:
+        partitioning["sub_group_size"] = 2**62  # TP ranks with different numbers of sub-groups would hang
+    if fp32_gradients:
+        options |= {"data_types": {"grad_accum_dtype": "fp32"}, "communication_data_type": "fp32"}
+    return options | {
+        # The loop counts micro-batches itself, since their number may grow.
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": config.clip_grad if stage else 0.0,
+        "zero_optimization": partitioning,
+        # DeepSpeed's own optimizers would each be compiled first.
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "fp16": {
+            "enabled": dtype == torch.float16,
+            "loss_scale": config.loss_scale or 0,
+            "initial_scale_power": round(math.log2(config.initial_loss_scale)),
+            "min_loss_scale": int(config.min_loss_scale),
+            "loss_scale_window": int(config.loss_scale_window),
+            "hysteresis": config.hysteresis,
+        },
+    }
+
+
+def _torch_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
+    """Biases and norms are not decayed. `Engine.step` sets the rates."""
+    layouts = list(parameter_layouts(model))
+    groups = [
+        {"params": [parameter for parameter, layout in layouts if (len(layout.shape) > 1) == decays], "decays": decays}
+        for decays in (True, False)
+    ]
+    if config.optimizer == "sgd":
+        return torch.optim.SGD(groups, lr=0.0, momentum=config.sgd_momentum)
+    betas = (config.adam_beta1, config.adam_beta2)
+    return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=config.adam_eps, fused=True)

@@ -1,0 +1,111 @@
+"""The weights and the optimizer's moments as logical tensors, whatever the ZeRO stage."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from megatron.checkpointing.native import MASTER, WEIGHTS
+from megatron.parallel import Mesh, launch
+from megatron.parallel.slices import Layout, Reader, Slice, parameter_layouts
+from megatron.training.zero import Fragment, Partitions
+
+_STATISTICS = {"weight": MASTER, "momentum": "exp_avg", "variance": "exp_avg_sq"}
+
+
+class OptimizerState:
+    """Kinds of tensor are `MASTER` and the `moments`. At most one parameter is ever whole on a rank."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, partitions: Partitions, mesh: Mesh) -> None:
+        self._optimizer, self._partitions, self._mesh = optimizer, partitions, mesh
+        self._layouts = list(parameter_layouts(model))
+        self.steps = 0
+        self.name = "adam" if isinstance(optimizer, torch.optim.AdamW) else "sgd"
+        self.moments: Sequence[str] = ("exp_avg", "exp_avg_sq")
+        if self.name == "sgd":
+            self.moments = ("momentum_buffer",) if optimizer.defaults["momentum"] else ()
+        # torch would make these in the first step; a checkpoint is loaded before it.
+        for master in partitions.masters():
+            optimizer.state[master] = {moment: torch.zeros_like(master) for moment in self.moments}
+        self._set_steps(0)
+
+    def _set_steps(self, steps: int) -> None:
+        self.steps = steps
+        for master in self._partitions.masters() if self.name == "adam" else []:
+            self._optimizer.state[master]["step"] = master.new_tensor(steps, dtype=torch.float32)
+
+    def _values(self, fragment: Fragment, kind: str) -> Tensor:
+        return fragment.within(fragment.master if kind == MASTER else self._optimizer.state[fragment.master][kind])
+
+    def _is_counted(self, layout: Layout) -> bool:
+        return layout.sharded or self._mesh.tp_rank == 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"name": self.name, "steps": self.steps, "loss_scaler": self._partitions.scaler_state()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._set_steps(state["steps"])
+        self._partitions.load_scaler_state(state["loss_scaler"])
+
+    def tensors(self, with_optimizer: bool = True) -> Iterator[tuple[str, Slice, Tensor]]:
+        """This rank's share of a checkpoint. Ranks with the same model take its parameters in turn."""
+        replicas, loads = self._mesh.replica_group, [0] * self._mesh.replica_group.size
+        for parameter, layout in self._layouts:
+            if not self._is_counted(layout):
+                continue
+            writer = loads.index(min(loads))
+            loads[writer] += torch.Size(layout.shape).numel()
+            for kind in (MASTER, *self.moments) if with_optimizer else (MASTER,):
+                whole = self._collect(parameter, layout, kind, writer)
+                for part, values in layout.views(whole) if replicas.rank == writer else ():
+                    if kind == MASTER:
+                        yield WEIGHTS, part, values.to(parameter.dtype)
+                    if kind != MASTER or (with_optimizer and parameter.dtype != torch.float32):
+                        yield kind, part, values
+
+    def _collect(self, parameter: nn.Parameter, layout: Layout, kind: str, writer: int) -> Tensor:
+        replicas, fragment = self._mesh.replica_group, self._partitions.fragment(parameter)
+        whole = torch.zeros(layout.shape, dtype=torch.float32, device=replicas.device)
+        if fragment:
+            whole.view(-1)[fragment.span] = self._values(fragment, kind)
+        if self._partitions.stage and replicas.size > 1:
+            dist.reduce(whole, group_dst=writer, group=replicas.handle)
+        return whole
+
+    def load(self, readers: Mapping[str, Reader]) -> None:
+        """Set the kinds that `readers` has."""
+        for parameter, layout in self._layouts:
+            if fragment := self._partitions.fragment(parameter):
+                for kind, read in readers.items():
+                    whole = layout.assemble(read, torch.float32, "cpu")
+                    self._values(fragment, kind).copy_(whole.view(-1)[fragment.span])
+        self._partitions.publish()
+
+    def _reduce(self, kind: str, measure: Callable[[Tensor], Tensor]) -> Tensor:
+        """`measure` of every stretch of one kind, each stretch once, from all ranks."""
+        device = launch.local_device()
+        is_holder = self._partitions.stage or self._mesh.replica_group.rank == 0
+        results = torch.zeros(len(self._layouts), dtype=torch.float64, device=device)
+        for index, (parameter, layout) in enumerate(self._layouts):
+            fragment = self._partitions.fragment(parameter)
+            if fragment and is_holder and self._is_counted(layout):
+                results[index] = measure(self._values(fragment, kind))
+        return self._mesh.world.all_gather(results.to(self._mesh.world.device))
+
+    def norm(self, kind: str = MASTER, order: float = 2, root: bool = False) -> float:
+        """Over the whole model; with `root`, of the values' square roots."""
+        parts = self._reduce(kind, lambda x: torch.linalg.vector_norm(x.sqrt() if root else x, order))
+        return torch.linalg.vector_norm(parts, order).item()
+
+    def statistics(self) -> dict[str, float]:
+        """The norms that --log-optimizer-states-to-tensorboard draws."""
+        sources = {name: (kind, False) for name, kind in _STATISTICS.items() if kind in (MASTER, *self.moments)}
+        if "variance" in sources:
+            sources["variance_sqrt"] = ("exp_avg_sq", True)
+        return {
+            f"{name}_{suffix}": self.norm(kind, order, root)
+            for name, (kind, root) in sources.items()
+            for suffix, order in (("l2", 2), ("l1", 1), ("abs_max", torch.inf))
+        }

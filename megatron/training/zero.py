@@ -1,0 +1,118 @@
+"""Every private part of DeepSpeed that Lockstep touches. tests/training/test_resume.py fails if one moves."""
+
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron.parallel import Mesh
+
+_SCALER_STATE = {
+    "scale": "cur_scale",
+    "updates": "cur_iter",
+    "last_overflow": "last_overflow_iter",
+    "hysteresis": "cur_hysteresis",
+}
+
+
+def connect() -> None:
+    """Let DeepSpeed use the running process group."""
+    # Otherwise it spends two minutes compiling a shared-memory all-reduce on the CPU.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist.get_backend(), verbose=False)
+
+
+def mpu(mesh: Mesh) -> Any:
+    """The mesh as DeepSpeed asks about it. Without the sequence-and-data group its results are silently wrong."""
+    groups = {
+        "model": mesh.tp_group,
+        "tensor_model": mesh.tp_group,
+        "data": mesh.dp_group,
+        "sequence": mesh.sp_group,
+        "sequence_data": mesh.replica_group,
+    }
+    return SimpleNamespace(
+        **{
+            f"get_{name}_parallel_{what}": lambda value=value: value
+            for name, group in groups.items()
+            for what, value in (("group", group.handle), ("rank", group.rank), ("world_size", group.size))
+        }
+    )
+
+
+def partitioned_construction(mesh: Mesh, config: dict[str, Any], dtype: torch.dtype) -> AbstractContextManager[None]:
+    """Stage 3: each module's parameters are partitioned as soon as it is built, over Ulysses ranks too."""
+    # It compares tensor sizes across the whole world, where TP ranks differ by design.
+    deepspeed.runtime.zero.partition_parameters.assert_ints_same_as_other_ranks = lambda ints: None
+    group = mesh.replica_group.handle
+    return deepspeed.zero.Init(data_parallel_group=group, config_dict_or_path=config, mpu=mpu(mesh), dtype=dtype)
+
+
+class Fragment(NamedTuple):
+    """The stretch of a flattened parameter that this rank updates, and where it lies in a tensor of the optimizer's."""
+
+    span: slice
+    master: Tensor
+    offset: int
+
+    def within(self, tensor: Tensor) -> Tensor:
+        """`tensor` is `master` or one of its moments."""
+        return tensor.detach().view(-1).narrow(0, self.offset, self.span.stop - self.span.start)
+
+
+class Partitions:
+    """How an engine has spread the fp32 weights, and with them the optimizer's state, over ranks with the same model."""
+
+    def __init__(self, engine: Any, mesh: Mesh) -> None:
+        self.stage: int = engine.zero_optimization_stage()
+        self._engine, self._zero, self._rank = engine, engine.optimizer, mesh.replica_group.rank
+
+    def masters(self) -> list[Tensor]:
+        """The tensors that the torch optimizer updates."""
+        if self.stage == 0:
+            return list(self._engine.module.parameters())
+        return (
+            self._zero.fp32_partitioned_groups_flat if self.stage == 3 else self._zero.single_partition_of_fp32_groups
+        )
+
+    def fragment(self, parameter: Any) -> Fragment | None:
+        if self.stage == 0:
+            return Fragment(slice(0, parameter.numel()), parameter, 0)
+        if self.stage == 3:
+            index, offset, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
+            start, stop = self._rank * size, min((self._rank + 1) * size, parameter.ds_numel)
+            return Fragment(slice(start, stop), self.masters()[index], offset) if start < stop else None
+        mapping = parameter._hp_mapping
+        if mapping is None:
+            return None
+        start, size = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
+        master = self.masters()[mapping.param_group_index]
+        return Fragment(slice(start, start + size), master, mapping.hp_fragment_address.start)
+
+    def publish(self) -> None:
+        """Copy the fp32 weights into the model's, as a step does."""
+        if self.stage == 3:
+            self._zero._partition_all_parameters()
+            for index in range(len(self.masters())):
+                self._zero._reassign_or_swap_out_partitioned_parameters(index)
+        elif self.stage:
+            self._zero.update_lp_params()
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self._zero.loss_scaler.cur_scale) if self.stage else 1.0
+
+    def scaler_state(self) -> dict[str, float] | None:
+        """None unless the loss scale is dynamic."""
+        if not self.stage or not self._zero.loss_scaler.dynamic:
+            return None
+        return {name: getattr(self._zero.loss_scaler, attribute) for name, attribute in _SCALER_STATE.items()}
+
+    def load_scaler_state(self, state: dict[str, float] | None) -> None:
+        if state and self.scaler_state():
+            for name, attribute in _SCALER_STATE.items():
+                setattr(self._zero.loss_scaler, attribute, state[name])
