@@ -46,8 +46,6 @@ def mpu(mesh: Mesh) -> Any:
 
 def partitioned_construction(mesh: Mesh, config: dict[str, Any], dtype: torch.dtype) -> AbstractContextManager[None]:
     """Stage 3: each module's parameters are partitioned as soon as it is built, over Ulysses ranks too."""
-    # It compares tensor sizes across the whole world, where TP ranks differ by design.
-    deepspeed.runtime.zero.partition_parameters.assert_ints_same_as_other_ranks = lambda ints: None
     group = mesh.replica_group.handle
     return deepspeed.zero.Init(data_parallel_group=group, config_dict_or_path=config, mpu=mpu(mesh), dtype=dtype)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron.kernels.backends.base import Gradients, Options, packed
+from megatron.kernels.backends.base import Gradients, Options, accumulation_dtype, packed
 from megatron.kernels.tiles import Tile
 
 _FEW_QUERIES = 64  # up to here, copying the keys and values would cost more than packing them saves
@@ -28,8 +28,10 @@ class CpuFlash:
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, options: Options
     ) -> Gradients:
+        # In half precision the kernel would round the gradients after every block.
+        dtype = accumulation_dtype(query)
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *map(packed, (grad, query, key, value, output, lse)),
+            *(packed(tensor).to(dtype) for tensor in (grad, query, key, value, output, lse)),
             0.0,
             options.causal,
             attn_mask=options.bias,

@@ -1,0 +1,130 @@
+"""The models, the timing and the tables that the benchmarks share."""
+
+import copy
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from torch import Tensor
+
+from megatron.config import ModelConfig
+from megatron.parallel.slices import Reader, Slice
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    heads: int
+    key_value_heads: int  # for Llama
+    llama_width: int
+    words: int
+
+    NAMED: ClassVar[dict[str, "Shape"]]
+
+
+Shape.NAMED = {
+    "small": Shape(4, 256, 4, 4, 640, 8192),
+    "124m": Shape(12, 768, 12, 12, 2048, 50257),
+    "1b": Shape(16, 2048, 32, 8, 8192, 128256),
+}
+
+
+def our_config(family: str, shape: Shape, length: int, *, recompute: bool, **settings: Any) -> ModelConfig:
+    if family == "llama":
+        settings |= {"normalization": "rmsnorm", "swiglu": True, "add_bias_linear": False}
+        settings |= {"num_key_value_heads": shape.key_value_heads, "ffn_hidden_size": shape.llama_width}
+    return ModelConfig(
+        num_layers=shape.layers,
+        hidden_size=shape.hidden,
+        num_attention_heads=shape.heads,
+        vocab_size=shape.words,
+        max_position_embeddings=length,
+        use_rotary_position_embeddings=family == "llama",
+        attention_dropout=0,
+        hidden_dropout=0,
+        recompute_granularity="full" if recompute else None,
+        **settings,
+    )
+
+
+def peer_model(config: ModelConfig) -> Any:
+    """The same model in transformers, with its fused attention."""
+    settings: dict[str, Any] = {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "num_hidden_layers": config.num_layers,
+        "num_attention_heads": config.num_attention_heads,
+        "max_position_embeddings": config.max_position_embeddings,
+        "tie_word_embeddings": True,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    if config.swiglu:
+        settings |= {"num_key_value_heads": config.num_key_value_heads, "intermediate_size": config.ffn_hidden_size}
+        theirs = transformers.LlamaConfig(**settings, rms_norm_eps=config.layernorm_epsilon)
+    else:
+        theirs = transformers.GPT2Config(**settings, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    model = transformers.AutoModelForCausalLM.from_config(theirs, dtype=config.params_dtype, attn_implementation="sdpa")
+    model = copy.deepcopy(model).train()
+    if config.recompute_granularity:
+        model.gradient_checkpointing_enable()
+    return model
+
+
+def weights_of(peer: Any) -> Reader:
+    """The peer's weights as logical tensors."""
+    body, tensors = peer.base_model, {}
+    if peer.config.model_type == "gpt2":
+        modules = {"word_embeddings": body.wte, "position_embeddings": body.wpe, "final_norm": body.ln_f}
+        for index, layer in enumerate(body.h):
+            modules |= {f"layers.{index}.attention_norm": layer.ln_1, f"layers.{index}.mlp_norm": layer.ln_2}
+            linears = {"attention.output": layer.attn.c_proj, "mlp.up": layer.mlp.c_fc, "mlp.down": layer.mlp.c_proj}
+            for kind in ("weight", "bias"):
+                parts = zip(("query", "key", "value"), getattr(layer.attn.c_attn, kind).t().chunk(3), strict=True)
+                tensors |= {f"layers.{index}.attention.{name}.{kind}": rows for name, rows in parts}
+                tensors |= {f"layers.{index}.{name}.{kind}": getattr(m, kind).t() for name, m in linears.items()}
+    else:
+        modules = {"word_embeddings": body.embed_tokens, "final_norm": body.norm}
+        for index, layer in enumerate(body.layers):
+            own = {"attention_norm": layer.input_layernorm, "mlp_norm": layer.post_attention_layernorm}
+            own |= {
+                f"attention.{n}": getattr(layer.self_attn, f"{n[0]}_proj") for n in ("query", "key", "value", "output")
+            }
+            own |= {f"mlp.{name}": getattr(layer.mlp, f"{name}_proj") for name in ("gate", "up", "down")}
+            modules |= {f"layers.{index}.{name}": module for name, module in own.items()}
+    tensors |= {f"{name}.{kind}": p for name, module in modules.items() for kind, p in module.named_parameters()}
+
+    def read(part: Slice) -> Tensor:
+        return tensors[part.name].detach().narrow(part.dim, part.span.start, len(part.span))
+
+    return read
+
+
+def take_turns(functions: Sequence[Callable[[], object]], rounds: int) -> list[list[float]]:
+    """Each function's times in seconds. Taking turns spreads the machine's moods over all of them."""
+    seconds: list[list[float]] = [[] for _ in functions]
+    for _ in range(rounds):
+        for function, times in zip(functions, seconds, strict=True):
+            start = time.perf_counter()
+            function()
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            times.append(time.perf_counter() - start)
+    return seconds
+
+
+def matmul_ceiling(dtype: torch.dtype, device: torch.device) -> float:
+    """FLOP/s of a large matrix product."""
+    size = 8192 if device.type == "cuda" else 2048
+    matrix = torch.randn(size, size, dtype=dtype, device=device)
+    return 2 * size**3 / min(take_turns([lambda: matrix @ matrix], 5)[0])
+
+
+def print_table(rows: Sequence[dict[str, str]]) -> None:
+    """As Markdown, so that it can go into the docs unchanged."""
+    for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
+        print(f"| {' | '.join(cells)} |")

@@ -1,0 +1,99 @@
+"""Training speed beside transformers: forward, backward, clipping and AdamW on the same model and the same tokens.
+
+usage: python benchmarks/train.py [--models gpt2 llama] [--workloads 4x1024 1x8192] [--rounds 5]
+"""
+
+import argparse
+import math
+import statistics
+from collections.abc import Callable
+
+import torch
+from common import Shape, matmul_ceiling, our_config, peer_model, print_table, take_turns, weights_of
+from torch import Tensor
+
+from megatron.checkpointing.native import MASTER
+from megatron.config import ModelConfig
+from megatron.model import GPTModel
+from megatron.parallel import Mesh, launch
+from megatron.run_config import OptimizerConfig
+from megatron.training.engine import Engine
+from megatron.training.logs import flops_per_token
+
+RATE = 1e-4
+RECOMPUTE_FROM = 8192  # sequences this long run with full recomputation on both sides
+Step = Callable[[], tuple[float, float]]
+
+
+def our_step(config: ModelConfig, peer: torch.nn.Module, text: Tensor) -> Step:
+    """What pretrain_gpt.py runs, DeepSpeed engine included."""
+    mesh = Mesh()
+    engine = Engine(lambda: GPTModel(config, mesh=mesh), config, OptimizerConfig(), mesh)
+    engine.state.load({MASTER: weights_of(peer)})
+
+    def step() -> tuple[float, float]:
+        loss, _ = engine(text[:, :-1], labels=text[:, 1:], loss_mask=torch.ones_like(text[:, 1:]))
+        engine.backward(loss, 1)
+        return loss.item(), engine.step(RATE, 0.0).grad_norm
+
+    return step
+
+
+def peer_step(peer: torch.nn.Module, text: Tensor) -> Step:
+    optimizer = torch.optim.AdamW(peer.parameters(), RATE, weight_decay=0.0, fused=True)
+    ids, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
+
+    def step() -> tuple[float, float]:
+        loss = peer(ids, labels=ids, shift_labels=labels, use_cache=False).loss
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item(), norm.item()
+
+    return step
+
+
+def compare(family: str, shape: Shape, batch: int, length: int, rounds: int) -> dict[str, str]:
+    device = launch.local_device()
+    config = our_config(family, shape, length, recompute=length >= RECOMPUTE_FROM, bf16=device.type == "cuda")
+    peer = peer_model(config).to(device)
+    text = torch.randint(shape.words, (batch, length + 1), device=device)
+    steps = [our_step(config, peer, text), peer_step(peer, text)]
+    ours, theirs = (step() for step in steps)  # the warm-up
+    if not all(math.isclose(a, b, rel_tol=2e-2 if config.bf16 else 1e-4) for a, b in zip(ours, theirs, strict=True)):
+        raise SystemExit(f"the two sides disagree on (loss, gradient norm): {ours} and {theirs}")
+
+    ceiling = matmul_ceiling(config.params_dtype, device)
+    seconds = take_turns(steps, rounds)
+    speeds = [batch * length / statistics.median(side) for side in seconds]
+    ratios = [theirs / ours for ours, theirs in zip(*seconds, strict=True)]
+    return {
+        "Model": family,
+        "Tokens": f"{batch} x {length:,}" + ", full recomputation" * bool(config.recompute_granularity),
+        "Lockstep, tokens/s": f"{speeds[0]:,.0f}",
+        "transformers": f"{speeds[1]:,.0f}",
+        "Ratio (range)": f"{speeds[0] / speeds[1]:.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
+        "Share of ceiling": f"{speeds[0] * flops_per_token(config, length) / ceiling:.0%} of {ceiling / 1e9:,.0f} GFLOP/s",
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=["gpt2", "llama"], default=["gpt2", "llama"])
+    parser.add_argument("--size", choices=Shape.NAMED, default="small")
+    parser.add_argument("--workloads", nargs="+", default=["4x1024", "1x8192"], metavar="BATCHxLENGTH")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    launch.init_distributed()
+    torch.manual_seed(0)
+    workloads = [[int(number) for number in workload.split("x")] for workload in args.workloads]
+    shape = Shape.NAMED[args.size]
+    print_table(
+        [compare(family, shape, batch, length, args.rounds) for family in args.models for batch, length in workloads]
+    )
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

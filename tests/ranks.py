@@ -1,0 +1,87 @@
+"""Runs a function on real ranks. The processes are kept between tests, because starting them costs seconds."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+_pools = {}
+
+
+def on_ranks(size, function, *args, timeout=120, **kwargs):
+    """Each rank's result. `function` must be importable; tensors should come back on the CPU."""
+    if size not in _pools:
+        _pools[size] = _Pool(size)
+    try:
+        return _pools[size].run(pickle.dumps((function, args, kwargs)), timeout)
+    except BaseException:
+        _pools.pop(size).close()
+        raise
+
+
+def close_all():
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+class _Pool:
+    def __init__(self, size):
+        # A fork server imports once for all ranks, but CUDA does not survive a fork.
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+        context.set_forkserver_preload(["torch", "deepspeed", "megatron.core", "pytest"])
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            arguments = rank, size, f"file://{self.folder.name}/store", torch.cuda.device_count() >= size, theirs
+            self.processes.append(context.Process(target=_serve, args=arguments))
+            self.processes[-1].start()
+            self.pipes.append(ours)
+            theirs.close()
+
+    def run(self, job, timeout):
+        for pipe in self.pipes:
+            pipe.send_bytes(job)
+        results, deadline = {}, time.monotonic() + timeout
+        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+            ready = wait(waiting, deadline - time.monotonic())
+            if not ready:
+                raise TimeoutError(f"ranks {[self.pipes.index(pipe) for pipe in waiting]} hung")
+            for pipe in ready:
+                failure, results[pipe] = pickle.loads(pipe.recv_bytes())
+                if failure:
+                    raise AssertionError(f"rank {self.pipes.index(pipe)} failed:\n{failure}")
+        return [results[pipe] for pipe in self.pipes]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+
+
+def _serve(rank, size, address, has_gpus, pipe):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method(None, force=True)  # data loaders start their workers as they do for users
+    if hasattr(os, "SCHED_BATCH"):
+        # With more ranks than cores, gloo's poller would preempt the thread that it is waiting for, and spin.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if has_gpus:
+        torch.cuda.set_device(rank)
+    else:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+    dist.init_process_group("nccl" if has_gpus else "gloo", address, timedelta(minutes=5), size, rank)
+    while True:
+        function, args, kwargs = pickle.loads(pipe.recv_bytes())
+        try:
+            pipe.send_bytes(pickle.dumps((None, function(*args, **kwargs))))
+        except BaseException:
+            pipe.send_bytes(pickle.dumps((traceback.format_exc(), None)))

@@ -1,0 +1,49 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# A module may import from its own line and from those below it.
+LAYERS = [
+    ["__main__"],
+    ["cli"],
+    ["initialize"],
+    ["training"],
+    ["checkpointing"],
+    ["data", "tokenizer"],
+    ["model"],
+    ["parallel"],
+    ["kernels"],
+    ["arguments", "flags", "deepspeed_json", "run_config"],
+    ["config"],
+    ["errors", "__init__", "core"],
+]
+
+
+def test_imports_point_down():
+    depth = {name: index for index, names in enumerate(LAYERS) for name in names}
+    upward = []
+    for path in (ROOT / "megatron").rglob("*.py"):
+        own = path.relative_to(ROOT).with_suffix("").parts[1]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), f"{path} has a relative import"
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                names = [(prefix + alias.name).split(".") for alias in node.names]
+                upward += [(path, name) for name in names if name[0] == "megatron" and depth[name[1]] < depth[own]]
+    assert not upward
+
+
+def test_importing_the_package_and_the_model_is_silent_and_loads_no_heavy_dependency():
+    program = """
+import sys, megatron
+assert "torch" not in sys.modules
+import megatron.model, megatron.arguments
+megatron.from_pretrained
+assert not {"deepspeed", "megatron.core", "transformers"} & set(sys.modules)
+import importlib.util
+assert importlib.util.find_spec("megatron.core")
+"""
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")

@@ -1,0 +1,56 @@
+import math
+
+import pytest
+import torch
+
+from megatron.model import GPTModel
+from megatron.parallel import Mesh, launch
+from megatron.run_config import OptimizerConfig
+from tests.models import GPT, sample
+from tests.ranks import on_ranks
+from tests.training.runs import MODELS, SGD, pretrain
+from tests.training.test_matrix import assert_same_run
+
+
+def check_skip(zero_stage, offload):
+    from megatron.training.engine import Engine
+
+    mesh = Mesh(tp=2)
+    config = OptimizerConfig(zero_stage=zero_stage, cpu_optimizer=offload)
+    engine = Engine(lambda: GPTModel(GPT, mesh=mesh), GPT, config, mesh)
+    ids, labels, _, loss_mask = (tensor.to(launch.local_device()) for tensor in sample())
+    states, updates = [list(engine.state.tensors())], []
+    for poisoned in (True, False):
+        states[-1] = [values.clone() for _, _, values in states[-1]]
+        loss, _ = engine(ids, labels=labels, loss_mask=loss_mask)
+        engine.backward(loss * (math.nan if poisoned and mesh.world.rank == 3 else 1), 1)
+        updates.append(engine.step(0.1, 0.1))
+        states.append(list(engine.state.tensors()))
+    engine.close()
+    assert [update.skipped for update in updates] == [True, False]
+    assert engine.state.steps == 1
+    assert all(map(torch.equal, states[0], states[1]))
+    assert all(new.isfinite().all() and not torch.equal(old, new) for old, (_, _, new) in zip(*states[1:], strict=True))
+
+
+@pytest.mark.parametrize(("zero_stage", "offload"), [(0, False), (1, False), (2, True), (3, False), (3, True)])
+def test_a_nan_gradient_on_one_rank_skips_the_step_on_all(zero_stage, offload):
+    on_ranks(4, check_skip, zero_stage, offload)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_the_jsons_tuning_keys_do_not_change_the_result(stage, corpus, tmp_path):
+    tuning = f"""{{
+        "train_batch_size": 8, "gradient_clipping": 0.5, "steps_per_print": 1, "wall_clock_breakdown": true,
+        "prescale_gradients": {str(stage < 2).lower()},
+        "zero_optimization": {{
+            "stage": {stage}, "overlap_comm": true, "contiguous_gradients": {str(stage != 1).lower()},
+            "reduce_bucket_size": 500, "allgather_bucket_size": 500, "round_robin_gradients": true,
+            "stage3_param_persistence_threshold": 10, "stage3_max_live_parameters": 1000,
+            "stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 500
+        }}
+    }}"""
+    (tmp_path / "ds.json").write_text(tuning)
+    flags = f"--deepspeed --deepspeed_config {tmp_path}/ds.json --ds-sequence-parallel-size 2"
+    flags += " --tensor-model-parallel-size 2 --sequence-parallel --checkpoint-activations"
+    assert_same_run(pretrain(4, corpus, MODELS["gpt"], SGD, flags), pretrain(1, corpus, MODELS["gpt"], SGD))

@@ -1,0 +1,212 @@
+import json
+import shutil
+from functools import cache
+
+import pytest
+import torch
+
+import megatron
+from megatron.checkpointing import native
+from megatron.errors import UsageError
+from megatron.parallel import Mesh
+from tests import reference
+from tests.models import assert_matches, sample
+from tests.ranks import on_ranks
+from tests.training.runs import (
+    ADAM,
+    MODELS,
+    SGD,
+    assert_same_tensors,
+    latest,
+    layout,
+    pretrain,
+    refusal,
+    saved_tensors,
+)
+from tests.training.test_matrix import short
+
+GPT = f"{MODELS['gpt']} {ADAM}"
+NOISY = "--attention-dropout 0.1 --hidden-dropout 0.1 --lr-warmup-iters 3 --train-iters 10 --global-batch-size 4"
+LOSS_SCALING = "--fp16 --initial-loss-scale 524288 --loss-scale-window 2"
+
+
+def history(result):
+    names = ("iteration", "consumed_samples", "loss", "grad_norm", "learning_rate", "loss_scale", "skipped")
+    lines = [line for line in result.output.splitlines() if "validation" in line]
+    return [[getattr(step, name) for name in names] for step in result.steps], lines
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        (1, f"{layout()} --num-workers 1"),
+        (1, f"{layout()} {SGD} --dataloader-type cyclic"),
+        (4, layout(2, 1, 1)),
+        (2, f"{layout(1, 2, 2)} --bf16 --cpu-optimizer"),
+        (4, f"{layout(2, 2, 3)} --bf16 --sequence-parallel --checkpoint-activations"),
+        (2, f"{layout(1, 1, 3)} --cpu-optimizer"),
+        (2, f"{layout(1, 1, 1)} {LOSS_SCALING}"),
+    ],
+    ids=short,
+)
+def test_ten_steps_equal_five_a_restart_and_five_more_bit_for_bit(ranks, flags, corpus, tmp_path):
+    whole = pretrain(ranks, corpus, GPT, NOISY, flags, f"--save {tmp_path}/whole")
+    restarted = f"--save {tmp_path}/halves --load {tmp_path}/halves"
+    first = pretrain(ranks, corpus, GPT, NOISY, flags, restarted, "--exit-interval 5")
+    second = pretrain(ranks, corpus, GPT, NOISY, flags, restarted)
+    assert len(first.steps) == len(second.steps) == 5
+    assert history(whole) == tuple(a + b for a, b in zip(history(first), history(second), strict=True))
+    expected, actual = saved_tensors(tmp_path / "whole"), saved_tensors(tmp_path / "halves")
+    assert expected.keys() == actual.keys()
+    assert all(torch.equal(actual[key], tensor) for key, tensor in expected.items())
+    if LOSS_SCALING in flags:
+        assert 0 < whole.column("skipped").sum() < 8
+        assert len(whole.column("loss_scale").unique()) > 1
+
+
+@pytest.fixture(scope="module")
+def halfway(corpus, tmp_path_factory):
+    """Six steps in one process, and the first three of them in another layout."""
+
+    @cache
+    def run(model, ranks, flags):
+        folder, common = tmp_path_factory.mktemp("halfway"), f"{MODELS[model]} {ADAM} --train-iters 6"
+        whole = pretrain(1, corpus, common, f"--save {folder}/whole")
+        pretrain(ranks, corpus, common, flags, f"--save {folder}/half --exit-interval 3")
+        return common, whole, folder
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [(1, layout()), (4, layout(4, 1, 1)), (2, layout(1, 2, 3)), (4, f"{layout(2, 2, 2)} --cpu-optimizer")],
+    ids=short,
+)
+@pytest.mark.parametrize("source", [("gpt", 4, layout(2, 1, 2)), ("llama", 4, layout(2, 2, 3))], ids=short)
+def test_a_run_resumes_in_any_layout_and_stage(source, ranks, flags, corpus, halfway, tmp_path):
+    common, whole, folder = halfway(*source)
+    result = pretrain(ranks, corpus, common, flags, f"--load {folder}/half --save {tmp_path}")
+    for name in ("iteration", "learning_rate", "loss", "grad_norm"):
+        assert_matches(result.column(name), whole.column(name)[3:], name=name)
+    assert_same_tensors(tmp_path, folder / "whole")
+
+
+@pytest.fixture(scope="module")
+def original(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
+    pretrain(2, corpus, GPT, layout(2), f"--save {folder} --save-interval 1 --exit-interval 2")
+    return folder
+
+
+@pytest.fixture
+def saved(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "saved")
+
+
+def test_a_checkpoint_holds_unpadded_logical_tensors_and_no_pickle(saved):
+    names = sorted(path.name for path in saved.iterdir())
+    assert names == ["iter_0000001", "iter_0000002", "latest_checkpointed_iteration.txt"]
+    assert {path.suffix for path in latest(saved).iterdir()} == {".json", ".safetensors"}
+    expected = reference.random_weights(megatron.from_pretrained(saved).config)
+    assert {key: tensor.shape for key, tensor in saved_tensors(saved).items()} == {
+        (kind, name): tensor.shape for kind in ("weights", "exp_avg", "exp_avg_sq") for name, tensor in expected.items()
+    }
+
+
+def pretrained_logits(source, tp):
+    return megatron.from_pretrained(source, mesh=Mesh(tp=tp))(sample()[0])[0].detach()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 1, reason="the model stays on the CPU, where NCCL cannot reach it")
+def test_from_pretrained_needs_no_flags_and_opens_in_any_layout(saved):
+    weights = reference.leaves({name: t for (kind, name), t in saved_tensors(saved).items() if kind == "weights"})
+    expected, _ = reference.gpt(megatron.from_pretrained(saved).config, weights, sample()[0])
+    for logits in (pretrained_logits(latest(saved), 1), *on_ranks(4, pretrained_logits, saved, 4)):
+        assert_matches(logits, expected)
+    assert {p.dtype for p in megatron.from_pretrained(saved, torch.bfloat16).parameters()} == {torch.bfloat16}
+
+
+def test_finetune_takes_the_weights_and_nothing_else(saved, corpus, tmp_path):
+    flags = f"--load {saved} --finetune --save {tmp_path}/new --lr-warmup-iters 1 --exit-interval 1"
+    result = pretrain(1, corpus, GPT, SGD, flags)
+    assert (result.steps[0].iteration, result.steps[0].consumed_samples) == (1, 8)
+    before, after = saved_tensors(saved), saved_tensors(tmp_path / "new")
+    assert all(torch.equal(after[key], tensor) for key, tensor in before.items() if key[0] == "weights")
+
+
+def test_load_tag_picks_an_earlier_iteration(saved, corpus):
+    assert pretrain(1, corpus, GPT, f"--load {saved} --load-tag iter_0000001").column("iteration").tolist() == [2, 3]
+
+
+def test_a_missing_optimizer_state_must_be_acknowledged(corpus, tmp_path):
+    pretrain(1, corpus, GPT, f"--save {tmp_path} --no-save-optim --no-save-rng --exit-interval 2")
+    assert {kind for kind, _ in saved_tensors(tmp_path)} == {"weights"}
+    assert "--no-load-optim" in refusal(1, corpus, GPT, f"--load {tmp_path}")
+    assert pretrain(1, corpus, GPT, f"--load {tmp_path} --no-load-optim").column("iteration").tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--load {saved} --num-key-value-heads 4", "num_key_value_heads is 2 there but 4 here"),
+        ("--load {saved} --no-bias-gelu-fusion", "activation is gelu_tanh there but gelu here"),
+        ("--load {saved} --optimizer sgd", "state of adam"),
+        ("--load {saved} --lr 0.5", "--override-opt_param-scheduler"),
+        ("--load {saved}/typo", "holds no checkpoint"),
+        ("--load {saved}/new --save {saved}/new --exit-on-missing-checkpoint", "holds no checkpoint"),
+        ("--save {saved}", "already holds iteration 2"),
+        ("--save {saved}/latest_checkpointed_iteration.txt/x", "cannot save to"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_the_flags_is_refused_on_every_rank(flags, message, saved, corpus):
+    assert message in refusal(2, corpus, GPT, flags.format(saved=saved))
+
+
+@pytest.mark.parametrize("damage", ["missing", "truncated", "flipped"])
+def test_a_damaged_file_is_named_on_every_rank(damage, saved, corpus):
+    victim = sorted(latest(saved).glob("exp_avg_sq-*"))[-1]
+    data = victim.read_bytes()
+    victim.unlink()
+    if damage != "missing":
+        victim.write_bytes(data[:-1] + (bytes([data[-1] ^ 1]) if damage == "flipped" else b""))
+    assert str(victim) in refusal(2, corpus, GPT, f"--load {saved}")
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda manifest: manifest.update(format_version=2), "format 2 .* upgrade"),
+        (lambda manifest: manifest.pop("tensors"), "lacks 'tensors'"),
+        (lambda manifest: manifest["tensors"]["weights"]["word_embeddings.weight"]["slices"].pop(), "whole tensor"),
+        (lambda manifest: manifest["tensors"]["weights"].pop("final_norm.bias"), "no final_norm.bias"),
+    ],
+)
+def test_a_manifest_that_cannot_be_trusted_is_refused(edit, message, saved):
+    path = latest(saved) / "manifest.json"
+    manifest = json.loads(path.read_text())
+    edit(manifest)
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(UsageError, match=message):
+        megatron.from_pretrained(saved)
+
+
+def test_an_interrupted_save_leaves_the_last_checkpoint_and_nothing_that_looks_whole(saved, monkeypatch):
+    from megatron.parallel.slices import Slice
+
+    monkeypatch.setattr(native, "FILE_BYTES", 1)
+    config, before = megatron.from_pretrained(saved).config, sorted(saved.glob("iter_*"))
+
+    def tensors(fail):
+        yield "weights", Slice.whole("a", 2), torch.ones(2)
+        yield "weights", Slice.whole("b", 2), torch.ones(2)
+        if fail:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        native.save(saved, 3, config, tensors(fail=True), {}, Mesh.single().world)
+    assert (sorted(saved.glob("iter_*")), latest(saved)) == (before, before[-1])
+
+    native.save(saved, 2, config, tensors(fail=False), {}, Mesh.single().world)
+    assert len(list(latest(saved).glob("*.safetensors"))) == 2
+    assert megatron.from_pretrained(saved / "iter_0000002.replaced1").config == config
