@@ -67,6 +67,7 @@ def compare(family: str, shape: Shape, batch: int, length: int, rounds: int) -> 
     ceiling = matmul_ceiling(config.params_dtype, device)
     seconds = take_turns(steps, rounds)
     speeds = [batch * length / statistics.median(side) for side in seconds]
+    share = speeds[0] * flops_per_token(config, length) / ceiling
     ratios = [theirs / ours for ours, theirs in zip(*seconds, strict=True)]
     return {
         "Model": family,
@@ -74,7 +75,7 @@ def compare(family: str, shape: Shape, batch: int, length: int, rounds: int) -> 
         "Lockstep, tokens/s": f"{speeds[0]:,.0f}",
         "transformers": f"{speeds[1]:,.0f}",
         "Ratio (range)": f"{speeds[0] / speeds[1]:.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
-        "Share of ceiling": f"{speeds[0] * flops_per_token(config, length) / ceiling:.0%} of {ceiling / 1e9:,.0f} GFLOP/s",
+        "Share of ceiling": f"{share:.0%} of {ceiling / 1e9:,.0f} GFLOP/s",
     }
 
 

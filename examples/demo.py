@@ -23,8 +23,8 @@ TRAINING = """
     --num-layers 2 --hidden-size 128 --num-attention-heads 4 --num-key-value-heads 2
     --normalization rmsnorm --swiglu --disable-bias-linear --use-rotary-position-embeddings
     --seq-length 128 --max-position-embeddings 128 --attention-dropout 0 --hidden-dropout 0
-    --micro-batch-size 12 --train-iters 500 --lr 6e-3 --min-lr 3e-4 --lr-warmup-iters 20 --lr-decay-style cosine
-    --adam-beta2 0.95 --tokenizer-type ByteTokenizer --split 95,5,0 --num-workers 0
+    --micro-batch-size 12 --train-iters 500 --lr 3e-3 --min-lr 3e-4 --lr-warmup-iters 30 --lr-decay-style cosine
+    --init-method-std 0.06 --adam-beta2 0.95 --tokenizer-type ByteTokenizer --split 95,5,0 --num-workers 0
     --log-interval 50 --eval-interval 250 --eval-iters 4 --ds-sequence-parallel-size 2
 """
 

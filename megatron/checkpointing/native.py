@@ -1,4 +1,4 @@
-"""The native checkpoint: safetensors files of slices of logical tensors, and a JSON manifest. See docs/checkpoints.md."""
+"""The native checkpoint: slices of logical tensors in safetensors files, and a manifest. See docs/checkpoints.md."""
 
 import hashlib
 import json

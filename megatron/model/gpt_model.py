@@ -96,5 +96,5 @@ def _check_targets(input_ids: Tensor, labels: Tensor | None, loss_mask: Tensor |
         raise UsageError("loss_mask needs labels")
     if loss_mask.shape != (len(input_ids), tokens):
         raise UsageError(
-            f"loss_mask has shape {list(loss_mask.shape)}, not {[len(input_ids), tokens]}: it covers every rank's tokens"
+            f"loss_mask has shape {list(loss_mask.shape)}, not {[len(input_ids), tokens]}: it covers all ranks' parts"
         )

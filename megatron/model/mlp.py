@@ -10,20 +10,15 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
+from megatron.kernels.elementwise import swiglu
 from megatron.parallel.group import even_lengths, spans
 from megatron.parallel.layers import ColumnParallelLinear, Lengths, RowParallelLinear
 from megatron.parallel.mesh import Mesh
 
-
-def _swiglu(features: Tensor) -> Tensor:
-    gate, up = features.chunk(2, dim=-1)
-    return F.silu(gate) * up
-
-
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "swiglu": _swiglu,
+    "swiglu": swiglu,
 }
 
 

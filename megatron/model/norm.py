@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.config import ModelConfig
+from megatron.kernels.elementwise import rms_norm
 from megatron.parallel.layers import Lengths, replicated
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.slices import Layout, Slice, SlicedModule, constant
@@ -24,5 +25,5 @@ class Norm(SlicedModule):
     def forward(self, hidden: Tensor, lengths: Lengths = None) -> Tensor:
         weight = replicated(self.weight, self.group, lengths)
         if self.bias is None:
-            return F.rms_norm(hidden.contiguous(), self.shape, weight, self.epsilon)
+            return rms_norm(hidden, weight, self.epsilon)
         return F.layer_norm(hidden, self.shape, weight, replicated(self.bias, self.group, lengths), self.epsilon)

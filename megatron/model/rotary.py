@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron.config import ModelConfig
+from megatron.kernels.elementwise import rotate
 
 
 class Rotation(NamedTuple):
@@ -23,7 +24,4 @@ class Rotation(NamedTuple):
         return cls(angles.cos(), angles.sin())
 
     def __call__(self, heads: Tensor) -> Tensor:
-        half = self.cos.size(3)
-        first, second, still = heads.split([half, half, heads.size(3) - 2 * half], dim=3)
-        turned = torch.addcmul(first * self.cos, second, -self.sin), torch.addcmul(second * self.cos, first, self.sin)
-        return torch.cat([*(part.to(heads.dtype) for part in turned), still], dim=3)
+        return rotate(heads, self.cos, self.sin)

@@ -119,7 +119,7 @@ class Mesh:
         return key, value
 
     def reduce_gradients(self, module: nn.Module) -> None:
-        """Sum the gradients over Ulysses ranks and average them over data-parallel ones. The engine does this itself."""
+        """Sum the gradients over Ulysses ranks and average them over data-parallel ones, as the engine does."""
         for parameter in module.parameters():
             if parameter.grad is not None and self.replica_group.size > 1:
                 parameter.grad.copy_(self.replica_group.all_reduce(parameter.grad / self.dp))

@@ -39,9 +39,9 @@ class Engine:
         options = deepspeed_config(config, dtype, mesh)
         stage = options["zero_optimization"]["stage"]
         zero.connect()
-        with torch.device(launch.local_device()):
-            with zero.partitioned_construction(mesh, options, dtype) if stage == 3 else nullcontext():
-                self.model = build()
+        construction = zero.partitioned_construction(mesh, options, dtype) if stage == 3 else nullcontext()
+        with torch.device(launch.local_device()), construction:
+            self.model = build()
         for parameter, layout in parameter_layouts(self.model):
             # DeepSpeed's gradient norm counts an unmarked parameter on TP rank 0 only.
             parameter.tensor_model_parallel = layout.sharded  # type: ignore[attr-defined]

@@ -63,7 +63,7 @@ class Fragment(NamedTuple):
 
 
 class Partitions:
-    """How an engine has spread the fp32 weights, and with them the optimizer's state, over ranks with the same model."""
+    """How an engine has spread the fp32 weights and the optimizer's state over the ranks with the same model."""
 
     def __init__(self, engine: Any, mesh: Mesh) -> None:
         self.stage: int = engine.zero_optimization_stage()

@@ -46,11 +46,11 @@ def losses(output):
 
 @pytest.mark.parametrize("launcher", ["python", "torchrun", "deepspeed"])
 def test_every_launcher_logs_the_same_losses_and_compiles_nothing(launcher, corpus, tmp_path):
-    address = f"--master_addr 127.0.0.1 --master_port {free_port()}"
+    ranks = f"2 --master_addr 127.0.0.1 --master_port {free_port()} pretrain_gpt.py"
     command = {
         "python": "-m megatron pretrain",
-        "torchrun": f"-m torch.distributed.run --nproc-per-node 2 {address} pretrain_gpt.py --ds-sequence-parallel-size 2",
-        "deepspeed": f"-m deepspeed.launcher.runner --num_gpus 2 {address} pretrain_gpt.py --zero-stage 3 --cpu-optimizer",
+        "torchrun": f"-m torch.distributed.run --nproc-per-node {ranks} --ds-sequence-parallel-size 2",
+        "deepspeed": f"-m deepspeed.launcher.runner --num_gpus {ranks} --zero-stage 3 --cpu-optimizer",
     }[launcher]
     flags = words(corpus, LLAMA, f"--tensorboard-dir {tmp_path}/board --num-workers 1")
     with ExitStack() as stack:

@@ -41,5 +41,5 @@ def accumulation_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def packed(tensor: Tensor) -> Tensor:
-    """Row-major in every stride: `contiguous()` leaves those of dimensions of size 1 as they are, and kernels read them."""
+    """Row-major in every stride: kernels read those of dimensions of size 1, which `contiguous()` ignores."""
     return tensor.contiguous().view(-1).view(tensor.shape)

@@ -1,0 +1,86 @@
+"""A Llama's elementwise steps with their derivatives written out.
+
+Autograd's own would keep more tensors and pass over memory about twice as often.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron.kernels.backends.base import accumulation_dtype
+
+
+def swiglu(features: Tensor) -> Tensor:
+    """silu(gate) x up, where the last dimension holds the gate and then up."""
+    return _SwiGLU.apply(features)
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    if hidden.is_cuda and hidden.dtype == weight.dtype:  # torch has a fused kernel for this case alone
+        return F.rms_norm(hidden, weight.shape, weight, epsilon)
+    return _RMSNorm.apply(hidden.contiguous(), weight, epsilon)
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn channel i with channel i + n, where n is the last size of `cos`. Channels from 2n on stay."""
+    return _Rotate.apply(heads, cos, sin)
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor) -> Tensor:
+        ctx.save_for_backward(features)
+        gate, up = features.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (features,) = ctx.saved_tensors
+        result = torch.empty_like(features)
+        (gate, up), (grad_gate, grad_up) = features.chunk(2, dim=-1), result.chunk(2, dim=-1)
+        torch.ops.aten.silu_backward.grad_input(torch.mul(grad, up, out=grad_gate), gate, grad_input=grad_gate)
+        torch.ops.aten.silu.out(gate, out=grad_up).mul_(grad)
+        return result
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=accumulation_dtype(hidden))
+        factor = length.square_().div_(hidden.size(-1)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(hidden, weight, factor)
+        return (hidden * factor).mul_(weight).to(hidden.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, factor = ctx.saved_tensors
+        weight, normed = weight.to(factor.dtype), hidden * factor
+        product = grad * normed
+        grad_weight = product.flatten(0, -2).sum(0)
+        along = product.mul_(weight).mean(-1, keepdim=True)
+        grad_hidden = torch.mul(grad, weight, out=product).addcmul_(normed, along, value=-1).mul_(factor)
+        return grad_hidden, grad_weight, None
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.angles = cos, sin
+        half = cos.size(-1)
+        sizes = [half, half, heads.size(-1) - 2 * half]
+        result = heads.new_empty(heads.shape, dtype=accumulation_dtype(heads))
+        (first, second, still), targets = heads.split(sizes, dim=-1), result.split(sizes, dim=-1)
+        torch.mul(first, cos, out=targets[0]).addcmul_(second, sin, value=-1)
+        torch.mul(second, cos, out=targets[1]).addcmul_(first, sin)
+        targets[2].copy_(still)
+        return result.to(heads.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.angles
+        return rotate(grad, cos, -sin), None, None
