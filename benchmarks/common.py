@@ -77,7 +77,8 @@ def peer_model(config: ModelConfig) -> Any:
 
 def weights_of(peer: Any) -> Reader:
     """The peer's weights as logical tensors."""
-    body, tensors = peer.base_model, {}
+    body = peer.base_model
+    tensors: dict[str, Tensor] = {}
     if peer.config.model_type == "gpt2":
         modules = {"word_embeddings": body.wte, "position_embeddings": body.wpe, "final_norm": body.ln_f}
         for index, layer in enumerate(body.h):

@@ -63,7 +63,7 @@ def main(parent: Path) -> None:
     folder = Path(os.path.relpath(tempfile.mkdtemp(prefix="run-", dir=parent)))
     write_corpus(folder / "docs.jsonl")
     preprocess, pretrain = (os.path.relpath(ROOT / name) for name in ("tools/preprocess_data.py", "pretrain_gpt.py"))
-    files = ["--input", folder / "docs.jsonl", "--output-prefix", folder / "docs"]
+    files: list[str | Path] = ["--input", folder / "docs.jsonl", "--output-prefix", folder / "docs"]
     run(preprocess, *files, "--tokenizer-type", "ByteTokenizer", "--append-eod", "--workers", "1")
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     files = ["--data-path", folder / "docs_text_document", "--save", folder / "checkpoints"]

@@ -41,14 +41,14 @@ def attention_forward(
     with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
         if work.is_one_call:
             ((tile, backend, options),) = work
-            output, lse = backend.forward(*map(_heads_first, (query, key, value)), options)
+            output, lse = backend.forward(options, *map(_heads_first, (query, key, value)))
             return _sequence_first(output).to(query.dtype), _sequence_first(lse)
 
         output = query.new_zeros(query.shape, dtype=work.sum_dtype)
         lse = query.new_full(query.shape[:3], -torch.inf, dtype=accumulation_dtype(query))
         for tile, backend, options in work:
             rows, columns = (tile.queries, tile.batch), (tile.keys, tile.batch)
-            part = backend.forward(*map(_heads_first, (query[rows], key[columns], value[columns])), options)
+            part = backend.forward(options, *map(_heads_first, (query[rows], key[columns], value[columns])))
             if work.overlapping:
                 merge(output[rows], lse[rows], *map(_sequence_first, part))
             else:
@@ -79,7 +79,7 @@ def attention_backward(
         for tile, backend, options in work:
             rows, columns = (tile.queries, tile.batch), (tile.keys, tile.batch)
             inputs = grad[rows], query[rows], key[columns], value[columns], output[rows], lse[rows]
-            parts = [_sequence_first(part) for part in backend.backward(*map(_heads_first, inputs), options)]  # type: ignore[call-arg]
+            parts = [_sequence_first(part) for part in backend.backward(options, *map(_heads_first, inputs))]
             if work.is_one_call:
                 grads = parts
                 continue

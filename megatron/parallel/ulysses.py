@@ -57,7 +57,8 @@ def _within(part: range, whole: range) -> slice:
 def _places(message: Tensor, shape: torch.Size, columns: list[list[slice]]) -> list[tuple[int, slice, Tensor]]:
     """For each rank and each of q, k and v: which it is, the heads that go, and their place in the message."""
     tokens, batch, _, size = shape
-    places, start = [], 0
+    places: list[tuple[int, slice, Tensor]] = []
+    start = 0
     for heads in columns:
         counts = [span.stop - span.start for span in heads]
         part = message.narrow(0, start, tokens * batch * sum(counts))

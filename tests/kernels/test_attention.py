@@ -186,9 +186,9 @@ def test_common_masks_need_no_bias_so_they_reach_every_fused_kernel(spelling):
 def test_the_private_cuda_operators_still_take_our_arguments(kernel):
     q, k, v = (torch.empty(2, heads, 256, 64, dtype=torch.bfloat16, device="meta") for heads in (4, 2, 2))
     options = Options(0.125, True, None, None)
-    output, lse = kernel.forward(q, k, v, options)
+    output, lse = kernel.forward(options, q, k, v)
     assert (output.shape, lse.shape) == (q.shape, q.shape[:3])
-    assert [grad.shape for grad in kernel.backward(q, q, k, v, output, lse, options)] == [q.shape, k.shape, v.shape]
+    assert [grad.shape for grad in kernel.backward(options, q, q, k, v, output, lse)] == [q.shape, k.shape, v.shape]
 
 
 @pytest.mark.parametrize("key_shape", [(4, 2, 4, 8), (4, 1, 3, 8), (4, 2, 3, 4)])

@@ -15,7 +15,7 @@ class CpuFlash:
     def supports(self, query: Tensor, tile: Tile, dropout: bool) -> bool:
         return query.device.type == "cpu" and not dropout
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    def forward(self, options: Options, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         key, value = (t if query.size(2) <= _FEW_QUERIES and _is_readable(t) else packed(t) for t in (key, value))
         output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             packed(query), key, value, 0.0, options.causal, attn_mask=options.bias, scale=options.scale
@@ -26,7 +26,7 @@ class CpuFlash:
         return output, lse
 
     def backward(
-        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, options: Options
+        self, options: Options, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
     ) -> Gradients:
         # In half precision the kernel would round the gradients after every block.
         dtype = accumulation_dtype(query)

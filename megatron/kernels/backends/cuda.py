@@ -23,14 +23,14 @@ class Cudnn:
             torch.backends.cuda.SDPAParams(sample, sample, sample, None, 0.0, tile.kind is Kind.CAUSAL, False)
         )
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    def forward(self, options: Options, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         output, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
             *map(_aligned, (query, key, value)), None, True, 0.0, options.causal, False, scale=options.scale
         )
         return output, lse.view(query.shape[:3])
 
     def backward(
-        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, options: Options
+        self, options: Options, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
     ) -> Gradients:
         # A plan is cached by the strides of q, k and v alone, so the other tensors must always lie the same way.
         unused = query.new_zeros((), dtype=torch.int64)
@@ -58,7 +58,7 @@ class CudaFlash:
     def supports(self, query: Tensor, tile: Tile, dropout: bool) -> bool:
         return _fits(query, tile, 192) and _generation(query) >= 8
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    def forward(self, options: Options, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         dropout = options.dropout
         with seeded(dropout.seed, query.device) if dropout else nullcontext():
             output, lse, _, _, _, _, *state, _ = torch.ops.aten._scaled_dot_product_flash_attention(
@@ -73,7 +73,7 @@ class CudaFlash:
         return output, lse
 
     def backward(
-        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, options: Options
+        self, options: Options, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
     ) -> Gradients:
         dropout = options.dropout
         seed, offset = dropout.states[dropout.seed] if dropout else [query.new_empty(2, dtype=torch.uint64)] * 2

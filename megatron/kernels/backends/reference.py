@@ -13,7 +13,7 @@ class Reference:
     def supports(self, query: Tensor, tile: Tile, dropout: bool) -> bool:
         return True
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    def forward(self, options: Options, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         shape = query.shape
         query, key, value = _grouped(key.size(1), query, key, value)
         scores = _scores(query, key, shape, options)
@@ -27,7 +27,7 @@ class Reference:
         return output.view(shape), (peak + total.log()).view(shape[:3])
 
     def backward(
-        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, options: Options
+        self, options: Options, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
     ) -> Gradients:
         shape = query.shape
         grad, query, key, value, output, lse = _grouped(key.size(1), grad, query, key, value, output, lse[..., None])
