@@ -57,7 +57,6 @@ PASSED_KEYS: Mapping[str, type] = {
     "prescale_gradients": bool,
     _ZERO + "overlap_comm": bool,
     _ZERO + "allgather_partitions": bool,
-    _ZERO + "round_robin_gradients": bool,
     _ZERO + "stage3_prefetch_bucket_size": int,
     _ZERO + "stage3_param_persistence_threshold": int,
     _ZERO + "stage3_model_persistence_threshold": int,
@@ -80,6 +79,8 @@ NO_OP_KEYS = (
     "bf16.immediate_grad_update",
     _PARAMS + "torch_adam",
     _ZERO + "sub_group_size",
+    # With it, DeepSpeed reports wrong places for the parameters in its partitions, which would scramble checkpoints.
+    _ZERO + "round_robin_gradients",
     _ZERO + "stage3_gather_16bit_weights_on_model_save",
     _ZERO + "stage3_gather_fp16_weights_on_model_save",
     *(_OFFLOAD + key for key in ("nvme_path", "buffer_count", "pipeline_read", "pipeline_write", "fast_init")),

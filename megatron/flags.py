@@ -182,7 +182,7 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         setting("--fp8-amax-compute-algo", "most_recent", FP8, choices=("most_recent", "max")),
     ),
     "Recomputation": (
-        built("--recompute-granularity", str, "Recompute whole layers, or attention", choices=("full", "selective")),
+        built("--recompute-granularity", str, "Whole layers, or just MLP activations", choices=("full", "selective")),
         built("--recompute-method", str, "Every layer, in groups, or the first few", choices=("uniform", "block")),
         built("--recompute-num-layers", 1, "Layers in a group (uniform), or layers that are recomputed (block)"),
         built("--recompute-activations", False, "The same as --recompute-granularity selective"),

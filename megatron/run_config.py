@@ -328,6 +328,9 @@ class CheckpointConfig:
         _positive(self, "save_interval")
         if self.finetune and not self.load:
             raise UsageError("--finetune has no weights to start from; add --load FOLDER, or remove it")
+        for name in ("load_tag", "exit_on_missing_checkpoint"):
+            if getattr(self, name) and not self.load:
+                raise UsageError(f"{flag(name)} needs --load FOLDER; add that, or remove it")
 
 
 @dataclass(frozen=True, kw_only=True)

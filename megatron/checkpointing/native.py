@@ -71,6 +71,7 @@ class _Writer:
         path = self.folder / f"{kind}-{self.rank:05d}-{len(self.files):03d}.safetensors"
         try:
             save_file({part.name: tensor for part, tensor in pending.items()}, path)
+            path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors lets only the owner read
             folders.sync(path)
         except (OSError, SafetensorError) as error:
             raise UsageError(f"cannot write {path}: {error}; the earlier checkpoints are untouched") from error

@@ -25,9 +25,12 @@ _PLAIN = {
 def from_pretrained(
     source: str | PathLike[str], dtype: torch.dtype = torch.float32, *, mesh: Mesh | None = None, **settings: Any
 ) -> GPTModel:
-    """The model in evaluation mode, on torch's default device. `settings` replace fields of its config."""
+    """The model in evaluation mode, on torch's default device. `settings` are config fields that keep its meaning."""
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise UsageError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}")
+    allowed = (*_PLAIN, "attention_dropout", "hidden_dropout", "make_vocab_size_divisible_by")
+    if refused := [name for name in settings if name not in allowed]:
+        raise UsageError(f"from_pretrained cannot set {', '.join(refused)}; it can set {', '.join(allowed)}")
     mesh = mesh or Mesh.default()
     checkpoint = NativeCheckpoint.find(Path(source))
     checkpoint.verify([WEIGHTS], mesh.model_group)

@@ -32,7 +32,7 @@ def read_mask(mask: Tensor | None, config: ModelConfig, batch: int, past: int, n
             return Mask(causal=False, explicit=mask.expand(-1, -1, new, -1))
     raise UsageError(
         f"the attention mask has shape {shape}; for {past} cached and {new} new tokens, over all ranks, it must be "
-        f"[{batch}, {total}] or [{batch} or 1, {heads} or 1, {new}, {total}]"
+        f"[{batch}, {total}] or [{batch} or 1, {heads} or 1, {new} or 1, {total}]"
     )
 
 

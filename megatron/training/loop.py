@@ -24,6 +24,8 @@ from megatron.training.logs import StepReport, TrainingLog
 from megatron.training.schedule import Schedule
 from megatron.training.stopping import EarlyExit
 
+MAX_SKIPS = 10  # in a row
+
 
 class Trainer:
     """One run on one rank. Everything that can be refused is refused before the model is built."""
@@ -47,8 +49,10 @@ class Trainer:
         with uninitialized() if checkpoint else nullcontext():
             self.engine = Engine(lambda: GPTModel(run.model, mesh=mesh), run.model, run.optimizer, mesh)
         if checkpoint:
-            resume.restore_tensors(checkpoint, run.checkpoint, self.engine)
+            resume.restore_tensors(checkpoint, run, self.engine)
             self._say(f"loaded {checkpoint.folder}; starting at iteration {self.progress.iteration}")
+            if changes := resume.order_changes(checkpoint, run, self.schedule):
+                self._say(f"warning: the order of the samples may have changed: {'; '.join(changes)}")
         elif run.checkpoint.load:
             self._say(f"--load {run.checkpoint.load} holds no checkpoint yet; starting from random weights")
         self._say(f"training on {self.device.type} with {mesh}")
@@ -93,8 +97,17 @@ class Trainer:
     def _train(self, train: Iterator[Tensor], valid: Iterator[Tensor] | None) -> bool:
         """Whether the run reached its end."""
         progress, loop, saving = self.progress, self.run.loop, self.run.checkpoint
+        # A dynamic loss scale falls with each skip, and DeepSpeed gives up when it reaches its minimum.
+        can_recover, skips = self.run.model.fp16 and not self.run.optimizer.loss_scale, 0
         while not self._is_finished:
-            self.log.step(self.step(train))
+            report = self.step(train)
+            self.log.step(report)
+            skips = skips + 1 if report.skipped else 0
+            if skips == MAX_SKIPS and not can_recover:
+                raise UsageError(
+                    f"the run has diverged: the norm was not finite in iterations {progress.iteration - skips + 1} "
+                    f"to {progress.iteration}; resume from an earlier checkpoint with a lower --lr or --loss-scale"
+                )
             if valid and loop.eval_interval and progress.iteration % loop.eval_interval == 0:
                 self._evaluate(valid, "validation", final=False)
             reason = self.early_exit.reason(progress.iteration)

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from megatron.checkpointing import folders, native
 from megatron.checkpointing.native import MASTER, WEIGHTS, NativeCheckpoint
@@ -87,7 +88,7 @@ def restore_progress(checkpoint: NativeCheckpoint | None, run: RunConfig, schedu
     training, random = checkpoint.manifest.get("training"), checkpoint.manifest.get("random")
     if not training:
         raise UsageError(f"{checkpoint.folder} holds weights but no run to resume; add --finetune")
-    if not options.no_load_optim:
+    if _wants_optimizer(run):
         if not training["optimizer"]:
             raise UsageError(f"{checkpoint.folder} has no optimizer state; add --no-load-optim to start it afresh")
         if training["optimizer"]["name"] != run.optimizer.optimizer:
@@ -95,16 +96,42 @@ def restore_progress(checkpoint: NativeCheckpoint | None, run: RunConfig, schedu
                 f"{checkpoint.folder} holds the state of {training['optimizer']['name']}, not of "
                 f"--optimizer {run.optimizer.optimizer}; add --no-load-optim to start it afresh"
             )
-    if not options.no_load_lr_state:
+    if options.no_load_lr_state or run.loop.skip_train:
+        schedule.begin_at(training["consumed_tokens"])
+    else:
         schedule.load_state_dict(training["schedule"])
     seed = random["dropout_seed"] if random and not options.no_load_rng else run.loop.seed
     counts = (training[name] for name in ("consumed_samples", "consumed_tokens", "consumed_valid_samples"))
     return Progress(seed, checkpoint.iteration, *counts)
 
 
-def restore_tensors(checkpoint: NativeCheckpoint, options: CheckpointConfig, engine: Engine) -> None:
+def _wants_optimizer(run: RunConfig) -> bool:
+    return not (run.checkpoint.finetune or run.checkpoint.no_load_optim or run.loop.skip_train)
+
+
+def _sample_order(run: RunConfig, schedule: Schedule) -> dict[str, Any]:
+    """What decides the order of the training samples, by flag."""
+    return {
+        "--seed": run.loop.seed,
+        "--data-path": " ".join(run.data.data_path or run.data.train_data_path),
+        "--split": run.data.split,
+        "--seq-length": run.data.seq_length,
+        "--dataloader-type": run.data.dataloader_type,
+        "--train-samples": schedule.train_samples,
+    }
+
+
+def order_changes(checkpoint: NativeCheckpoint, run: RunConfig, schedule: Schedule) -> list[str]:
+    """Changing the data in mid-run is allowed, but the run keeps its position, so samples may repeat or be missed."""
+    if run.checkpoint.finetune or run.loop.skip_train:
+        return []
+    before, now = checkpoint.manifest["training"]["sample_order"], _sample_order(run, schedule)
+    return [f"{name} was {before[name]} and is {value}" for name, value in now.items() if before[name] != value]
+
+
+def restore_tensors(checkpoint: NativeCheckpoint, run: RunConfig, engine: Engine) -> None:
     kinds = {MASTER: MASTER if MASTER in checkpoint.tensors else WEIGHTS}
-    if not (options.finetune or options.no_load_optim):
+    if _wants_optimizer(run):
         kinds |= {moment: moment for moment in engine.state.moments if moment in checkpoint.tensors}
         engine.state.load_state_dict(checkpoint.manifest["training"]["optimizer"])
     checkpoint.verify(kinds.values(), engine.mesh.world)
@@ -136,6 +163,7 @@ def save(run: RunConfig, progress: Progress, schedule: Schedule, engine: Engine)
             "consumed_samples": progress.consumed_samples,
             "consumed_tokens": progress.consumed_tokens,
             "consumed_valid_samples": progress.consumed_valid_samples,
+            "sample_order": _sample_order(run, schedule),
             "schedule": schedule.state_dict(),
             "optimizer": None if options.no_save_optim else engine.state.state_dict(),
         },

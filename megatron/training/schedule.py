@@ -69,6 +69,7 @@ class Schedule:
         self._curves = _curves(config, self.train_samples)
         self._samples = 0
         self._tokens = 0
+        self._first_token = 0  # how many the run had consumed when this schedule began
         self._warmup_end_tokens = 0  # where a decay in tokens starts after a warm-up in samples
 
     def _reach(self, samples: int) -> tuple[int, int]:
@@ -92,12 +93,16 @@ class Schedule:
     def finished(self, iteration: int, consumed_tokens: int) -> bool:
         return iteration >= self.train_iters or consumed_tokens >= (self._config.train_tokens or math.inf)
 
+    def begin_at(self, consumed_tokens: int) -> None:
+        """Start the curves in a run that is under way."""
+        self._first_token = consumed_tokens
+
     def advance(self, samples: int, consumed_tokens: int) -> None:
         """Counts an update that was applied: its batch size, and the tokens consumed before its batch."""
         self._samples += samples
-        self._tokens = consumed_tokens
+        self._tokens = consumed_tokens - self._first_token
         if self._samples <= self._curves.lr_warmup_samples:
-            self._warmup_end_tokens = consumed_tokens
+            self._warmup_end_tokens = self._tokens
 
     @property
     def learning_rate(self) -> float:
@@ -145,6 +150,7 @@ class Schedule:
         return {
             "samples": self._samples,
             "tokens": self._tokens,
+            "first_token": self._first_token,
             "warmup_end_tokens": self._warmup_end_tokens,
             "curves": asdict(self._curves),
         }
@@ -165,4 +171,4 @@ class Schedule:
                 "or --use-checkpoint-opt_param-scheduler to follow the checkpoint"
             )
         self._samples, self._tokens = state["samples"], state["tokens"]
-        self._warmup_end_tokens = state["warmup_end_tokens"]
+        self._first_token, self._warmup_end_tokens = state["first_token"], state["warmup_end_tokens"]

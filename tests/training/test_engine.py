@@ -8,7 +8,7 @@ from megatron.parallel import Mesh, launch
 from megatron.run_config import OptimizerConfig
 from tests.models import GPT, sample
 from tests.ranks import on_ranks
-from tests.training.runs import MODELS, SGD, pretrain
+from tests.training.runs import ADAM, MODELS, SGD, assert_same_tensors, pretrain, refusal
 from tests.training.test_matrix import assert_same_run
 
 
@@ -53,4 +53,12 @@ def test_the_jsons_tuning_keys_do_not_change_the_result(stage, corpus, tmp_path)
     (tmp_path / "ds.json").write_text(tuning)
     flags = f"--deepspeed --deepspeed_config {tmp_path}/ds.json --ds-sequence-parallel-size 2"
     flags += " --tensor-model-parallel-size 2 --sequence-parallel --checkpoint-activations"
-    assert_same_run(pretrain(4, corpus, MODELS["gpt"], SGD, flags), pretrain(1, corpus, MODELS["gpt"], SGD))
+    plain, tuned = (f"{MODELS['gpt']} {SGD} --save {tmp_path}/{name}" for name in ("plain", "tuned"))
+    assert_same_run(pretrain(4, corpus, tuned, flags), pretrain(1, corpus, plain))
+    assert_same_tensors(tmp_path / "tuned", tmp_path / "plain")
+
+
+def test_a_diverged_run_fails_on_every_rank_and_saves_nothing(corpus, tmp_path):
+    message = refusal(2, corpus, MODELS["gpt"], ADAM, f"--lr 1e30 --train-iters 12 --eval-iters 0 --save {tmp_path}")
+    assert "diverged" in message
+    assert not any(tmp_path.iterdir())

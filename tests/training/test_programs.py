@@ -111,6 +111,6 @@ def test_an_early_exit_saves_first(flag, corpus, tmp_path):
 
 def test_skip_train_evaluates_a_checkpoint(corpus, tmp_path):
     trained = pretrain(1, corpus, LLAMA, f"--save {tmp_path}")
-    evaluated = pretrain(2, corpus, LLAMA, f"--load {tmp_path} --skip-train")
+    evaluated = pretrain(2, corpus, LLAMA, f"--load {tmp_path} --skip-train --lr 1")
     assert not evaluated.steps
     assert evaluated.validation.tolist() == pytest.approx(trained.validation[-2:].tolist(), rel=1e-5)

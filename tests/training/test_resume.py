@@ -108,6 +108,7 @@ def test_a_checkpoint_holds_unpadded_logical_tensors_and_no_pickle(saved):
     names = sorted(path.name for path in saved.iterdir())
     assert names == ["iter_0000001", "iter_0000002", "latest_checkpointed_iteration.txt"]
     assert {path.suffix for path in latest(saved).iterdir()} == {".json", ".safetensors"}
+    assert len({path.stat().st_mode for path in latest(saved).iterdir()}) == 1
     expected = reference.random_weights(megatron.from_pretrained(saved).config)
     assert {key: tensor.shape for key, tensor in saved_tensors(saved).items()} == {
         (kind, name): tensor.shape for kind in ("weights", "exp_avg", "exp_avg_sq") for name, tensor in expected.items()
@@ -125,6 +126,9 @@ def test_from_pretrained_needs_no_flags_and_opens_in_any_layout(saved):
     for logits in (pretrained_logits(latest(saved), 1), *on_ranks(4, pretrained_logits, saved, 4)):
         assert_matches(logits, expected)
     assert {p.dtype for p in megatron.from_pretrained(saved, torch.bfloat16).parameters()} == {torch.bfloat16}
+    assert megatron.from_pretrained(saved, hidden_dropout=0.5).config.hidden_dropout == 0.5
+    with pytest.raises(UsageError, match="cannot set num_layers"):
+        megatron.from_pretrained(saved, num_layers=1)
 
 
 def test_finetune_takes_the_weights_and_nothing_else(saved, corpus, tmp_path):
@@ -137,6 +141,18 @@ def test_finetune_takes_the_weights_and_nothing_else(saved, corpus, tmp_path):
 
 def test_load_tag_picks_an_earlier_iteration(saved, corpus):
     assert pretrain(1, corpus, GPT, f"--load {saved} --load-tag iter_0000001").column("iteration").tolist() == [2, 3]
+
+
+def test_a_schedule_in_tokens_can_start_afresh_and_be_resumed_again(saved, corpus):
+    flags = f"--train-iters 6 --lr-warmup-tokens 480 --lr-decay-tokens 1200 --load {saved} --save {saved}"
+    first = pretrain(1, corpus, GPT, flags, "--no-load-lr-state --exit-interval 4")
+    rates = torch.cat([first.column("learning_rate"), pretrain(1, corpus, GPT, flags).column("learning_rate")])
+    assert rates.tolist() == pytest.approx([0, 0.0025, 0.005, 0.0075])
+
+
+def test_a_changed_sample_order_is_reported(saved, corpus):
+    assert "warning" not in pretrain(1, corpus, GPT, f"--load {saved}").output
+    assert "--seed was 1234 and is 5" in pretrain(1, corpus, GPT, f"--load {saved} --seed 5").output
 
 
 def test_a_missing_optimizer_state_must_be_acknowledged(corpus, tmp_path):
@@ -155,6 +171,8 @@ def test_a_missing_optimizer_state_must_be_acknowledged(corpus, tmp_path):
         ("--load {saved} --lr 0.5", "--override-opt_param-scheduler"),
         ("--load {saved}/typo", "holds no checkpoint"),
         ("--load {saved}/new --save {saved}/new --exit-on-missing-checkpoint", "holds no checkpoint"),
+        ("--load-tag iter_0000001", "needs --load"),
+        ("--exit-on-missing-checkpoint", "needs --load"),
         ("--save {saved}", "already holds iteration 2"),
         ("--save {saved}/latest_checkpointed_iteration.txt/x", "cannot save to"),
     ],

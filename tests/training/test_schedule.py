@@ -131,6 +131,7 @@ def test_a_schedule_resumes_from_json_exactly(stop):
 SAVED = {
     "samples": 8,
     "tokens": 40,
+    "first_token": 0,
     "warmup_end_tokens": 0,
     "curves": {
         "lr": 1.0,
