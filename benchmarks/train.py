@@ -54,15 +54,19 @@ def peer_step(peer: torch.nn.Module, text: Tensor) -> Step:
     return step
 
 
+def require_agreement(one: tuple[float, float], other: tuple[float, float]) -> None:
+    tolerance = 2e-2 if torch.cuda.is_available() else 1e-4  # bf16 on a GPU, else fp32
+    if not all(math.isclose(a, b, rel_tol=tolerance) for a, b in zip(one, other, strict=True)):
+        raise SystemExit(f"two sides disagree on (loss, gradient norm): {one} and {other}")
+
+
 def compare(family: str, shape: Shape, batch: int, length: int, rounds: int) -> dict[str, str]:
     device = launch.local_device()
     config = our_config(family, shape, length, recompute=length >= RECOMPUTE_FROM, bf16=device.type == "cuda")
     peer = peer_model(config).to(device)
     text = torch.randint(shape.words, (batch, length + 1), device=device)
     steps = [our_step(config, peer, text), peer_step(peer, text)]
-    ours, theirs = (step() for step in steps)  # the warm-up
-    if not all(math.isclose(a, b, rel_tol=2e-2 if config.bf16 else 1e-4) for a, b in zip(ours, theirs, strict=True)):
-        raise SystemExit(f"the two sides disagree on (loss, gradient norm): {ours} and {theirs}")
+    require_agreement(*(step() for step in steps))  # the warm-up
 
     ceiling = matmul_ceiling(config.params_dtype, device)
     seconds = take_turns(steps, rounds)

@@ -7,8 +7,26 @@ import torch
 
 from megatron.errors import UsageError
 
-_SIZES = ("num_layers", "hidden_size", "num_attention_heads", "make_vocab_size_divisible_by", "recompute_num_layers")
+_SIZES = (
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "make_vocab_size_divisible_by",
+    "recompute_num_layers",
+    "ds_sequence_parallel_fpdt_chunk_size",
+)
 _OPTIONAL_SIZES = ("num_key_value_heads", "kv_channels", "ffn_hidden_size", "vocab_size", "max_position_embeddings")
+# These decide where and when the model is computed, never what it computes.
+EXECUTION_FIELDS = (
+    "sequence_parallel",
+    "recompute_granularity",
+    "recompute_method",
+    "recompute_num_layers",
+    "checkpoint_in_cpu",
+    "ds_sequence_parallel_fpdt",
+    "ds_sequence_parallel_fpdt_chunk_size",
+    "ds_sequence_parallel_fpdt_offloading",
+)
 _CHOICES = {
     "normalization": ("layernorm", "rmsnorm"),
     "recompute_granularity": (None, "full", "selective"),
@@ -57,6 +75,10 @@ class ModelConfig:
     recompute_granularity: str | None = None
     recompute_method: str | None = None
     recompute_num_layers: int = 1
+    checkpoint_in_cpu: bool = False
+    ds_sequence_parallel_fpdt: bool = False
+    ds_sequence_parallel_fpdt_chunk_size: int = 65536
+    ds_sequence_parallel_fpdt_offloading: bool = False
 
     def __post_init__(self) -> None:
         self._check_values()
@@ -133,3 +155,17 @@ class ModelConfig:
     def rotary_channels(self) -> int:
         """How many leading channels of each head rotate."""
         return int(self.kv_channels * self.rotary_percent) if self.use_rotary_position_embeddings else 0
+
+    @property
+    def chunk_size(self) -> int | None:
+        """Tokens in one of FPDT's chunks, over all ranks; None on the other paths."""
+        return self.ds_sequence_parallel_fpdt_chunk_size if self.ds_sequence_parallel_fpdt else None
+
+    @property
+    def parks_layer_inputs(self) -> bool:
+        return self.checkpoint_in_cpu or (self.ds_sequence_parallel_fpdt and self.ds_sequence_parallel_fpdt_offloading)
+
+    def recomputes(self, layer_index: int) -> bool:
+        """Whether this layer keeps nothing but its input for backward."""
+        is_spared = self.recompute_method == "block" and layer_index >= self.recompute_num_layers
+        return self.recompute_granularity == "full" and not is_spared

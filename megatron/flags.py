@@ -70,7 +70,7 @@ def _row(kind: Kind, spellings: str, default: Any, note: str | Feature, **option
 
 built, no_op, setting, refused = (partial(_row, kind) for kind in Kind)
 
-ACTIVATION_MEMORY = Feature("moving or splitting saved activations", "use --sequence-parallel or more recomputation")
+ACTIVATION_MEMORY = Feature("splitting saved activations", "use --sequence-parallel or more recomputation")
 ARCHITECTURE = Feature("this variant of the layer", "remove the flag to train a GPT or Llama layer")
 AUTORESUME = Feature("the ADLR cluster's auto-resume", "use --exit-signal-handler with --save and --load")
 BACKEND = Feature("this communication back end", "use nccl or gloo")
@@ -82,7 +82,6 @@ DATASET_ONLY = Feature("building datasets without training")
 DISTILLATION = Feature("distillation", "remove the flag to train without a teacher")
 EPOCHS = Feature("counting epochs", "give the run's length with --train-samples; the data repeats as needed")
 FP8 = Feature("fp8 and Transformer Engine", "use --bf16")
-FPDT = Feature("FPDT", "use --ds-sequence-parallel-size with --recompute-granularity full")
 INDEX_FILES = Feature("reading or returning sample indices", "remove the flag; the order follows from --seed")
 INFERENCE = Feature("inference from the training program", "use --skip-train to evaluate")
 INITIALIZATION = Feature("another initialisation", "remove the flag; --seed and --init-method-std set the weights")
@@ -191,7 +190,7 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         no_op("--deepspeed-activation-checkpointing", False, _ENGINE),
         no_op("--contigious-checkpointing", False, _BUFFERS),
         no_op("--synchronize-each-layer", False, _BUFFERS),
-        refused("--checkpoint-in-cpu", False, ACTIVATION_MEMORY),
+        built("--checkpoint-in-cpu", False, "Keep the inputs of recomputed layers in host memory"),
         refused("--partition-activations", False, ACTIVATION_MEMORY),
         refused("--distribute-saved-activations", False, ACTIVATION_MEMORY),
         refused("--distribute-checkpointed-activations", False, ACTIVATION_MEMORY),
@@ -212,9 +211,9 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         no_op("--empty-unused-memory-level", 0, _BUFFERS, choices=(0, 1, 2)),
         refused("--model-parallel-size", int, _renamed("--tensor-model-parallel-size")),
         refused("--lazy-mpu-init", bool, LAZY_GROUPS),
-        refused("--ds-sequence-parallel-fpdt", False, FPDT),
-        setting("--ds-sequence-parallel-fpdt-chunk-size", 65536, FPDT),
-        setting("--ds-sequence-parallel-fpdt-offloading", False, FPDT),
+        built("--ds-sequence-parallel-fpdt", False, "Run each layer a chunk of the sequence at a time (FPDT)"),
+        built("--ds-sequence-parallel-fpdt-chunk-size", 65536, "Tokens in one of FPDT's chunks, over all SP ranks"),
+        built("--ds-sequence-parallel-fpdt-offloading", False, "Keep FPDT's chunks and layer inputs in host memory"),
         refused("--pipeline-model-parallel-size", 1, PIPELINE),
         setting("--pipeline-model-parallel-split-rank", int, PIPELINE),
         setting("--num-layers-per-virtual-pipeline-stage", int, PIPELINE),

@@ -7,6 +7,7 @@ import torch
 from tests import ranks
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+torch.set_num_threads(1)  # the tensors are tiny, and the ranks need the cores
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron.checkpointing import folders
-from megatron.config import ModelConfig
+from megatron.config import EXECUTION_FIELDS, ModelConfig
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
 from megatron.parallel.slices import Reader, Slice
@@ -43,7 +43,8 @@ def save(
         written = ranks.gather_objects((writer.files, writer.entries))
         with folders.together(ranks, f"cannot save to {root}"):
             if ranks.rank == 0:
-                manifest = {"format_version": FORMAT_VERSION, "iteration": iteration, "model": asdict(config), **state}
+                model = {name: value for name, value in asdict(config).items() if name not in EXECUTION_FIELDS}
+                manifest = {"format_version": FORMAT_VERSION, "iteration": iteration, "model": model, **state}
                 (draft / MANIFEST).write_text(json.dumps({**manifest, **_index(written)}, indent=1))
                 folders.sync(draft / MANIFEST)
     return folders.iteration_folder(root, iteration)

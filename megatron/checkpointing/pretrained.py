@@ -8,18 +8,11 @@ from typing import Any
 import torch
 
 from megatron.checkpointing.native import WEIGHTS, NativeCheckpoint
+from megatron.config import EXECUTION_FIELDS
 from megatron.errors import UsageError
 from megatron.model import GPTModel
 from megatron.parallel import Mesh
 from megatron.parallel.slices import load_logical, uninitialized
-
-# How the saving run was laid out says nothing about the model.
-_PLAIN = {
-    "sequence_parallel": False,
-    "recompute_granularity": None,
-    "recompute_method": None,
-    "recompute_num_layers": 1,
-}
 
 
 def from_pretrained(
@@ -28,7 +21,7 @@ def from_pretrained(
     """The model in evaluation mode, on torch's default device. `settings` are config fields that keep its meaning."""
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise UsageError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}")
-    allowed = (*_PLAIN, "attention_dropout", "hidden_dropout", "make_vocab_size_divisible_by")
+    allowed = (*EXECUTION_FIELDS, "attention_dropout", "hidden_dropout", "make_vocab_size_divisible_by")
     if refused := [name for name in settings if name not in allowed]:
         raise UsageError(f"from_pretrained cannot set {', '.join(refused)}; it can set {', '.join(allowed)}")
     mesh = mesh or Mesh.default()
@@ -36,6 +29,6 @@ def from_pretrained(
     checkpoint.verify([WEIGHTS], mesh.model_group)
     precision = {"fp16": dtype == torch.float16, "bf16": dtype == torch.bfloat16}
     with uninitialized():
-        model = GPTModel(replace(checkpoint.config, **{**_PLAIN, **precision, **settings}), mesh=mesh)
+        model = GPTModel(replace(checkpoint.config, **{**precision, **settings}), mesh=mesh)
     load_logical(model, checkpoint.reader(WEIGHTS))
     return model.eval()

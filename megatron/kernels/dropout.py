@@ -37,8 +37,8 @@ class Dropout:
     # Where a back end leaves, under a tile's seed, the generator state that its backward kernel asks for.
     states: dict[int, Any] = field(default_factory=dict)
 
-    def part(self, index: int) -> "Dropout":
-        return Dropout(self.probability, derive_seed(self.seed, index), self.states)
+    def part(self, *labels: int) -> "Dropout":
+        return Dropout(self.probability, derive_seed(self.seed, *labels), self.states)
 
     def __call__(self, tensor: Tensor) -> Tensor:
         with seeded(self.seed, tensor.device):

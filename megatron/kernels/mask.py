@@ -18,13 +18,24 @@ class Mask:
     key_segments: Tensor | None = None  # [b, keys]
     explicit: Tensor | None = None  # [b or 1, heads or 1, queries, keys]; True hides, and floats are added
     # Every layer gets the same mask, so its tiles are worked out once.
-    plans: dict[tuple[int, ...], Any] = field(default_factory=dict, init=False, repr=False)
+    plans: dict[tuple[int | str, ...], Any] = field(default_factory=dict, init=False, repr=False)
 
     def for_heads(self, heads: range) -> "Mask":
         """The mask of some of the query heads."""
         if self.explicit is None or self.explicit.size(1) in (1, len(heads)):
             return self
         return replace(self, explicit=self.explicit[:, heads.start : heads.stop])
+
+    def block(self, queries: range, keys: range) -> "Mask":
+        """The mask of some of the queries and some of the keys."""
+        rows, columns = slice(queries.start, queries.stop), slice(keys.start, keys.stop)
+        return replace(
+            self,
+            query_offset=self.query_offset + queries.start - keys.start,
+            query_segments=None if self.query_segments is None else self.query_segments[:, rows],
+            key_segments=None if self.key_segments is None else self.key_segments[:, columns],
+            explicit=None if self.explicit is None else self.explicit[:, :, rows, columns],
+        )
 
     def hidden(self, batch: slice, queries: slice, keys: slice, device: torch.device) -> Tensor:
         """True for the hidden pairs of one block, as [b or 1, heads or 1, queries, keys]."""

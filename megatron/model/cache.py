@@ -34,7 +34,7 @@ class LayerCache(tuple[Tensor, Tensor]):
 
 def extend(past: Past | None, key: Tensor, value: Tensor, config: ModelConfig) -> LayerCache:
     """The past followed by the new keys and values. The past stays as it is."""
-    old_key, old_value = (key[:0], value[:0]) if past is None else _checked(past, key)
+    old_key, old_value = (key[:0], value[:0]) if past is None else _checked(past, key.shape[1:])
     start, stop = len(old_key), len(old_key) + len(key)
     if torch.is_grad_enabled():
         buffer = None
@@ -71,13 +71,30 @@ def store(inference_params: Any, layer_number: int, key: Tensor, value: Tensor) 
     if stop > tokens or last > batch:
         raise UsageError(f"inference_params holds {tokens} tokens of {batch} samples, not {stop} tokens of {last}")
     memory = inference_params.key_value_memory_dict
-    if layer_number not in memory:
-        if start:
-            raise UsageError(f"inference_params is empty, but its sequence_len_offset is {start}; start it at 0")
+    if layer_number not in memory and not start:
         memory[layer_number] = tuple(key.new_zeros(tokens, batch, *key.shape[2:]) for _ in range(2))
-    keys, values = memory[layer_number]
+    keys, values = _memory(inference_params, layer_number)
     keys[start:stop, first:last], values[start:stop, first:last] = key, value
     return keys[:stop, first:last], values[:stop, first:last]
+
+
+def earlier(past: Past | None, inference_params: Any, layer_number: int, shape: tuple[int, int, int]) -> Past:
+    """The keys and values before the new tokens, from either kind of cache, or `()`. `shape` is one token's."""
+    if inference_params is None:
+        return () if past is None else _checked(past, shape)
+    stop, first = inference_params.sequence_len_offset, inference_params.batch_size_offset
+    if not stop:
+        return ()
+    return _checked(
+        [tensor[:stop, first : first + shape[0]] for tensor in _memory(inference_params, layer_number)], shape
+    )
+
+
+def _memory(inference_params: Any, layer_number: int) -> Past:
+    if layer_number not in inference_params.key_value_memory_dict:
+        offset = inference_params.sequence_len_offset
+        raise UsageError(f"inference_params is empty, but its sequence_len_offset is {offset}; start it at 0")
+    return inference_params.key_value_memory_dict[layer_number]
 
 
 def _can_append(buffer: _Buffer, start: int, key: Tensor) -> bool:
@@ -89,8 +106,8 @@ def _can_append(buffer: _Buffer, start: int, key: Tensor) -> bool:
     )
 
 
-def _checked(past: Past, key: Tensor) -> Past:
-    wanted = (past_length(past), *key.shape[1:])
+def _checked(past: Past, shape: Sequence[int]) -> Past:
+    wanted = (past_length(past), *shape)
     if any(tensor.shape != wanted for tensor in past):
         found = " and ".join(str(list(tensor.shape)) for tensor in past)
         raise UsageError(f"layer_past holds {found}, not {list(wanted)}: [tokens, b, this rank's K/V heads, head size]")

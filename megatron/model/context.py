@@ -1,6 +1,7 @@
 """What all layers of one forward pass share. The outermost module works it out, once."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,11 @@ from megatron.errors import UsageError
 from megatron.kernels import Dropout, Mask
 from megatron.kernels.dropout import derive_seed
 from megatron.model.cache import Past, past_length
-from megatron.model.masks import read_mask, read_positions
+from megatron.model.masks import checked_positions, counted_positions, read_mask
 from megatron.model.rotary import Rotation
-from megatron.parallel.group import even_lengths, spans
+from megatron.parallel.group import spans
 from megatron.parallel.mesh import Mesh
+from megatron.parallel.sequence import Cut
 
 
 @dataclass(frozen=True)
@@ -32,22 +34,28 @@ class Call:
 
 class Context:
     def __init__(
-        self, module: Any, call: Call, batch: int, tokens: int, device: torch.device, tp_lengths: list[int] | None
+        self, module: Any, call: Call, batch: int, device: torch.device, sp_cut: Cut, tp_cut: Cut | None
     ) -> None:
         self.config: ModelConfig = module.config
         self.mesh: Mesh = module.mesh
         self.get_present, self.inference_params = call.get_present, call.inference_params
-        self.tp_lengths = tp_lengths  # tokens on each TP rank, under Megatron's sequence parallelism
-        self.sp_lengths = self.mesh.sp_group.gather_ints(tokens)  # tokens on each Ulysses rank
+        self.sp_cut, self.sp_lengths = sp_cut, sp_cut.lengths  # the new tokens, over the Ulysses ranks
+        # Under Megatron's sequence parallelism, this rank's part of them over the TP ranks.
+        self.tp_cut, self.tp_lengths = tp_cut, tp_cut.lengths if tp_cut else None
+        self.needs_chunking = self.config.ds_sequence_parallel_fpdt
+        self.attend: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # set within a chunk
 
         past = past_length(call.past)
         if call.inference_params is not None:
             if call.past is not None or call.get_present:
                 raise UsageError("inference_params is a cache of its own; use it or layer_past and get_present")
             past = call.inference_params.sequence_len_offset
-        own = spans([past, *self.sp_lengths])[1 + self.mesh.sp_rank]
-        self.mask: Mask = read_mask(call.attention_mask, self.config, batch, past, sum(self.sp_lengths), device)
-        self.positions = read_positions(call.position_ids, self.mask, batch, own, device)
+        self.past_length, new = past, sum(self.sp_lengths)
+        self.mask: Mask = read_mask(call.attention_mask, self.config, batch, past, new, device)
+        if call.position_ids is None:
+            self.positions = sp_cut.part(counted_positions(self.mask, past, new, device).T, self.mesh.sp_rank).T
+        else:
+            self.positions = checked_positions(call.position_ids, batch, self.sp_lengths[self.mesh.sp_rank]).to(device)
         self.rotation = None
         if call.rotary_pos_emb is not None:
             self.rotation = _given_rotation(call.rotary_pos_emb, self.positions, self.config)
@@ -63,17 +71,41 @@ class Context:
         config, mesh = module.config, module.mesh
         if hidden.dim() != 3 or hidden.size(2) != config.hidden_size:
             raise UsageError(f"hidden_states has shape {list(hidden.shape)}, not [s, b, {config.hidden_size}]")
-        lengths = mesh.tp_group.gather_ints(len(hidden)) if config.sequence_parallel and mesh.tp > 1 else None
-        return cls(module, call, hidden.size(1), sum(lengths or [len(hidden)]), hidden.device, lengths)
+        cuts = mesh.find_cuts(len(hidden), config.chunk_size, config.sequence_parallel)
+        return cls(module, call, hidden.size(1), hidden.device, *cuts)
 
     @classmethod
     def for_ids(cls, module: Any, call: Call, ids: Tensor) -> "Context":
         config, mesh = module.config, module.mesh
         if ids.dim() != 2:
             raise UsageError(f"input_ids has shape {list(ids.shape)}, not [b, s]")
-        batch, tokens = ids.shape
-        lengths = even_lengths(tokens, mesh.tp) if config.sequence_parallel and mesh.tp > 1 else None
-        return cls(module, call, batch, tokens, ids.device, lengths)
+        sp_cut, _ = mesh.find_cuts(ids.size(1), config.chunk_size, sequence_parallel=False)
+        tp_cut = Cut.even(sp_cut.held_by(mesh.sp_rank), mesh.tp) if config.sequence_parallel and mesh.tp > 1 else None
+        return cls(module, call, len(ids), ids.device, sp_cut, tp_cut)
+
+    @property
+    def hidden_pieces(self) -> list[int]:
+        """How many tokens of each chunk this rank's hidden states hold."""
+        return self.tp_cut.held_by(self.mesh.tp_rank) if self.tp_cut else self.sp_cut.held_by(self.mesh.sp_rank)
+
+    def by_tp_rank(self, tokens: Tensor) -> Tensor:
+        """This Ulysses rank's tokens in the order in which gathering the TP ranks' hidden states gives them."""
+        return self.tp_cut.by_rank(tokens) if self.tp_cut else tokens
+
+    def in_order(self, tokens: Tensor) -> Tensor:
+        return self.tp_cut.in_order(tokens) if self.tp_cut else tokens
+
+    def chunk(self, index: int, attend: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None) -> "Context":
+        """The context in which one of FPDT's chunks is an ordinary sequence, but for its attention."""
+        chunk = copy.copy(self)
+        chunk.needs_chunking, chunk.attend, chunk.get_present = False, attend, False
+        chunk.sp_lengths = list(self.sp_cut.pieces[index])
+        chunk.tp_lengths = list(self.tp_cut.pieces[index]) if self.tp_cut else None
+        chunk.seed = None if self.seed is None else derive_seed(self.seed, "chunk", index)
+        if self.rotation:
+            own = spans(self.sp_cut.held_by(self.mesh.sp_rank))[index]
+            chunk.rotation = Rotation(*(table[own.start : own.stop] for table in self.rotation))
+        return chunk
 
     def attention_dropout(self, *site: int | str) -> Dropout | None:
         return self._dropout(self.config.attention_dropout, self.mesh.tp_rank, *site)

@@ -40,8 +40,8 @@ class Embedding(nn.Module):
     def forward(self, input_ids: Tensor, context: Context) -> Tensor:
         """[b, s] to [s, b, h]."""
         lengths = context.tp_lengths
-        hidden = self.word_embeddings(input_ids.T, lengths)
+        hidden = self.word_embeddings(context.by_tp_rank(input_ids.T), lengths)
         if self.position_embeddings is not None:
-            positions = self.position_embeddings(context.positions.T)
+            positions = self.position_embeddings(context.by_tp_rank(context.positions.T))
             hidden = hidden + (collectives.split(positions, self.group, lengths) if lengths else positions)
         return context.drop_hidden(hidden, "embedding")

@@ -34,7 +34,7 @@ class GPTModel(nn.Module):
     ) -> None:
         super().__init__()
         refuse(num_tokentypes=num_tokentypes, pre_process=pre_process, post_process=post_process)
-        self.config, self.mesh = config, mesh or Mesh.default()
+        self.config, self.mesh = config, (mesh or Mesh.default()).admit(config)
         self.embedding = Embedding(config, self.mesh)
         self.encoder = ParallelTransformer(config, mesh=self.mesh)
         tied_to = None if config.untie_embeddings_and_output_weights else self.embedding.word_embeddings
@@ -60,7 +60,8 @@ class GPTModel(nn.Module):
     ) -> tuple[Tensor, tuple[Past, ...]]:
         """Logits [b, s, vocabulary], or with `labels` each token's loss, or with `loss_mask` too their masked mean.
 
-        Under Ulysses the ids, positions, labels and logits are this rank's part; masks and losses cover all parts.
+        Under Ulysses the ids, positions, labels and logits are this rank's part. Masks cover the whole sequence, and
+        the losses are all ranks' parts end to end.
         """
         refuse(retriever_input_ids=retriever_input_ids, retriever_position_ids=retriever_position_ids)
         refuse(
@@ -73,16 +74,19 @@ class GPTModel(nn.Module):
 
         hidden, presents = self.encoder(self.embedding(input_ids, context), layer_past=layer_past, context=context)
         if labels is None:
-            return self.output_layer(hidden, context.tp_lengths).transpose(0, 1).contiguous(), presents
+            logits = context.in_order(self.output_layer(hidden, context.tp_lengths))
+            return logits.transpose(0, 1).contiguous(), presents
         return self._loss(hidden, labels, loss_mask, context), presents
 
     def _loss(self, hidden: Tensor, labels: Tensor, loss_mask: Tensor | None, context: Context) -> Tensor:
-        ranks = self.mesh.sp_group
+        ranks, labels = self.mesh.sp_group, context.by_tp_rank(labels.T)
         if loss_mask is None:
-            losses = self.output_layer(hidden, context.tp_lengths, labels.T)
+            losses = context.in_order(self.output_layer(hidden, context.tp_lengths, labels))
             return collectives.join(losses, ranks, context.sp_lengths).T.contiguous()
         factors = loss_mask.T.to(hidden.device, torch.promote_types(hidden.dtype, torch.float32))
-        partial = self.output_layer(hidden, context.tp_lengths, labels.T, ranks.own_part(factors, context.sp_lengths))
+        partial = self.output_layer(
+            hidden, context.tp_lengths, labels, context.by_tp_rank(context.sp_cut.part(factors, ranks.rank))
+        )
         count = factors.sum()
         return collectives.reduce(partial, ranks) / count.where(count != 0, 1)
 

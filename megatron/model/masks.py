@@ -36,15 +36,17 @@ def read_mask(mask: Tensor | None, config: ModelConfig, batch: int, past: int, n
     )
 
 
-def read_positions(position_ids: Tensor | None, mask: Mask, batch: int, own: range, device: torch.device) -> Tensor:
-    """The positions, as [b or 1, tokens], of this rank's `own` stretch of the sequence."""
-    if position_ids is not None:
-        if list(position_ids.shape) not in ([batch, len(own)], [1, len(own)], [len(own)]):
-            raise UsageError(
-                f"position_ids has shape {list(position_ids.shape)}, not [{batch} or 1, {len(own)}]: "
-                "one position for each new token on this rank"
-            )
-        return torch.atleast_2d(position_ids.to(device))
+def checked_positions(position_ids: Tensor, batch: int, tokens: int) -> Tensor:
+    if list(position_ids.shape) not in ([batch, tokens], [1, tokens], [tokens]):
+        raise UsageError(
+            f"position_ids has shape {list(position_ids.shape)}, not [{batch} or 1, {tokens}]: "
+            "one position for each new token on this rank"
+        )
+    return torch.atleast_2d(position_ids)
+
+
+def counted_positions(mask: Mask, past: int, new: int, device: torch.device) -> Tensor:
+    """[b or 1, new], for all ranks' tokens. Padding is not counted."""
     if mask.key_segments is None:
-        return torch.arange(own.start, own.stop, device=device)[None]
-    return ((mask.key_segments != 0).cumsum(1)[:, own.start : own.stop] - 1).clamp_(min=0)
+        return torch.arange(past, past + new, device=device)[None]
+    return ((mask.key_segments != 0).cumsum(1)[:, past:] - 1).clamp_(min=0)

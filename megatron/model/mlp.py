@@ -33,7 +33,7 @@ class ParallelMLP(nn.Module):
         self.dense_h_to_4h = ColumnParallelLinear(config, mesh, {f"{name}.{part}": (width, own) for part in parts})
         self.dense_4h_to_h = RowParallelLinear(config, mesh, f"{name}.down", width, own)
         self.activation = _ACTIVATIONS[config.activation]
-        self.recomputes = config.recompute_granularity == "selective"
+        self.recomputes = config.recompute_granularity == "selective" and not config.chunk_size
 
     def forward(self, hidden: Tensor, lengths: Lengths = None) -> Tensor:
         features = self.dense_h_to_4h(hidden, lengths)

@@ -8,6 +8,14 @@ from megatron.errors import UsageError
 from megatron.parallel.group import even_lengths, spans
 
 
+class Run(NamedTuple):
+    """Query heads of which every K/V head has equally many, as kernels require."""
+
+    heads: range  # in the whole model
+    queries: tuple[slice, ...]  # indexes them in a rank's [s, b, heads, ...] tensor
+    key_values: tuple[slice, ...]
+
+
 class Heads(NamedTuple):
     """Some query heads, and the K/V heads that they read."""
 
@@ -29,11 +37,16 @@ class Heads(NamedTuple):
         shares = spans(even_lengths(len(self.queries), parts))
         return [Heads(self.queries[share.start : share.stop], self.group_size) for share in shares]
 
-    def uniform_runs(self) -> list[tuple[int, int]]:
-        """Counts of query and K/V heads, for runs in which every K/V head has as many queries, as kernels require."""
+    def runs(self) -> list[Run]:
+        """One run, unless Ulysses has cut through a K/V group."""
         readers = [len(list(group)) for _, group in groupby(head // self.group_size for head in self.queries)]
-        runs = [list(run) for _, run in groupby(readers)]
-        return [(sum(run), len(run)) for run in runs] or [(0, 0)]
+        counts = [list(run) for _, run in groupby(readers)] or [[]]
+        places = zip(spans([sum(run) for run in counts]), spans([len(run) for run in counts]), strict=True)
+        return [Run(self.queries[ours.start : ours.stop], _index(ours), _index(theirs)) for ours, theirs in places]
+
+
+def _index(heads: range) -> tuple[slice, ...]:
+    return slice(None), slice(None), slice(heads.start, heads.stop)
 
 
 def tensor_parallel_heads(config: ModelConfig, tp: int, sp: int) -> list[Heads]:

@@ -1,7 +1,9 @@
 """Joins the processes that a launcher started."""
 
 import os
+import re
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -18,6 +20,14 @@ def local_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def peak_memory() -> int:
+    """The most bytes that this rank has had in tensors on its GPU or, without one, resident in all."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    # getrusage would report the launcher's peak if that was higher.
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def init_distributed(backend: str | None = None, timeout_minutes: float = 10) -> None:

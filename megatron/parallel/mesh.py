@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
 from megatron.parallel import collectives, launch
-from megatron.parallel.group import Group, even_lengths
+from megatron.parallel.group import Group
 from megatron.parallel.heads import key_value_heads_by_rank
+from megatron.parallel.sequence import Cut, chunk_lengths
 
 
 class Mesh:
@@ -48,6 +49,8 @@ class Mesh:
             return _group(dist.group.WORLD, tuple(map(tuple, members.reshape(len(members), -1).T.tolist())), timeout)
 
         self.tp, self.sp, self.pp, self.dp = tp, sp, 1, dp
+        self._chunk_sizes: set[int | None] = set()  # of the modules built on this mesh
+        self._has_split_blindly = False
         self.dp_group, self.sp_group, self.tp_group = along(0), along(1), along(2)
         self.model_group = along(1, 2)  # the ranks that work on one sample
         self.replica_group = along(0, 1)  # the ranks that hold the same weights
@@ -76,23 +79,62 @@ class Mesh:
         """A seed from torch's generator that the ranks working on one sample agree on, however they were seeded."""
         return self.model_group.gather_ints(int(torch.randint(2**62, (), device="cpu")))[0]
 
-    def split(self, tensor: Tensor, dim: int = 0, *, sequence_parallel: bool = False) -> Tensor:
-        """This rank's part of a sequence that lies along `dim`.
+    def admit(self, config: ModelConfig) -> "Mesh":
+        """Modules call this as they are built, so that `split` and `join` can cut the sequence as they expect it."""
+        if config.chunk_size and self._has_split_blindly:
+            raise UsageError("mesh.split ran before this FPDT model was built; build the model first, or pass config=")
+        self._chunk_sizes.add(config.chunk_size)
+        return self
+
+    def _chunk_size(self, config: ModelConfig | None, sequence_parallel: bool) -> int | None:
+        if config is not None:
+            return config.chunk_size
+        if self.sp == 1 and (self.tp == 1 or not sequence_parallel):
+            return None
+        if len(self._chunk_sizes) > 1:
+            raise UsageError("the models on this mesh cut the sequence differently; give split and join config=")
+        self._has_split_blindly |= not self._chunk_sizes
+        return next(iter(self._chunk_sizes), None)
+
+    def split(
+        self, tensor: Tensor, dim: int = 0, *, sequence_parallel: bool = False, config: ModelConfig | None = None
+    ) -> Tensor:
+        """This rank's part of a sequence that lies along `dim`, for the modules on this mesh or for `config`.
 
         With `sequence_parallel` it is cut again over TP, as the hidden states of a model with that setting are.
         """
-        part = tensor.movedim(dim, 0)
-        part = self.sp_group.own_part(part, even_lengths(len(part), self.sp))
+        whole = tensor.movedim(dim, 0)
+        cut = Cut.even(chunk_lengths(len(whole), self._chunk_size(config, sequence_parallel)), self.sp)
+        part = cut.part(whole, self.sp_rank)
         if sequence_parallel:
-            part = collectives.split(part, self.tp_group, even_lengths(len(part), self.tp))
+            cut = Cut.even(cut.held_by(self.sp_rank), self.tp)
+            part = collectives.split(cut.by_rank(part), self.tp_group, cut.lengths)
         return part.movedim(0, dim)
 
-    def join(self, part: Tensor, dim: int = 0, *, sequence_parallel: bool = False) -> Tensor:
+    def join(
+        self, part: Tensor, dim: int = 0, *, sequence_parallel: bool = False, config: ModelConfig | None = None
+    ) -> Tensor:
         """The inverse of `split`, on every rank. Backward takes this rank's slice."""
         whole = part.movedim(dim, 0)
-        for group in [self.tp_group, self.sp_group] if sequence_parallel else [self.sp_group]:
-            whole = collectives.join(whole, group, group.gather_ints(len(whole)))
+        sp_cut, tp_cut = self.find_cuts(len(whole), self._chunk_size(config, sequence_parallel), sequence_parallel)
+        for group, cut in ((self.tp_group, tp_cut), (self.sp_group, sp_cut)):
+            whole = cut.in_order(collectives.join(whole, group, cut.lengths)) if cut else whole
         return whole.movedim(0, dim)
+
+    def find_cuts(self, tokens: int, chunk_size: int | None, sequence_parallel: bool) -> tuple[Cut, Cut | None]:
+        """From each rank's number of tokens: how the sequence is cut over Ulysses, and this rank's part over TP."""
+        tp_lengths = self.tp_group.gather_ints(tokens) if sequence_parallel and self.tp > 1 else [tokens]
+        sp_lengths = self.sp_group.gather_ints(sum(tp_lengths))
+        chunks = chunk_lengths(sum(sp_lengths), chunk_size)
+        sp_cut = Cut.even(chunks, self.sp) if len(chunks) > 1 else Cut([sp_lengths])
+        tp_cut = Cut.even(sp_cut.held_by(self.sp_rank), len(tp_lengths)) if len(chunks) > 1 else Cut([tp_lengths])
+        for cut, lengths in ((sp_cut, sp_lengths), (tp_cut, tp_lengths)):
+            if cut.lengths != lengths:
+                raise UsageError(
+                    f"the ranks hold {lengths} tokens, but in chunks of {chunk_size} they should hold {cut.lengths}; "
+                    "cut the sequence with mesh.split"
+                )
+        return sp_cut, tp_cut if len(tp_lengths) > 1 else None
 
     def join_cache(
         self, presents: Sequence[Sequence[Tensor]], config: ModelConfig | None = None

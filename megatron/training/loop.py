@@ -87,7 +87,10 @@ class Trainer:
                 valid = stack.enter_context(self._batches(self.valid_data, self.progress.consumed_valid_samples))
             if self.train_data is not None:
                 train = stack.enter_context(self._batches(self.train_data, self.progress.consumed_samples))
-                if not self._train(train, valid):
+                is_finished = self._train(train, valid)
+                peak = max(self.mesh.world.gather_ints(launch.peak_memory()))
+                self._say(f"peak memory: {peak / 2**20:.0f} MiB on the fullest rank")
+                if not is_finished:
                     return
             if valid:
                 self._evaluate(valid, "validation", final=True)
@@ -185,7 +188,7 @@ class Trainer:
     def _loss(self, text: Tensor) -> Tensor:
         batch = make_batch(text.to(self.device), self.run.data, self.tokenizer.eod)
         tokens, positions, labels = (
-            None if whole is None else self.mesh.split(whole, dim=1)
+            None if whole is None else self.mesh.split(whole, dim=1, config=self.run.model)
             for whole in (batch.tokens, batch.position_ids, batch.labels)
         )
         loss, _ = self.engine(tokens, positions, batch.attention_mask, labels=labels, loss_mask=batch.loss_mask)

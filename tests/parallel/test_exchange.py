@@ -64,4 +64,4 @@ def test_every_head_is_dealt_exactly_once_for_all_small_sizes():
                 ranks = tensor_parallel_heads(config, tp, 1)
                 assert [head for rank in ranks for head in rank.queries] == list(range(queries))
                 assert [head for rank in ranks for head in rank.owned_key_values] == list(range(groups))
-                assert all(rank.queries and len(rank.uniform_runs()) == 1 for rank in ranks)
+                assert all(rank.queries and len(rank.runs()) == 1 for rank in ranks)

@@ -46,10 +46,13 @@ def check_training(config, mesh, length=13):
     mean = (losses * loss_mask).sum() / loss_mask.sum()
     (logits.sin().mean() + losses.square().mean() + mean).backward()
 
+    # The losses are the ranks' parts end to end.
+    places = mesh.split(torch.arange(length))
+    order = mesh.sp_group.all_gather(places, mesh.sp_group.gather_ints(len(places))).argsort()
     ids, labels = mesh.split(ids, 1), mesh.split(labels, 1)
     ours = [
         mesh.join(model(ids, None, segments)[0], 1),
-        model(ids, None, segments, labels=labels)[0],
+        model(ids, None, segments, labels=labels)[0][:, order],
         model(ids, None, segments, labels=labels, loss_mask=loss_mask)[0],
     ]
     for actual, expected in zip(ours, (logits, losses, mean), strict=True):

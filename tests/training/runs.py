@@ -32,6 +32,8 @@ MODELS = {
 # Adam would hide a wrongly scaled gradient, and with a tiny epsilon it turns rounding noise into whole steps.
 SGD = "--optimizer sgd --lr 0.1 --clip-grad 0.5"
 ADAM = "--lr 0.01 --adam-eps 1e-3"
+FPDT = "--ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-chunk-size 6"
+PARKED = f"{FPDT} --ds-sequence-parallel-fpdt-offloading"
 
 
 def layout(tp=1, sp=1, zero=0):

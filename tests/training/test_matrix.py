@@ -10,7 +10,18 @@ from megatron.arguments import parse_run
 from megatron.data.loader import build_datasets
 from tests import reference
 from tests.models import assert_matches
-from tests.training.runs import ADAM, MODELS, SGD, assert_same_tensors, layout, pretrain, saved_tensors, words
+from tests.training.runs import (
+    ADAM,
+    FPDT,
+    MODELS,
+    PARKED,
+    SGD,
+    assert_same_tensors,
+    layout,
+    pretrain,
+    saved_tensors,
+    words,
+)
 
 SEQUENCE, OFFLOAD = "--sequence-parallel", "--cpu-optimizer"
 FULL, SELECTIVE = "--checkpoint-activations", "--recompute-granularity selective"
@@ -25,13 +36,21 @@ MATRIX = [
     (4, f"{layout(2, 2, 2)} {SEQUENCE} {FULL}"),
     (4, f"{layout(1, 2, 3)} {FULL}"),
     (4, f"{layout(2, 1, 3)} {SELECTIVE}"),
+    (2, f"{layout(2, 1, 3)} {FULL} --checkpoint-in-cpu"),
+    (2, f"{layout(1, 2, 2)} {FULL} --checkpoint-in-cpu"),
+    *((1, f"{layout()} {path}") for path in (FPDT, PARKED)),
+    *((2, f"{layout(1, 2, zero)} {path}") for zero in range(4) for path in (FPDT, f"{PARKED} {FULL}")),
+    (4, f"{layout(1, 2, 1)} {FPDT} {FULL} --checkpoint-in-cpu"),
+    (4, f"{layout(2, 1, 2)} {PARKED} {SEQUENCE} {OFFLOAD}"),
+    (4, f"{layout(2, 2, 3)} {PARKED} {SEQUENCE}"),
+    (2, f"{layout(1, 1, 3)} {PARKED} {FULL} --recompute-num-layers 2"),
 ]
 
 
 def short(value):
     for long, brief in (("--tensor-model-parallel-size ", "tp"), ("--ds-sequence-parallel-size ", "sp")):
         value = str(value).replace(long, brief).replace("--zero-stage ", "zero")
-    return value
+    return value.replace(PARKED, "fpdt offloading").replace(FPDT, "fpdt")
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +105,8 @@ def test_adam_with_a_growing_batch_and_its_logged_norms_equal_one_process(zero, 
         ("bf16", 2, layout(2, 1, 0)),
         ("bf16", 4, f"{layout(1, 2, 1)} --accumulate-allreduce-grads-in-fp32"),
         ("bf16", 4, f"{layout(2, 2, 3)} {OFFLOAD}"),
+        ("bf16", 2, f"{layout(1, 2, 3)} {PARKED}"),
+        ("fp16", 2, f"{layout(1, 2, 1)} {FPDT} {FULL}"),
         ("fp16", 2, layout(2, 1, 0)),
         ("fp16", 4, f"{layout(1, 2, 2)} {OFFLOAD}"),
         ("fp16", 4, f"{layout(2, 2, 3)} {SEQUENCE}"),

@@ -14,7 +14,9 @@ from tests.models import assert_matches, sample
 from tests.ranks import on_ranks
 from tests.training.runs import (
     ADAM,
+    FPDT,
     MODELS,
+    PARKED,
     SGD,
     assert_same_tensors,
     latest,
@@ -46,6 +48,7 @@ def history(result):
         (4, f"{layout(2, 2, 3)} --bf16 --sequence-parallel --checkpoint-activations"),
         (2, f"{layout(1, 1, 3)} --cpu-optimizer"),
         (2, f"{layout(1, 1, 1)} {LOSS_SCALING}"),
+        (2, f"{layout(1, 2, 1)} {PARKED}"),
     ],
     ids=short,
 )
@@ -90,6 +93,16 @@ def test_a_run_resumes_in_any_layout_and_stage(source, ranks, flags, corpus, hal
     for name in ("iteration", "learning_rate", "loss", "grad_norm"):
         assert_matches(result.column(name), whole.column(name)[3:], name=name)
     assert_same_tensors(tmp_path, folder / "whole")
+
+
+def test_a_checkpoint_moves_between_the_default_ulysses_and_fpdt_paths(corpus, tmp_path):
+    common = f"{MODELS['llama']} {ADAM} --train-iters 5"
+    whole = pretrain(1, corpus, common, f"--save {tmp_path}/whole")
+    paths = [(2, f"{layout(1, 2)} {PARKED}"), (1, ""), (1, FPDT), (2, layout(1, 2)), (2, f"{layout(1, 2)} {FPDT}")]
+    moving = f"--save {tmp_path}/moving --load {tmp_path}/moving --exit-interval 1"
+    losses = [pretrain(ranks, corpus, common, flags, moving).column("loss") for ranks, flags in paths]
+    assert_matches(torch.cat(losses), whole.column("loss"))
+    assert_same_tensors(tmp_path / "moving", tmp_path / "whole")
 
 
 @pytest.fixture(scope="module")

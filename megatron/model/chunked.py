@@ -1,0 +1,38 @@
+"""Hands a layer, or attention alone, to FPDT."""
+
+from typing import Any
+
+from torch import Tensor
+
+from megatron.model import cache
+from megatron.model.cache import Past
+from megatron.model.context import Context
+from megatron.parallel import fpdt
+from megatron.parallel.chunked_attention import Pattern, visible_chunks
+
+
+def run_in_chunks(
+    module: Any, attention: Any, hidden: Tensor, past: Past | None, context: Context
+) -> tuple[Tensor, Past]:
+    """What `module.forward` returns. `attention` is the module's `ParallelAttention`."""
+    config, number, batch = context.config, module.layer_number, hidden.size(1)
+    heads = attention.ulysses.own
+    known = cache.earlier(past, context.inference_params, number, (batch, len(heads.key_values), config.kv_channels))
+    chunks = [sum(pieces) for pieces in context.sp_cut.pieces]
+    visible = visible_chunks(context.mask, chunks, context.past_length, batch, hidden.device)
+    block = fpdt.Block(
+        run=lambda index, chunk, attend: module.forward(chunk, context=context.chunk(index, attend))[0],
+        keys_and_values=lambda index, chunk: module.project(chunk, context.chunk(index))[1:],
+        # Asking for each by name is what makes ZeRO-3 hold them for the whole module, in both directions.
+        parameters=[module.get_parameter(name) for name, found in module.named_parameters() if found.requires_grad],
+        lengths=context.hidden_pieces,
+        pattern=Pattern(visible, heads, context.attention_dropout(number, "scores")),
+        looks_ahead=not context.mask.causal,
+        keeps_attention=not config.recomputes(number - 1),
+        returns_cache=context.get_present or context.inference_params is not None,
+        parks_inputs=config.parks_layer_inputs,
+        parks_chunks=config.ds_sequence_parallel_fpdt_offloading,
+    )
+    output, *new = fpdt.run_in_chunks(block, hidden, [tensor.to(hidden.device) for tensor in known])
+    present = attention.remember(*new, past, context) if new else ()
+    return output, present if context.get_present else ()

@@ -1,0 +1,132 @@
+"""FPDT's attention: one chunk of queries against each chunk of keys that it can see, merged by logsumexp."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron.kernels import Dropout, Mask, attention_backward, attention_forward, tiles
+from megatron.kernels.attention import merge
+from megatron.kernels.backends.base import accumulation_dtype
+from megatron.parallel.group import spans
+from megatron.parallel.heads import Heads, Run
+from megatron.parallel.offload import Bundle, Shelf
+
+PAST = -1  # the cache counts as one more chunk of keys
+
+
+def visible_chunks(
+    mask: Mask, chunks: Sequence[int], past: int, batch: int, device: torch.device
+) -> list[dict[int, Mask]]:
+    """For each chunk of queries, the chunks of keys that the mask does not rule out, each with its part of the mask."""
+    key = ("chunks", past, *chunks)
+    if key not in mask.plans:
+        columns = dict(enumerate(spans([past, *chunks]), PAST))
+        mask.plans[key] = [
+            {
+                index: block
+                for index, keys in columns.items()
+                if tiles.plan(block := mask.block(queries, keys), batch, len(queries), len(keys), device).tiles
+            }
+            for queries in spans(chunks)
+        ]
+    return mask.plans[key]
+
+
+class Pattern(NamedTuple):
+    """What a layer's attention computes, apart from its tensors."""
+
+    visible: Sequence[dict[int, Mask]]
+    heads: Heads
+    dropout: Dropout | None
+
+
+class ChunkedAttention:
+    """One layer's keys and values in one direction. Backward must take the chunks last first.
+
+    A chunk's keys then have all their gradient by the time its own turn comes, unless the mask looks ahead: what is
+    still in `grads` at the end is the rest.
+    """
+
+    def __init__(self, pattern: Pattern, shelf: Shelf, past: Bundle, keeps_outputs: bool = False) -> None:
+        self.pattern, self.shelf, self.past, self.keeps_outputs = pattern, shelf, past, keeps_outputs
+        self.keys: dict[int, Bundle] = {}  # parked keys and values
+        self.grads: dict[int, Bundle] = {}  # their gradients so far, in fp32, parked
+        self.past_grads: Bundle = ()
+        self.outputs: list[Bundle] = []  # with `keeps_outputs`, each chunk's output and logsumexp, parked
+
+    def attend(self, index: int, known: Bundle, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Differentiable attention for one chunk. `known` is its output and logsumexp if they were kept, else empty."""
+        return _Chunk.apply(self, index, known, query, key, value)
+
+    def store(self, index: int, key: Tensor, value: Tensor) -> None:
+        # Copied, because a slice of the fused projection would keep the queries alive.
+        self.keys[index] = self.shelf.park(*(t.clone(memory_format=torch.contiguous_format) for t in (key, value)))
+
+    def _keys_for(self, index: int, own: Bundle, with_grads: bool) -> Iterable[tuple[int, Bundle]]:
+        """The chunks that are on the device come first, which gives the first parked one time to arrive."""
+        visible = self.pattern.visible[index]
+        past = [tensor.to(own[0].dtype) for tensor in self.past]
+        here = {other: bundle for other, bundle in ((index, own), (PAST, past)) if other in visible}
+        away = [other for other in visible if other not in here]
+        parked = ((*self.keys[other], *(self.grads.pop(other, ()) if with_grads else ())) for other in away)
+        return chain(here.items(), zip(away, self.shelf.fetch(parked), strict=True))
+
+    def _calls(self, index: int, other: int) -> Iterator[tuple[Run, dict[str, Any]]]:
+        mask, dropout = self.pattern.visible[index][other], self.pattern.dropout
+        for run in self.pattern.heads.runs():
+            own_dropout = dropout and dropout.part(index, other, run.heads.start)
+            yield run, {"mask": mask.for_heads(run.heads), "dropout": own_dropout}
+
+    def forward(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if index not in self.keys:
+            self.store(index, key, value)
+        output = query.new_zeros(query.shape, dtype=accumulation_dtype(query))
+        lse = output.new_full(query.shape[:3], -torch.inf)
+        for other, (keys, values) in self._keys_for(index, (key, value), with_grads=False):
+            for run, options in self._calls(index, other):
+                part = attention_forward(query[run.queries], keys[run.key_values], values[run.key_values], **options)
+                merge(output[run.queries], lse[run.queries], *part)
+        output = output.to(query.dtype)
+        if self.keeps_outputs:
+            self.outputs.append(self.shelf.park(output, lse))
+        return output, lse
+
+    def backward(self, index: int, grad: Tensor, query: Tensor, own: Bundle, output: Tensor, lse: Tensor) -> Bundle:
+        (grad_query,) = zero_sums(query)
+        (own_grads,) = self.shelf.fetch([self.grads.pop(index, ())])
+        here = {index: own_grads or zero_sums(*own), PAST: self.past_grads}
+        for other, (keys, values, *sums) in self._keys_for(index, own, with_grads=True):
+            totals = here[other] if other in here else sums or zero_sums(keys, values)
+            for run, options in self._calls(index, other):
+                ours, theirs = run.queries, run.key_values
+                inputs = grad[ours], query[ours], keys[theirs], values[theirs], output[ours], lse[ours]
+                part, *parts = attention_backward(*inputs, **options)
+                grad_query[ours].add_(part)
+                for total, part in zip(totals, parts, strict=False):  # a past may need no gradient
+                    total[theirs].add_(part)
+            if other not in here:
+                self.grads[other] = self.shelf.park(*totals)
+        return grad_query, *here[index]
+
+
+class _Chunk(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, owner: ChunkedAttention, index: int, known: Bundle, *tensors: Tensor) -> Tensor:
+        output, lse = known or owner.forward(index, *tensors)
+        ctx.owner, ctx.index = owner, index
+        ctx.save_for_backward(*tensors, output, lse)
+        return output.view_as(output)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, lse = ctx.saved_tensors
+        return None, None, None, *ctx.owner.backward(ctx.index, grad, query, (key, value), output, lse)
+
+
+def zero_sums(*tensors: Tensor) -> Bundle:
+    return [tensor.new_zeros(tensor.shape, dtype=accumulation_dtype(tensor)) for tensor in tensors]

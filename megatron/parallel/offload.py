@@ -1,0 +1,126 @@
+"""Parks tensors in pinned host memory. Copies run on a second stream, one step ahead of or behind the computation.
+
+On the CPU the streams do nothing, and the same copies are made in the same order.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Bundle = Sequence[Tensor]  # tensors that move together
+
+
+class Shelf:
+    """Where finished tensors wait. This one leaves them where they are."""
+
+    def park(self, *tensors: Tensor) -> Bundle:
+        return tensors
+
+    def fetch(self, parked: Iterable[Bundle]) -> Iterator[Bundle]:
+        """Each bundle in turn, on the device."""
+        return iter(parked)
+
+    def flush(self) -> None:
+        """Let go of the originals of what was parked."""
+
+
+class HostShelf(Shelf):
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._streams, self._copier = device, torch.get_device_module(device), _copy_stream(device)
+        self._leaving: deque[tuple[Bundle, Any]] = deque()
+
+    def park(self, *tensors: Tensor) -> Bundle:
+        copies = [host_buffer(tensor) for tensor in tensors]
+        # The originals are held until the computation has waited for their copy, or their memory could be reused.
+        self._leaving.append((tensors, self._copy(copies, tensors)))
+        self._release(keep=1)
+        return copies
+
+    def fetch(self, parked: Iterable[Bundle]) -> Iterator[Bundle]:
+        upcoming = map(self.start_fetch, parked)
+        return self._double_buffer(next(upcoming, None), upcoming)
+
+    def _double_buffer(self, ahead: Any, upcoming: Iterator[Any]) -> Iterator[Bundle]:
+        while ahead:
+            current, ahead = ahead, next(upcoming, None)
+            yield self.finish_fetch(*current)
+
+    def start_fetch(self, parked: Bundle) -> tuple[Bundle, Any]:
+        copies = [torch.empty_like(tensor, device=self._device) for tensor in parked]
+        for copy in copies if self._device.type == "cuda" else ():
+            copy.record_stream(self._copier)  # in case it is dropped before anyone has waited for it
+        return copies, self._copy(copies, parked)
+
+    def finish_fetch(self, copies: Bundle, done: Any) -> Bundle:
+        self._streams.current_stream(self._device).wait_event(done)
+        return copies
+
+    def flush(self) -> None:
+        self._release(keep=0)
+
+    def _copy(self, targets: Bundle, sources: Bundle) -> Any:
+        """One stream carries both directions, so a fetch can never overtake the copy that it reads."""
+        self._copier.wait_stream(self._streams.current_stream(self._device))
+        with self._streams.stream(self._copier):
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source.detach(), non_blocking=True)
+        return self._copier.record_event()
+
+    def _release(self, keep: int) -> None:
+        while len(self._leaving) > keep:
+            self._streams.current_stream(self._device).wait_event(self._leaving.popleft()[1])
+
+
+def shelf(device: torch.device, offloads: bool) -> Shelf:
+    return HostShelf(device) if offloads else Shelf()
+
+
+def host_buffer(like: Tensor) -> Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+
+
+@cache
+def _copy_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
+
+
+class ParkedInputs:
+    """Parks what autograd saves under `saving()`. Backward reads it last first, so each read starts the next."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._shelf = HostShelf(device)
+        self._last: _Parked | None = None
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+            yield
+
+    def finish(self) -> None:
+        self._shelf.flush()
+        self._last = None
+
+    def _pack(self, tensor: Tensor) -> Any:
+        if not tensor.numel():
+            return tensor.detach()
+        self._last = _Parked(self._shelf.park(tensor), self._last)
+        return self._last
+
+    def _unpack(self, item: Any) -> Tensor:
+        if isinstance(item, Tensor):
+            return item
+        arriving, item.arriving = item.arriving or self._shelf.start_fetch(item.bundle), None
+        if item.previous and not item.previous.arriving:
+            item.previous.arriving = self._shelf.start_fetch(item.previous.bundle)
+        return self._shelf.finish_fetch(*arriving)[0]
+
+
+class _Parked:
+    def __init__(self, bundle: Bundle, previous: "_Parked | None") -> None:
+        self.bundle, self.previous = bundle, previous
+        self.arriving: tuple[Bundle, Any] | None = None

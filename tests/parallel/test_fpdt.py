@@ -1,0 +1,180 @@
+"""FPDT against the float64 reference, which knows nothing of chunks."""
+
+import random
+from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from megatron.errors import UsageError
+from megatron.model import GPTModel, ParallelAttention, ParallelTransformerLayer
+from megatron.parallel import Mesh, chunked_attention
+from tests import reference
+from tests.model.test_cache import flat
+from tests.models import GPT, LLAMA, assert_gradients_match, assert_matches, build, expected_weights, sample, with_heads
+from tests.parallel.test_layouts import check_cache, check_packed_documents, check_stack, check_training, in_layout
+
+FULL = {"recompute_granularity": "full"}
+
+
+def chunked(config, size, offloading=False, **changes):
+    fields = {"ds_sequence_parallel_fpdt_chunk_size": size, "ds_sequence_parallel_fpdt_offloading": offloading}
+    return replace(config, ds_sequence_parallel_fpdt=True, **fields, **changes)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_length_and_chunk_size_in_one_process(seed, device):
+    rng = random.Random(seed)
+    recomputation = rng.choice(
+        [
+            {},
+            FULL,
+            {**FULL, "recompute_num_layers": 2},
+            {**FULL, "recompute_method": "block"},
+            {"recompute_granularity": "selective"},
+        ]
+    )
+    config = chunked(rng.choice([GPT, LLAMA]), rng.choice([1, 3, 4, 7, 64]), seed % 2 == 1, **recomputation)
+    check_training(replace(config, checkpoint_in_cpu=rng.random() < 0.3), Mesh.single(), length=rng.randint(6, 16))
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "sp", "sequence_parallel"),
+    [
+        (chunked(GPT, 4), 1, 2, False),
+        (chunked(with_heads(8, 2), 6, True, **FULL), 1, 2, False),
+        (chunked(LLAMA, 5, True), 1, 2, False),
+        (chunked(LLAMA, 3, **FULL), 1, 4, False),
+        (chunked(LLAMA, 5), 2, 1, False),
+        (chunked(GPT, 5, True), 2, 1, True),
+        (chunked(LLAMA, 6, True, **FULL), 4, 1, True),
+        (chunked(GPT, 5, **FULL, recompute_num_layers=2), 2, 2, True),
+    ],
+)
+@pytest.mark.parametrize("check", [check_training, check_stack, check_cache])
+def test_ranks_give_the_reference_results_gradients_and_cache(check, config, tp, sp, sequence_parallel):
+    in_layout(check, config, tp, sp, sequence_parallel)
+
+
+@pytest.mark.parametrize("sp", [1, 2])
+@pytest.mark.parametrize("config", [GPT, LLAMA], ids=["gpt", "llama"])
+def test_packed_documents_match_their_solo_runs(config, sp):
+    in_layout(check_packed_documents, chunked(config, 4), 1, sp)
+
+
+def check_block(config, mesh, kind):
+    block, whole = build(config, mesh, kind), build(replace(config, ds_sequence_parallel_fpdt=False), kind=kind)
+    torch.manual_seed(0)
+    hidden, grad = torch.randn(2, 32, 2, 32)
+    part = mesh.split(hidden).permute(2, 1, 0).contiguous().permute(2, 1, 0).requires_grad_()
+    hidden.requires_grad_()
+    output, expected = block(part)[0], whole(hidden)[0]
+    assert_matches(mesh.join(output), expected)
+    output.backward(mesh.split(grad))
+    expected.backward(grad)
+    assert torch.equal(part, mesh.split(hidden))
+    assert_matches(mesh.join(part.grad), hidden.grad)
+    mesh.reduce_gradients(block)
+    assert block.state_dict().keys() == whole.state_dict().keys()
+    for ours, theirs in zip(block.parameters(), whole.parameters(), strict=True):
+        assert_matches(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize("sp", [1, 2])
+@pytest.mark.parametrize("offloading", [False, True])
+@pytest.mark.parametrize("key_values", [8, 2])
+@pytest.mark.parametrize("kind", [ParallelTransformerLayer, ParallelAttention])
+def test_a_block_leaves_its_strided_input_alone_and_matches_the_unchunked_one(kind, key_values, offloading, sp):
+    in_layout(check_block, chunked(with_heads(8, key_values), 8, offloading), 1, sp, kind=kind)
+
+
+@pytest.mark.parametrize("changes", [{}, FULL], ids=["kept", "recomputed"])
+@pytest.mark.parametrize("offloading", [False, True])
+def test_gradients_flow_through_a_past_and_a_present(offloading, changes, device):
+    config, ids = chunked(LLAMA, 3, offloading, **changes), sample()[0]
+    model, weights = build(config), expected_weights(config)
+    logits, cache = reference.gpt(config, weights, ids)
+    ours, present = model(ids[:, 5:], layer_past=model(ids[:, :5], get_present=True)[1], get_present=True)
+    for result, pairs in ((logits[:, 5:], cache), (ours, present)):
+        (result.sin().mean() + flat(pairs).sin().mean()).backward()
+    assert_gradients_match(model, weights)
+
+
+@torch.no_grad()
+def test_inference_params_work_in_chunks():
+    model, ids = build(chunked(LLAMA, 3)), sample()[0]
+    params = SimpleNamespace(max_sequence_len=13, max_batch_size=4, batch_size_offset=1, key_value_memory_dict={})
+    for start, stop in pairwise([0, 7, 8, 13]):
+        params.sequence_len_offset = start
+        assert_matches(model(ids[:, start:stop], inference_params=params)[0], build(LLAMA)(ids)[0][:, start:stop])
+
+
+def check_dropout(config, mesh):
+    """A central difference sees the masks of the forward pass alone, so it exposes a backward pass with others."""
+    model = build(config, mesh).double()
+    ids, labels, segments, loss_mask = sample()
+
+    def loss():
+        torch.manual_seed(1)
+        return model(mesh.split(ids, 1), None, segments, labels=mesh.split(labels, 1), loss_mask=loss_mask)[0]
+
+    loss().backward()
+    mesh.reduce_gradients(model)
+    weight, values = model.embedding.position_embeddings.weight, []
+    direction = torch.randn(weight.shape, dtype=torch.float64)
+    with torch.no_grad():
+        for step in (1e-6, -2e-6):
+            weight += step * direction
+            values.append(loss())
+        assert_matches((weight.grad * direction).sum(), (values[0] - values[1]) / 2e-6)
+        assert (model.eval() and loss() - values[1]).abs() > 1e-3
+
+
+@pytest.mark.parametrize("changes", [{}, FULL], ids=["kept", "recomputed"])
+@pytest.mark.parametrize(("tp", "sp"), [(1, 1), (2, 2)])
+def test_backward_replays_the_dropout_of_every_chunk(tp, sp, changes):
+    config = chunked(GPT, 5, True, attention_dropout=0.3, hidden_dropout=0.3, **changes)
+    in_layout(check_dropout, config, tp, sp, sequence_parallel=True)
+
+
+def test_every_chunk_has_its_own_dropout_mask():
+    layer = build(chunked(GPT, 4, hidden_dropout=0.5), kind=ParallelTransformerLayer)
+    assert len((layer(torch.zeros(16, 1, 32))[0] == 0).view(4, -1).unique(dim=0)) == 4
+
+
+@pytest.mark.parametrize(("case", "pairs"), [("causal", 10), ("documents", 6), ("padding", 3), ("window", 7)])
+def test_pairs_of_chunks_that_the_mask_rules_out_are_skipped(case, pairs, monkeypatch):
+    calls = []
+    for name in ("attention_forward", "attention_backward"):
+        original = getattr(chunked_attention, name)
+        monkeypatch.setattr(chunked_attention, name, lambda *a, f=original, **k: calls.append(f) or f(*a, **k))
+    mask = {
+        "documents": torch.tensor([[1] * 8 + [2] * 8]),
+        "padding": torch.tensor([[0] * 8 + [1] * 8]),
+        "window": ~reference.visibility(16, 16, window=4),
+    }.get(case)
+    build(chunked(GPT, 4), kind=ParallelAttention)(torch.randn(16, 1, 32), mask)[0].sum().backward()
+    assert len(calls) == 2 * pairs
+
+
+def check_pieces(config, mesh):
+    numbers = torch.arange(11)
+    assert mesh.split(numbers, config=config).tolist() == [[0, 1, 4, 5, 8, 9], [2, 3, 6, 7, 10]][mesh.sp_rank]
+    model = GPTModel(config, mesh=mesh)
+    assert torch.equal(mesh.split(numbers), mesh.split(numbers, config=config))
+    with pytest.raises(UsageError, match=r"hold \[8, 3\] tokens, .* should hold \[6, 5\]"):
+        model(numbers.split([8, 3])[mesh.sp_rank][None])
+
+    GPTModel(GPT, mesh=mesh)
+    with pytest.raises(UsageError, match="config="):
+        mesh.split(numbers)
+    early = Mesh(sp=2)
+    early.split(numbers)
+    with pytest.raises(UsageError, match="build the model first"):
+        GPTModel(config, mesh=early)
+
+
+def test_rank_r_holds_piece_r_of_every_chunk_and_another_cut_is_refused():
+    in_layout(check_pieces, chunked(GPT, 4), 1, 2)
