@@ -63,8 +63,7 @@ class ChunkedAttention:
         return _Chunk.apply(self, index, known, query, key, value)
 
     def store(self, index: int, key: Tensor, value: Tensor) -> None:
-        # Copied, because a slice of the fused projection would keep the queries alive.
-        self.keys[index] = self.shelf.park(*(t.clone(memory_format=torch.contiguous_format) for t in (key, value)))
+        self.keys[index] = self.shelf.park(_by_head(key), _by_head(value))
 
     def _keys_for(self, index: int, own: Bundle, with_grads: bool) -> Iterable[tuple[int, Bundle]]:
         """The chunks that are on the device come first, which gives the first parked one time to arrive."""
@@ -84,18 +83,20 @@ class ChunkedAttention:
     def forward(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if index not in self.keys:
             self.store(index, key, value)
-        output = query.new_zeros(query.shape, dtype=accumulation_dtype(query))
+        query = _by_head(query)
+        (output,) = zero_sums(query)
         lse = output.new_full(query.shape[:3], -torch.inf)
         for other, (keys, values) in self._keys_for(index, (key, value), with_grads=False):
             for run, options in self._calls(index, other):
                 part = attention_forward(query[run.queries], keys[run.key_values], values[run.key_values], **options)
                 merge(output[run.queries], lse[run.queries], *part)
-        output = output.to(query.dtype)
+        output = output.to(query.dtype, memory_format=torch.contiguous_format, copy=True)
         if self.keeps_outputs:
             self.outputs.append(self.shelf.park(output, lse))
         return output, lse
 
     def backward(self, index: int, grad: Tensor, query: Tensor, own: Bundle, output: Tensor, lse: Tensor) -> Bundle:
+        grad, query, output = map(_by_head, (grad, query, output))
         (grad_query,) = zero_sums(query)
         (own_grads,) = self.shelf.fetch([self.grads.pop(index, ())])
         here = {index: own_grads or zero_sums(*own), PAST: self.past_grads}
@@ -129,4 +130,12 @@ class _Chunk(torch.autograd.Function):
 
 
 def zero_sums(*tensors: Tensor) -> Bundle:
-    return [tensor.new_zeros(tensor.shape, dtype=accumulation_dtype(tensor)) for tensor in tensors]
+    return [torch.zeros_like(tensor, dtype=accumulation_dtype(tensor)) for tensor in tensors]
+
+
+def _by_head(tensor: Tensor) -> Tensor:
+    """A copy in the order that the CPU kernel wants, made once rather than for each pair of chunks.
+
+    Unlike a slice of the fused projection, it does not keep the rest of that alive.
+    """
+    return tensor.movedim(0, 2).clone(memory_format=torch.contiguous_format).movedim(2, 0)

@@ -81,7 +81,7 @@ def shelf(device: torch.device, offloads: bool) -> Shelf:
 
 
 def host_buffer(like: Tensor) -> Tensor:
-    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+    return torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
 
 
 @cache
