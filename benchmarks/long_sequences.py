@@ -93,9 +93,9 @@ def main() -> None:
     parser.add_argument("--size", choices=Shape.NAMED, default="1b" if is_large else "small")
     parser.add_argument("--lengths", nargs="*", type=int, default=[16384, 32768, 524288] if is_large else [8192, 32768])
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES if is_large else SIDES[:3])
-    parser.add_argument("--chunk-size", type=int, default=16384 if is_large else 1024)
+    parser.add_argument("--chunk-size", type=int, default=16384 if is_large else 2048)
     parser.add_argument("--speed-length", type=int, default=131072 if is_large else 8192)
-    parser.add_argument("--rounds", type=int, default=3, help="0 leaves out the speed, as no --lengths does the memory")
+    parser.add_argument("--rounds", type=int, default=5, help="0 leaves out the speed, as no --lengths does the memory")
     args = parser.parse_args()
     if args.lengths:
         print_table(memory_rows(args))

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from megatron.kernels.dropout import seeded
 from megatron.model import cache
 from megatron.model.cache import Past
 from megatron.model.context import Context
@@ -20,9 +22,21 @@ def run_in_chunks(
     known = cache.earlier(past, context.inference_params, number, (batch, len(heads.key_values), config.kv_channels))
     chunks = [sum(pieces) for pieces in context.sp_cut.pieces]
     visible = visible_chunks(context.mask, chunks, context.past_length, batch, hidden.device)
+    # Modules that a user has added, such as an adapter's dropout, must draw the same numbers when a chunk runs again.
+    seed = int(torch.randint(2**62, (), device="cpu")) if module.training else 0
+    device = hidden.device
+
+    def run(index: int, chunk: Tensor, attend: fpdt.Attend) -> Tensor:
+        with seeded(seed + index, device):
+            return module.forward(chunk, context=context.chunk(index, attend))[0]
+
+    def keys_and_values(index: int, chunk: Tensor) -> Past:
+        with seeded(seed + index, device):
+            return module.project(chunk, context.chunk(index))[1:]
+
     block = fpdt.Block(
-        run=lambda index, chunk, attend: module.forward(chunk, context=context.chunk(index, attend))[0],
-        keys_and_values=lambda index, chunk: module.project(chunk, context.chunk(index))[1:],
+        run=run,
+        keys_and_values=keys_and_values,
         # Asking for each by name is what makes ZeRO-3 hold them for the whole module, in both directions.
         parameters=[module.get_parameter(name) for name, found in module.named_parameters() if found.requires_grad],
         lengths=context.hidden_pieces,

@@ -39,7 +39,7 @@ class ParallelMLP(nn.Module):
         features = self.dense_h_to_4h(hidden, lengths)
         if self.recomputes and torch.is_grad_enabled():
             # Recomputation stops once the projection has its input, so only the activation runs again.
-            return checkpoint(self._project, features, lengths, use_reentrant=False, preserve_rng_state=False)
+            return checkpoint(self._project, features, lengths, use_reentrant=False)
         return self._project(features, lengths)
 
     def _project(self, features: Tensor, lengths: Lengths) -> Tensor:

@@ -71,7 +71,7 @@ class ChunkedAttention:
         past = [tensor.to(own[0].dtype) for tensor in self.past]
         here = {other: bundle for other, bundle in ((index, own), (PAST, past)) if other in visible}
         away = [other for other in visible if other not in here]
-        parked = ((*self.keys[other], *(self.grads.pop(other, ()) if with_grads else ())) for other in away)
+        parked = ((*self.keys[other], *(self.grads.get(other, ()) if with_grads else ())) for other in away)
         return chain(here.items(), zip(away, self.shelf.fetch(parked), strict=True))
 
     def _calls(self, index: int, other: int) -> Iterator[tuple[Run, dict[str, Any]]]:
@@ -110,7 +110,7 @@ class ChunkedAttention:
                 for total, part in zip(totals, parts, strict=False):  # a past may need no gradient
                     total[theirs].add_(part)
             if other not in here:
-                self.grads[other] = self.shelf.park(*totals)
+                self.grads[other] = self.shelf.park(*totals, into=self.grads.get(other, ()))
         return grad_query, *here[index]
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron.kernels.backends.base import accumulation_dtype
-from megatron.parallel import offload
+from megatron.parallel import offload, replay
 from megatron.parallel.chunked_attention import ChunkedAttention, Pattern, zero_sums
 from megatron.parallel.offload import Bundle
 
@@ -38,6 +38,7 @@ class Block:
 
 def run_in_chunks(block: Block, hidden: Tensor, past: Bundle) -> Bundle:
     """The block's output and, with `returns_cache`, the new keys and values. `past` is a key and a value, or empty."""
+    past = [tensor.clone() if tensor.is_inference() and torch.is_grad_enabled() else tensor for tensor in past]
     inputs = hidden, *past, *block.parameters
     return _Chunks.apply(block, torch.is_grad_enabled() and any(t.requires_grad for t in inputs), len(past), *inputs)
 
@@ -67,6 +68,7 @@ class _Chunks(torch.autograd.Function):
 
         device = hidden.device.type
         ctx.autocast = {"dtype": torch.get_autocast_dtype(device), "enabled": torch.is_autocast_enabled(device)}
+        ctx.versions = replay.versions(block.parameters)
         ctx.block, ctx.cached, ctx.dtype = block, cached, hidden.dtype
         ctx.cache_lengths = [len(key) for key, _ in attention.keys.values()]
         ctx.save_for_backward(*saved)
@@ -75,6 +77,7 @@ class _Chunks(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, *cache_grads: Tensor) -> tuple[Tensor | None, ...]:
+        replay.check_unchanged(ctx.block.parameters, ctx.versions)
         saved, cached = ctx.saved_tensors, ctx.cached
         backward = _Backward(ctx.block, saved[:cached], saved[cached:], grad, ctx.dtype, ctx.autocast)
         attention = backward.attention
@@ -90,7 +93,7 @@ class _Backward:
     def __init__(
         self, block: Block, past: Bundle, saved: Bundle, grad: Tensor, dtype: torch.dtype, autocast: dict[str, Any]
     ) -> None:
-        self.block, self.autocast = block, partial(torch.autocast, grad.device.type, **autocast)
+        self.block, self.autocast = block, partial(torch.autocast, grad.device.type, cache_enabled=False, **autocast)
         self.input_shelf, shelf = _shelves(block, grad.device)
         self.attention = ChunkedAttention(block.pattern, shelf, past)
         step = len(saved) // len(block.lengths)
@@ -128,7 +131,11 @@ class _Backward:
 
     def _differentiate(self, index: int, leaf: Tensor, results: Bundle, grads: Bundle) -> None:
         """`backward()` would hand the parameters a gradient for each chunk, and ZeRO accepts only one."""
-        parts = torch.autograd.grad(results, [leaf, *self.block.parameters], grads, allow_unused=True)
+        inputs = [leaf, *self.block.parameters]
+        if index == 0:
+            replay.check_leaves(results, inputs)
+        with replay.without_hooks(self.block.parameters):
+            parts = torch.autograd.grad(results, inputs, grads, allow_unused=True)
         for total, part in zip([self.targets[index], *self.sums], parts, strict=True):
             if part is not None:
                 total += part

@@ -18,7 +18,8 @@ Bundle = Sequence[Tensor]  # tensors that move together
 class Shelf:
     """Where finished tensors wait. This one leaves them where they are."""
 
-    def park(self, *tensors: Tensor) -> Bundle:
+    def park(self, *tensors: Tensor, into: Bundle = ()) -> Bundle:
+        """`into` is an earlier parking of the same shapes, whose room is used again."""
         return tensors
 
     def fetch(self, parked: Iterable[Bundle]) -> Iterator[Bundle]:
@@ -34,8 +35,8 @@ class HostShelf(Shelf):
         self._device, self._streams, self._copier = device, torch.get_device_module(device), _copy_stream(device)
         self._leaving: deque[tuple[Bundle, Any]] = deque()
 
-    def park(self, *tensors: Tensor) -> Bundle:
-        copies = [host_buffer(tensor) for tensor in tensors]
+    def park(self, *tensors: Tensor, into: Bundle = ()) -> Bundle:
+        copies = into or [host_buffer(tensor) for tensor in tensors]
         # The originals are held until the computation has waited for their copy, or their memory could be reused.
         self._leaving.append((tensors, self._copy(copies, tensors)))
         self._release(keep=1)

@@ -178,3 +178,38 @@ def check_pieces(config, mesh):
 
 def test_rank_r_holds_piece_r_of_every_chunk_and_another_cut_is_refused():
     in_layout(check_pieces, chunked(GPT, 4), 1, 2)
+
+
+def test_a_users_gradient_hook_and_dropout_act_once_and_alike_in_both_directions():
+    plain, hooked = (build(chunked(GPT, 4, **FULL), kind=ParallelTransformerLayer) for _ in range(2))
+    hooked.mlp.dense_4h_to_h.bias.register_hook(lambda grad: grad / 2)
+    kept = []
+    for layer in (plain, hooked):
+        layer.mlp.register_forward_hook(lambda *call: torch.nn.functional.dropout(call[2], 0.5))
+        layer.mlp.register_forward_hook(lambda *call: kept.append(call[2] != 0))
+        torch.manual_seed(0)
+        layer(torch.randn(8, 1, 32))[0].sum().backward()
+    in_forward = torch.cat(kept[:2]).sum((0, 1))
+    assert torch.equal(plain.mlp.dense_4h_to_h.bias.grad, 2.0 * in_forward)
+    assert torch.equal(hooked.mlp.dense_4h_to_h.bias.grad, 1.0 * in_forward)
+
+
+def test_a_backward_pass_that_could_not_repeat_the_forward_pass_is_refused():
+    layer, hidden = build(chunked(GPT, 4), kind=ParallelTransformerLayer), torch.randn(8, 1, 32)
+    output, _ = layer(hidden)
+    with torch.no_grad():
+        layer.input_layernorm.weight.mul_(2)
+    with pytest.raises(UsageError, match="changed in place"):
+        output.sum().backward()
+
+    outsider = torch.zeros(32, requires_grad=True)
+    layer.mlp.register_forward_hook(lambda *call: call[2] + outsider)
+    with pytest.raises(UsageError, match=r"shape \[32\]"):
+        layer(hidden)[0].sum().backward()
+
+
+def test_a_past_from_inference_mode_continues_with_gradients():
+    model, ids = build(chunked(LLAMA, 3)), sample()[0]
+    with torch.inference_mode():
+        _, past = model(ids[:, :5], get_present=True)
+    assert_matches(model(ids[:, 5:], layer_past=past)[0], model(ids)[0][:, 5:])
