@@ -4,13 +4,14 @@ import argparse
 import copy
 import difflib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any, NoReturn, get_type_hints
 
+from megatron.config import RUN_FIELDS, ModelConfig
 from megatron.deepspeed_json import DeepSpeedJson, Setting, deepspeed_options, read_deepspeed_json
 from megatron.errors import UsageError
 from megatron.flags import FLAGS, SECTIONS, Flag, Kind
-from megatron.run_config import ParallelConfig, RunConfig
+from megatron.run_config import CheckpointConfig, ParallelConfig, RunConfig, TokenizerConfig
 
 ExtraArgsProvider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser | None]
 
@@ -32,7 +33,21 @@ _UNTYPED = object()
 
 def parse_run(argv: Sequence[str], world_size: int = 1) -> RunConfig:
     """The validated configs of the pretraining program."""
-    return run_config_from_args(parse_args(argv, world_size, args_defaults={"tokenizer_type": "GPT2BPETokenizer"}))
+    return run_config_from_args(parse_pretrain_args(argv, world_size))
+
+
+def parse_pretrain_args(argv: Sequence[str], world_size: int = 1) -> argparse.Namespace:
+    return parse_args(argv, world_size, args_defaults={"tokenizer_type": "GPT2BPETokenizer"})
+
+
+def adopt(args: argparse.Namespace, model: ModelConfig, tokenizer: TokenizerConfig | None) -> None:
+    """Take from a checkpoint what the flags leave unsaid about the model, and its tokenizer unless they name one."""
+    stored = {name: value for name, value in asdict(model).items() if name not in (*RUN_FIELDS, "vocab_size")}
+    if model.rotary_channels and (model.max_position_embeddings or 0) < (args.seq_length or 0):
+        stored["max_position_embeddings"] = args.seq_length  # rotary has no table that could end
+    if tokenizer and not args.given & {"tokenizer_type", "vocab_file", "merge_file", "tokenizer_model"}:
+        stored |= asdict(tokenizer)
+    vars(args).update({name: value for name, value in stored.items() if name not in args.given})
 
 
 def parse_args(
@@ -45,7 +60,7 @@ def parse_args(
 ) -> argparse.Namespace:
     """Every flag's value: as typed, else from the JSON, else its default, else (if that is None) `args_defaults`.
 
-    The result also has `world_size`, `data_parallel_size` and `deepspeed_options`.
+    The result also has `world_size`, `data_parallel_size`, `deepspeed_options`, and the names that were `given`.
     """
     parser = build_parser()
     if extra_args_provider:
@@ -62,7 +77,7 @@ def parse_args(
             setattr(args, dest, value)
     _refuse(args, [] if ignore_unknown_args else unknown)
 
-    args.world_size = world_size
+    args.world_size, args.given = world_size, set(given)
     args.data_parallel_size = _fill(ParallelConfig, vars(args)).data_parallel_size
     args.deepspeed_options = deepspeed_options(document.passed, {dest: given[dest].value for dest in given})
     _settle_batch_sizes(args, given, document.accumulation)
@@ -71,6 +86,10 @@ def parse_args(
     if args.recompute_granularity == "full":
         args.recompute_method = args.recompute_method or "uniform"
     return args
+
+
+def checkpoint_config(args: argparse.Namespace) -> CheckpointConfig:
+    return _fill(CheckpointConfig, vars(args))
 
 
 def run_config_from_args(args: argparse.Namespace) -> RunConfig:
@@ -208,5 +227,5 @@ def _check_required(args: argparse.Namespace) -> None:
 
 def _fill(config: Any, values: Mapping[str, Any]) -> Any:
     """Builds a config from the values that are named as its fields. None leaves a field's own default."""
-    chosen = {field.name: values[field.name] for field in fields(config) if values[field.name] is not None}
+    chosen = {field.name: values[field.name] for field in fields(config) if values.get(field.name) is not None}
     return config(**{name: tuple(value) if isinstance(value, list) else value for name, value in chosen.items()})

@@ -27,11 +27,22 @@ EXECUTION_FIELDS = (
     "ds_sequence_parallel_fpdt_chunk_size",
     "ds_sequence_parallel_fpdt_offloading",
 )
+# These belong to a run. All other fields belong to the weights, and come with a checkpoint.
+RUN_FIELDS = (
+    *EXECUTION_FIELDS,
+    *("attention_dropout", "hidden_dropout", "embedding_dropout", "init_method_std", "fp16", "bf16"),
+    "make_vocab_size_divisible_by",
+)
 _CHOICES = {
     "normalization": ("layernorm", "rmsnorm"),
     "recompute_granularity": (None, "full", "selective"),
+    "rope_scaling": (None, "linear", "llama3"),
     "recompute_method": (None, "uniform", "block"),
 }
+
+
+def precision_fields(dtype: torch.dtype) -> dict[str, Any]:
+    return {"fp16": dtype == torch.float16, "bf16": dtype == torch.bfloat16}
 
 
 def flag(field: str) -> str:
@@ -65,6 +76,18 @@ class ModelConfig:
     rotary_percent: float = 1.0
     untie_embeddings_and_output_weights: bool = False
 
+    # What Hugging Face's models need. These have no flags: a run takes them from the checkpoint that it loads.
+    add_qkv_bias: bool | None = None  # None: as add_bias_linear
+    attention_scale: float | None = None  # None: 1 / sqrt(head size)
+    attention_window: int | None = None  # a token sees this many, itself included
+    attention_window_layers: tuple[int, ...] | None = None  # counted from 0; None: all
+    rope_scaling: str | None = None
+    rope_scaling_factor: float = 1.0
+    rope_low_freq_factor: float = 1.0  # this and the next two are for llama3 scaling
+    rope_high_freq_factor: float = 4.0
+    rope_original_max_position_embeddings: int = 8192
+    embedding_dropout: float | None = None  # None: as hidden_dropout
+
     attention_dropout: float = 0.1
     hidden_dropout: float = 0.1
     init_method_std: float = 0.02
@@ -91,7 +114,10 @@ class ModelConfig:
         self._derive("kv_channels", self.hidden_size // heads)
         self._derive("num_key_value_heads", heads)
         self._derive("ffn_hidden_size", 8 * self.hidden_size // 3 // 64 * 64 if self.swiglu else 4 * self.hidden_size)
+        if self.attention_window_layers is not None:
+            object.__setattr__(self, "attention_window_layers", tuple(self.attention_window_layers))
         self._check_combinations()
+        self._check_variants()
 
     def _derive(self, field: str, value: Any) -> None:
         if not getattr(self, field):
@@ -135,6 +161,46 @@ class ModelConfig:
                 f"--rotary-percent {self.rotary_percent} of a head of {self.kv_channels} channels is "
                 f"{self.rotary_channels}; rotary needs an even number, from 2 to the head size"
             )
+
+    def _check_variants(self) -> None:
+        for field in ("attention_scale", "attention_window", "rope_scaling_factor", "rope_low_freq_factor"):
+            if getattr(self, field) is not None and not getattr(self, field) > 0:
+                raise UsageError(f"{field} must be positive, not {getattr(self, field)}")
+        if not set(self.attention_window_layers or ()) <= set(range(self.num_layers)):
+            raise UsageError(f"attention_window_layers {self.attention_window_layers} are not all below num_layers")
+        if self.rope_scaling and not self.use_rotary_position_embeddings:
+            raise UsageError("rope_scaling needs use_rotary_position_embeddings")
+        if self.rope_scaling == "llama3" and self.rope_high_freq_factor <= self.rope_low_freq_factor:
+            raise UsageError("rope_high_freq_factor must be above rope_low_freq_factor")
+        if not 0 <= (self.embedding_dropout or 0) < 1:
+            raise UsageError(f"embedding_dropout must be at least 0 and below 1, not {self.embedding_dropout}")
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """What the weights mean. Two configs compute the same in evaluation exactly when these are equal."""
+        names = "num_layers hidden_size num_attention_heads num_key_value_heads kv_channels ffn_hidden_size vocab_size"
+        names += (
+            " normalization layernorm_epsilon activation add_bias_linear qkv_bias learned_positions rotary_channels"
+        )
+        names += " untie_embeddings_and_output_weights score_scale rope_scaling"
+        names += " max_position_embeddings" * self.learned_positions + " rope_theta" * bool(self.rotary_channels)
+        names += " rope_scaling_factor" * bool(self.rope_scaling)
+        if self.rope_scaling == "llama3":
+            names += " rope_low_freq_factor rope_high_freq_factor rope_original_max_position_embeddings"
+        windows = [self.window(index) for index in range(self.num_layers)]
+        return {name: getattr(self, name) for name in names.split()} | {"windows": windows if any(windows) else None}
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.add_bias_linear if self.add_qkv_bias is None else self.add_qkv_bias
+
+    @property
+    def score_scale(self) -> float:
+        return self.attention_scale or self.kv_channels**-0.5
+
+    def window(self, layer_index: int) -> int | None:
+        is_local = self.attention_window_layers is None or layer_index in self.attention_window_layers
+        return self.attention_window if is_local else None
 
     @property
     def params_dtype(self) -> torch.dtype:

@@ -76,7 +76,6 @@ AUTORESUME = Feature("the ADLR cluster's auto-resume", "use --exit-signal-handle
 BACKEND = Feature("this communication back end", "use nccl or gloo")
 BERT = Feature("BERT", "train a GPT or Llama model")
 BERT_TOKENIZER = Feature("BERT's tokenizer", "use HFTokenizer with --tokenizer-model")
-CHECKPOINT_ARGS = Feature("reading flags from a checkpoint", "give the model's flags on the command line")
 CURRICULUM = Feature("curriculum learning and token dropping", "train at one --seq-length")
 DATASET_ONLY = Feature("building datasets without training")
 DISTILLATION = Feature("distillation", "remove the flag to train without a teacher")
@@ -349,7 +348,9 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         built("--finetune", False, "Load only the weights, and start at iteration 0"),
         built("--exit-on-missing-checkpoint", False, "Stop if --load holds no checkpoint"),
         no_op("--universal-checkpoint", False, _LAYOUT),
-        refused("--use-checkpoint-args", False, CHECKPOINT_ARGS),
+        built("--qkv-layout", str, "How a Megatron-DeepSpeed checkpoint is read, if its clues mislead",
+              choices=("interleaved", "concatenated", "by-channel")),
+        no_op("--use-checkpoint-args", False, "Model flags that you leave out always come from the checkpoint"),
         refused("--reset-iteration", False, RESET_ITERATION),
     ),
     "Logging": (

@@ -322,13 +322,14 @@ class CheckpointConfig:
     no_load_rng: bool = False
     no_load_lr_state: bool = False
     finetune: bool = False
+    qkv_layout: str | None = None
     exit_on_missing_checkpoint: bool = False
 
     def __post_init__(self) -> None:
         _positive(self, "save_interval")
         if self.finetune and not self.load:
             raise UsageError("--finetune has no weights to start from; add --load FOLDER, or remove it")
-        for name in ("load_tag", "exit_on_missing_checkpoint"):
+        for name in ("load_tag", "qkv_layout", "exit_on_missing_checkpoint"):
             if getattr(self, name) and not self.load:
                 raise UsageError(f"{flag(name)} needs --load FOLDER; add that, or remove it")
 

@@ -7,24 +7,39 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
 
 TRACKER = "latest_checkpointed_iteration.txt"
+DRAFT = ".unfinished"
 
 
 def iteration_folder(root: Path, iteration: int) -> Path:
     return root / f"iter_{iteration:07d}"
 
 
-def latest_iteration(root: Path) -> int | None:
+def latest_folder(root: Path) -> Path | None:
+    """The folder that the tracker names, whether or not it exists."""
     tracker = root / TRACKER
     if not tracker.is_file():
         return None
     text = tracker.read_text(encoding="utf-8-sig", errors="replace").strip()
-    if not text.isdecimal():
+    if text != "release" and not text.isdecimal():
         raise UsageError(f"{tracker} holds {text[:40]!r}, not an iteration; write the number of an iter_ folder in it")
-    return int(text)
+    return root / text if text == "release" else iteration_folder(root, int(text))
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read
+        sync(path)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"cannot write {path}: {error}; the earlier checkpoints are untouched") from error
 
 
 def sync(path: Path) -> None:
@@ -71,7 +86,7 @@ def new_iteration(root: Path, iteration: int, ranks: Group) -> Iterator[Path]:
 
 def make_draft(root: Path, ranks: Group) -> Path:
     """The folder of a save in progress. What an interrupted save left there goes."""
-    draft = root / ".unfinished"
+    draft = root / DRAFT
     with together(ranks, f"cannot save to {root}"):
         if ranks.rank == 0:
             shutil.rmtree(draft, ignore_errors=True)

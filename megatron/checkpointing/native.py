@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import safe_open
 from torch import Tensor
+from tqdm import tqdm
 
-from megatron.checkpointing import folders
+from megatron.checkpointing import companions, folders
+from megatron.checkpointing.source import Source, logical_tensors, some
 from megatron.config import EXECUTION_FIELDS, ModelConfig
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
 from megatron.parallel.slices import Reader, Slice
+from megatron.run_config import TokenizerConfig
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -33,10 +35,12 @@ def save(
     tensors: Iterable[tuple[str, Slice, Tensor]],
     state: Mapping[str, Any],
     ranks: Group,
+    files: companions.Files | None = None,
+    file_bytes: int = FILE_BYTES,
 ) -> Path:
     """Every rank calls this with the (kind, slice, values) that it is to write. Each element comes from one rank."""
     with folders.new_iteration(root, iteration, ranks) as draft:
-        writer = _Writer(draft, ranks.rank)
+        writer = _Writer(draft, ranks.rank, file_bytes)
         for kind, part, tensor in tensors:
             writer.add(kind, part, tensor)
         writer.close()
@@ -46,13 +50,15 @@ def save(
                 model = {name: value for name, value in asdict(config).items() if name not in EXECUTION_FIELDS}
                 manifest = {"format_version": FORMAT_VERSION, "iteration": iteration, "model": model, **state}
                 (draft / MANIFEST).write_text(json.dumps({**manifest, **_index(written)}, indent=1))
-                folders.sync(draft / MANIFEST)
+                companions.write(draft / companions.FOLDER, files or {})
+                for path in (draft / MANIFEST, *draft.glob(f"{companions.FOLDER}/*")):
+                    folders.sync(path)
     return folders.iteration_folder(root, iteration)
 
 
 class _Writer:
-    def __init__(self, folder: Path, rank: int) -> None:
-        self.folder, self.rank = folder, rank
+    def __init__(self, folder: Path, rank: int, file_bytes: int) -> None:
+        self.folder, self.rank, self.file_bytes = folder, rank, file_bytes
         self.files: dict[str, dict[str, Any]] = {}
         self.entries: list[tuple[str, Slice, str]] = []
         self._pending: dict[str, dict[Slice, Tensor]] = {}
@@ -60,7 +66,7 @@ class _Writer:
     def add(self, kind: str, part: Slice, tensor: Tensor) -> None:
         pending = self._pending.setdefault(kind, {})
         pending[part] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        if sum(held.nbytes for held in pending.values()) >= FILE_BYTES:
+        if sum(held.nbytes for held in pending.values()) >= self.file_bytes:
             self._flush(kind)
 
     def close(self) -> None:
@@ -70,12 +76,7 @@ class _Writer:
     def _flush(self, kind: str) -> None:
         pending = self._pending.pop(kind)
         path = self.folder / f"{kind}-{self.rank:05d}-{len(self.files):03d}.safetensors"
-        try:
-            save_file({part.name: tensor for part, tensor in pending.items()}, path)
-            path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors lets only the owner read
-            folders.sync(path)
-        except (OSError, SafetensorError) as error:
-            raise UsageError(f"cannot write {path}: {error}; the earlier checkpoints are untouched") from error
+        folders.save_tensors({part.name: tensor for part, tensor in pending.items()}, path)
         self.files[path.name] = {"bytes": path.stat().st_size, "sha256": _checksum(path)}
         self.entries += [(kind, part, path.name) for part in pending]
 
@@ -96,7 +97,7 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class NativeCheckpoint:
+class NativeCheckpoint(Source):
     """One saved iteration."""
 
     def __init__(self, folder: Path) -> None:
@@ -115,6 +116,10 @@ class NativeCheckpoint:
             self.files: dict[str, Any] = self.manifest["files"]
             self.tensors: dict[str, dict[str, Any]] = self.manifest["tensors"]
             self._check_index()
+            self.format, self.notes = f"native (format {version}, iteration {self.iteration})", []
+            self.companions = companions.find(folder / companions.FOLDER)
+            recorded = self.manifest.get("tokenizer")
+            self.tokenizer = companions.stored_tokenizer(recorded and TokenizerConfig(**recorded), self.companions)
         except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise UsageError(f"cannot read {path}: {cause}") from error
@@ -122,21 +127,25 @@ class NativeCheckpoint:
     @classmethod
     def find(cls, path: Path) -> "NativeCheckpoint":
         """`path` is an iteration's folder, or a run's folder and then its latest iteration."""
-        iteration = folders.latest_iteration(path)
-        return cls(path if iteration is None else folders.iteration_folder(path, iteration))
+        return cls(folders.latest_folder(path) or path)
 
     def _check_index(self) -> None:
-        for kind, entries in self.tensors.items():
+        expected = logical_tensors(self.config)
+        for kind, entries in (self.tensors | {WEIGHTS: self.tensors[WEIGHTS]}).items():
+            if missing := set(expected) - set(entries):
+                raise UsageError(f"it has no {some(missing)} ({kind})")
             for name, entry in entries.items():
                 spans = sorted((part["start"], part["stop"]) for part in entry["slices"] if part["file"] in self.files)
                 if [0, *(stop for _, stop in spans)] != [*(start for start, _ in spans), entry["shape"][entry["dim"]]]:
                     raise UsageError(f"the slices of {name} ({kind}) do not make up the whole tensor")
 
-    def verify(self, kinds: Iterable[str], ranks: Group) -> None:
+    def verify(self, kinds: Iterable[str], ranks: Group, shows_progress: bool = False) -> None:
         """Check the files that hold these kinds against their checksums. The ranks share the work."""
         names = {part["file"] for kind in kinds for entry in self.tensors[kind].values() for part in entry["slices"]}
         with folders.together(ranks, "the checkpoint is damaged; restore the file or load an earlier iteration"):
-            for name in sorted(names)[ranks.rank :: ranks.size]:
+            for name in tqdm(
+                sorted(names)[ranks.rank :: ranks.size], "checking", unit="file", disable=not shows_progress
+            ):
                 path, expected = self.folder / name, self.files[name]
                 if not path.is_file():
                     raise UsageError(f"{path} is missing")
@@ -144,6 +153,12 @@ class NativeCheckpoint:
                     raise UsageError(f"{path} has {path.stat().st_size} bytes, not {expected['bytes']}")
                 if _checksum(path) != expected["sha256"]:
                     raise UsageError(f"{path} does not match its checksum")
+
+    def verify_weights(self, ranks: Group) -> None:
+        self.verify([WEIGHTS], ranks)
+
+    def read(self, part: Slice) -> Tensor:
+        return self._read(WEIGHTS, part)
 
     def reader(self, kind: str) -> Reader:
         return partial(self._read, kind)

@@ -1,14 +1,14 @@
-"""A model from a checkpoint, with no flags."""
+"""A model from any checkpoint, with no flags."""
 
 from dataclasses import replace
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from megatron.checkpointing.native import WEIGHTS, NativeCheckpoint
-from megatron.config import EXECUTION_FIELDS
+from megatron.checkpointing.formats import open_checkpoint
+from megatron.checkpointing.source import DTYPES
+from megatron.config import RUN_FIELDS, precision_fields
 from megatron.errors import UsageError
 from megatron.model import GPTModel
 from megatron.parallel import Mesh
@@ -16,19 +16,23 @@ from megatron.parallel.slices import load_logical, uninitialized
 
 
 def from_pretrained(
-    source: str | PathLike[str], dtype: torch.dtype = torch.float32, *, mesh: Mesh | None = None, **settings: Any
+    source: str | PathLike[str],
+    dtype: torch.dtype = torch.float32,
+    *,
+    mesh: Mesh | None = None,
+    qkv_layout: str | None = None,
+    true_vocab_size: int | None = None,
+    **settings: Any,
 ) -> GPTModel:
     """The model in evaluation mode, on torch's default device. `settings` are config fields that keep its meaning."""
-    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+    if dtype not in DTYPES.values():
         raise UsageError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}")
-    allowed = (*EXECUTION_FIELDS, "attention_dropout", "hidden_dropout", "make_vocab_size_divisible_by")
-    if refused := [name for name in settings if name not in allowed]:
-        raise UsageError(f"from_pretrained cannot set {', '.join(refused)}; it can set {', '.join(allowed)}")
+    if refused := [name for name in settings if name not in RUN_FIELDS]:
+        raise UsageError(f"from_pretrained cannot set {', '.join(refused)}; it can set {', '.join(RUN_FIELDS)}")
     mesh = mesh or Mesh.default()
-    checkpoint = NativeCheckpoint.find(Path(source))
-    checkpoint.verify([WEIGHTS], mesh.model_group)
-    precision = {"fp16": dtype == torch.float16, "bf16": dtype == torch.bfloat16}
+    checkpoint = open_checkpoint(source, qkv_layout=qkv_layout, true_vocab_size=true_vocab_size)
+    checkpoint.verify_weights(mesh.model_group)
     with uninitialized():
-        model = GPTModel(replace(checkpoint.config, **{**precision, **settings}), mesh=mesh)
-    load_logical(model, checkpoint.reader(WEIGHTS))
+        model = GPTModel(replace(checkpoint.config, **{**precision_fields(dtype), **settings}), mesh=mesh)
+    load_logical(model, checkpoint.read)
     return model.eval()

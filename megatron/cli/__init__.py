@@ -11,6 +11,8 @@ COMMANDS = {
     "pretrain": "train a GPT or Llama model",
     "preprocess": "turn JSON Lines into an indexed dataset",
     "merge": "join indexed datasets",
+    "convert": "convert a checkpoint to or from Hugging Face's or Megatron-DeepSpeed's format",
+    "inspect": "check a checkpoint and say what it holds",
 }
 
 

@@ -4,18 +4,23 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from megatron.arguments import parse_run
+from megatron import arguments
 from megatron.initialize import start_ranks
 from megatron.parallel import launch
+from megatron.training.starting_point import find_checkpoint
 
 
 def main(argv: Sequence[str]) -> None:
-    run = parse_run(argv, launch.world_size())
+    args = arguments.parse_pretrain_args(argv, launch.world_size())
+    checkpoint = find_checkpoint(arguments.checkpoint_config(args), args.skip_train)
+    if checkpoint:
+        arguments.adopt(args, checkpoint.config, checkpoint.tokenizer)
+    run = arguments.run_config_from_args(args)
     # DeepSpeed takes seconds to import, which a mistyped flag should not wait for.
     from megatron.training.loop import Trainer
 
     was_running = dist.is_initialized()
-    trainer = Trainer(run, start_ranks(run.parallel))
+    trainer = Trainer(run, start_ranks(run.parallel), checkpoint)
     trainer.fit()
     trainer.engine.close()
     if not was_running:

@@ -26,6 +26,12 @@ class Mask:
             return self
         return replace(self, explicit=self.explicit[:, heads.start : heads.stop])
 
+    def with_window(self, window: int | None) -> "Mask":
+        """A mask that replaces causality replaces the window too."""
+        if window is None or not self.causal:
+            return self
+        return self.plans.setdefault(("window", window), replace(self, window=window))
+
     def block(self, queries: range, keys: range) -> "Mask":
         """The mask of some of the queries and some of the keys."""
         rows, columns = slice(queries.start, queries.stop), slice(keys.start, keys.stop)

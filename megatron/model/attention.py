@@ -39,6 +39,7 @@ class ParallelAttention(nn.Module):
         self.dense = RowParallelLinear(config, self.mesh, f"{name}.output", config.num_attention_heads * size, columns)
         self.ulysses = Ulysses(self.mesh.sp_group, heads)
         self.runs = self.ulysses.own.runs()
+        self.window = config.window(layer_number - 1)
 
     def forward(
         self,
@@ -93,7 +94,8 @@ class ParallelAttention(nn.Module):
                 query[run.queries],
                 key[run.key_values],
                 value[run.key_values],
-                context.mask.for_heads(run.heads),
+                context.mask.with_window(self.window).for_heads(run.heads),
+                scale=self.config.score_scale,
                 dropout=context.attention_dropout(self.layer_number, "scores", run.heads.start),
             )
             for run in self.runs

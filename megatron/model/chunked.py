@@ -21,7 +21,9 @@ def run_in_chunks(
     heads = attention.ulysses.own
     known = cache.earlier(past, context.inference_params, number, (batch, len(heads.key_values), config.kv_channels))
     chunks = [sum(pieces) for pieces in context.sp_cut.pieces]
-    visible = visible_chunks(context.mask, chunks, context.past_length, batch, hidden.device)
+    visible = visible_chunks(
+        context.mask.with_window(attention.window), chunks, context.past_length, batch, hidden.device
+    )
     # Modules that a user has added, such as an adapter's dropout, must draw the same numbers when a chunk runs again.
     seed = int(torch.randint(2**62, (), device="cpu")) if module.training else 0
     device = hidden.device
@@ -40,7 +42,7 @@ def run_in_chunks(
         # Asking for each by name is what makes ZeRO-3 hold them for the whole module, in both directions.
         parameters=[module.get_parameter(name) for name, found in module.named_parameters() if found.requires_grad],
         lengths=context.hidden_pieces,
-        pattern=Pattern(visible, heads, context.attention_dropout(number, "scores")),
+        pattern=Pattern(visible, heads, config.score_scale, context.attention_dropout(number, "scores")),
         looks_ahead=not context.mask.causal,
         keeps_attention=not config.recomputes(number - 1),
         returns_cache=context.get_present or context.inference_params is not None,

@@ -63,8 +63,8 @@ class Context:
             self.rotation = Rotation.at(self.positions, self.config)
 
         # Every mask of the pass derives from this seed, so a recomputed layer draws its masks again.
-        has_dropout = module.training and (self.config.hidden_dropout or self.config.attention_dropout)
-        self.seed = self.mesh.draw_seed() if has_dropout else None
+        rates = self.config.hidden_dropout, self.config.attention_dropout, self.config.embedding_dropout
+        self.seed = self.mesh.draw_seed() if module.training and any(rates) else None
 
     @classmethod
     def for_hidden(cls, module: Any, call: Call, hidden: Tensor) -> "Context":
@@ -110,9 +110,10 @@ class Context:
     def attention_dropout(self, *site: int | str) -> Dropout | None:
         return self._dropout(self.config.attention_dropout, self.mesh.tp_rank, *site)
 
-    def drop_hidden(self, hidden: Tensor, *site: int | str) -> Tensor:
+    def drop_hidden(self, hidden: Tensor, *site: int | str, rate: float | None = None) -> Tensor:
         """TP ranks that hold the same tokens must drop the same features."""
-        dropout = self._dropout(self.config.hidden_dropout, self.mesh.tp_rank if self.tp_lengths else 0, *site)
+        rate = self.config.hidden_dropout if rate is None else rate
+        dropout = self._dropout(rate, self.mesh.tp_rank if self.tp_lengths else 0, *site)
         return dropout(hidden) if dropout else hidden
 
     def _dropout(self, probability: float, *labels: int | str) -> Dropout | None:

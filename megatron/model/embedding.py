@@ -44,4 +44,4 @@ class Embedding(nn.Module):
         if self.position_embeddings is not None:
             positions = self.position_embeddings(context.by_tp_rank(context.positions.T))
             hidden = hidden + (collectives.split(positions, self.group, lengths) if lengths else positions)
-        return context.drop_hidden(hidden, "embedding")
+        return context.drop_hidden(hidden, "embedding", rate=context.config.embedding_dropout)

@@ -29,8 +29,8 @@ class ParallelMLP(nn.Module):
         if width < mesh.tp:
             raise UsageError(f"--ffn-hidden-size {width} cannot be split over {mesh.tp} tensor-parallel ranks")
         own = spans(even_lengths(width, mesh.tp))[mesh.tp_rank]
-        parts = ("gate", "up") if config.swiglu else ("up",)
-        self.dense_h_to_4h = ColumnParallelLinear(config, mesh, {f"{name}.{part}": (width, own) for part in parts})
+        outputs = {f"{name}.{part}": (width, own) for part in (("gate", "up") if config.swiglu else ("up",))}
+        self.dense_h_to_4h = ColumnParallelLinear(config, mesh, outputs, config.add_bias_linear)
         self.dense_4h_to_h = RowParallelLinear(config, mesh, f"{name}.down", width, own)
         self.activation = _ACTIVATIONS[config.activation]
         self.recomputes = config.recompute_granularity == "selective" and not config.chunk_size

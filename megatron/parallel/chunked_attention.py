@@ -41,6 +41,7 @@ class Pattern(NamedTuple):
 
     visible: Sequence[dict[int, Mask]]
     heads: Heads
+    scale: float
     dropout: Dropout | None
 
 
@@ -78,7 +79,7 @@ class ChunkedAttention:
         mask, dropout = self.pattern.visible[index][other], self.pattern.dropout
         for run in self.pattern.heads.runs():
             own_dropout = dropout and dropout.part(index, other, run.heads.start)
-            yield run, {"mask": mask.for_heads(run.heads), "dropout": own_dropout}
+            yield run, {"mask": mask.for_heads(run.heads), "scale": self.pattern.scale, "dropout": own_dropout}
 
     def forward(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if index not in self.keys:

@@ -37,7 +37,7 @@ def replicated(parameter: Tensor, group: Group, lengths: Lengths) -> Tensor:
 class ColumnParallelLinear(SlicedModule):
     """Several projections of the hidden state as one product. `outputs` maps each name to its width and our rows."""
 
-    def __init__(self, config: ModelConfig, mesh: Mesh, outputs: Mapping[str, tuple[int, range]]) -> None:
+    def __init__(self, config: ModelConfig, mesh: Mesh, outputs: Mapping[str, tuple[int, range]], bias: bool) -> None:
         super().__init__()
         self.group = mesh.tp_group
 
@@ -47,7 +47,7 @@ class ColumnParallelLinear(SlicedModule):
 
         dtype, random = config.params_dtype, normal(config.init_method_std, mesh)
         self.weight = self.new_parameter("weight", layout("weight", config.hidden_size), random, dtype)
-        self.bias = self.new_parameter("bias", layout("bias"), constant(0), dtype) if config.add_bias_linear else None
+        self.bias = self.new_parameter("bias", layout("bias"), constant(0), dtype) if bias else None
 
     def forward(self, hidden: Tensor, lengths: Lengths = None) -> Tensor:
         if lengths:

@@ -28,7 +28,10 @@ class QueryKeyValue(ColumnParallelLinear):
         queries = rows(config.num_attention_heads, heads.queries)
         key_values = rows(config.num_key_value_heads, heads.owned_key_values)
         super().__init__(
-            config, mesh, {f"{name}.query": queries, f"{name}.key": key_values, f"{name}.value": key_values}
+            config,
+            mesh,
+            {f"{name}.query": queries, f"{name}.key": key_values, f"{name}.value": key_values},
+            config.qkv_bias,
         )
         self.heads, self.head_size = heads, size
         self.is_shared = mesh.tp > config.num_key_value_heads

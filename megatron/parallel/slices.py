@@ -29,6 +29,12 @@ class Slice:
     def whole(cls, name: str, *shape: int) -> "Slice":
         return cls(name, shape, 0, range(shape[0]))
 
+    @property
+    def address(self) -> tuple[int | None, str, str]:
+        """The layer, the module, and "weight" or "bias": `layers.3.mlp.up.bias` is (3, "mlp.up", "bias")."""
+        *path, kind = self.name.split(".")
+        return (int(path[1]), ".".join(path[2:]), kind) if path[0] == "layers" else (None, path[0], kind)
+
 
 Reader = Callable[[Slice], Tensor]
 

@@ -8,6 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from megatron.checkpointing import companions
+from megatron.checkpointing.source import Source
 from megatron.data.batch import make_batch
 from megatron.data.gpt_dataset import SampleDataset
 from megatron.data.loader import build_datasets, micro_batches
@@ -22,6 +24,7 @@ from megatron.training import resume
 from megatron.training.engine import Engine
 from megatron.training.logs import StepReport, TrainingLog
 from megatron.training.schedule import Schedule
+from megatron.training.starting_point import fitted_model
 from megatron.training.stopping import EarlyExit
 
 MAX_SKIPS = 10  # in a row
@@ -30,19 +33,23 @@ MAX_SKIPS = 10  # in a row
 class Trainer:
     """One run on one rank. Everything that can be refused is refused before the model is built."""
 
-    def __init__(self, run: RunConfig, mesh: Mesh) -> None:
+    def __init__(self, run: RunConfig, mesh: Mesh, checkpoint: Source | None = None) -> None:
         self.mesh, self.device = mesh, launch.local_device()
         self.early_exit = EarlyExit(run.loop, mesh.world)
         self.tokenizer = build_tokenizer(run.tokenizer)
-        self.run = run = replace(run, model=replace(run.model, vocab_size=self.tokenizer.vocab_size))
+        self.run = run = replace(run, model=fitted_model(run, self.tokenizer.vocab_size, checkpoint))
         self.schedule = Schedule(run.schedule, run.data.seq_length, mesh.dp)
-        checkpoint = resume.find_checkpoint(run)
         self.progress = resume.restore_progress(checkpoint, run, self.schedule)
         resume.check_destination(run.checkpoint, self.progress.iteration, mesh.world)
         self.train_data, self.valid_data, self.test_data = build_datasets(
             run.data, self._sample_counts(), run.loop.seed
         )
         self._report_missing_data()
+        self.files: companions.Files = {}
+        if run.checkpoint.save and mesh.world.rank == 0:
+            is_inherited = checkpoint and checkpoint.tokenizer == run.tokenizer and checkpoint.companions
+            own = None if is_inherited else run.tokenizer
+            self.files = companions.gather(checkpoint.companions if checkpoint else {}, own)
         self.log = TrainingLog(run, train_iters=self.schedule.train_iters, active=self._is_printer)
 
         torch.manual_seed(run.loop.seed)
@@ -51,6 +58,12 @@ class Trainer:
         if checkpoint:
             resume.restore_tensors(checkpoint, run, self.engine)
             self._say(f"loaded {checkpoint.folder}; starting at iteration {self.progress.iteration}")
+            for note in checkpoint.notes:
+                self._say(note)
+            if self.tokenizer.vocab_size != run.model.vocab_size:
+                self._say(
+                    f"the model has {run.model.vocab_size} words, and the tokenizer only {self.tokenizer.vocab_size}"
+                )
             if changes := resume.order_changes(checkpoint, run, self.schedule):
                 self._say(f"warning: the order of the samples may have changed: {'; '.join(changes)}")
         elif run.checkpoint.load:
@@ -116,7 +129,7 @@ class Trainer:
             reason = self.early_exit.reason(progress.iteration)
             is_due = saving.save_interval and progress.iteration % saving.save_interval == 0
             if saving.save and (is_due or reason or self._is_finished):
-                self._say(f"saved {resume.save(self.run, progress, self.schedule, self.engine)}")
+                self._say(f"saved {resume.save(self.run, progress, self.schedule, self.engine, self.files)}")
             if reason:
                 self._say(f"exiting at iteration {progress.iteration}: {reason}")
                 return False

@@ -4,31 +4,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron.checkpointing import folders, native
+from megatron.checkpointing import companions, folders, native
+from megatron.checkpointing.formats import format_of
 from megatron.checkpointing.native import MASTER, WEIGHTS, NativeCheckpoint
-from megatron.config import ModelConfig
+from megatron.checkpointing.source import Source
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
 from megatron.run_config import CheckpointConfig, RunConfig
 from megatron.training.engine import Engine
 from megatron.training.schedule import Schedule
-
-# What a model's weights mean, and the flags that decide it.
-_ARCHITECTURE = {
-    "num_layers": "--num-layers",
-    "hidden_size": "--hidden-size",
-    "num_attention_heads": "--num-attention-heads",
-    "num_key_value_heads": "--num-key-value-heads",
-    "kv_channels": "--kv-channels",
-    "ffn_hidden_size": "--ffn-hidden-size",
-    "vocab_size": "the tokenizer",
-    "normalization": "--normalization",
-    "activation": "--swiglu, --openai-gelu, --no-bias-gelu-fusion",
-    "add_bias_linear": "--disable-bias-linear",
-    "learned_positions": "--use-rotary-position-embeddings, --no-position-embedding",
-    "rotary_channels": "--use-rotary-position-embeddings, --rotary-percent",
-    "untie_embeddings_and_output_weights": "--untie-embeddings-and-output-weights",
-}
 
 
 @dataclass
@@ -40,52 +24,13 @@ class Progress:
     consumed_valid_samples: int = 0
 
 
-def find_checkpoint(run: RunConfig) -> NativeCheckpoint | None:
-    """The checkpoint to start from, checked against the flags. None on the first start of a run that resumes itself."""
+def restore_progress(checkpoint: Source | None, run: RunConfig, schedule: Schedule) -> Progress:
     options = run.checkpoint
-    if not options.load:
-        return None
-    root = Path(options.load)
-    if options.load_tag:
-        checkpoint = NativeCheckpoint(root / options.load_tag)
-    elif (root / folders.TRACKER).exists() or (root / native.MANIFEST).exists():
-        checkpoint = NativeCheckpoint.find(root)
-    elif saved := sorted(root.glob("iter_*")):
-        raise UsageError(f"--load {root} has no {folders.TRACKER}; choose with --load-tag, such as {saved[-1].name}")
-    elif _resumes_itself(options) and not (options.finetune or options.exit_on_missing_checkpoint):
-        return None
-    else:
-        raise UsageError(f"--load {root} holds no checkpoint; correct it, or leave it out to start from random weights")
-    _check_model(run.model, checkpoint, options.finetune)
-    return checkpoint
-
-
-def _resumes_itself(options: CheckpointConfig) -> bool:
-    return bool(options.load and options.save and Path(options.load).resolve() == Path(options.save).resolve())
-
-
-def _check_model(config: ModelConfig, checkpoint: NativeCheckpoint, finetune: bool) -> None:
-    fields = dict(_ARCHITECTURE)
-    if config.learned_positions:
-        fields["max_position_embeddings"] = "--max-position-embeddings"
-    if not finetune:
-        fields["layernorm_epsilon"] = "--layernorm-epsilon; --finetune may change it"
-        if config.rotary_channels:
-            fields["rope_theta"] = "--rotary-position-embeddings-theta; --finetune may change it"
-    differences = [
-        f"{name} is {getattr(checkpoint.config, name)} there but {getattr(config, name)} here ({source})"
-        for name, source in fields.items()
-        if getattr(checkpoint.config, name) != getattr(config, name)
-    ]
-    if differences:
-        raise UsageError(f"{checkpoint.folder} holds another model: {'; '.join(differences)}")
-
-
-def restore_progress(checkpoint: NativeCheckpoint | None, run: RunConfig, schedule: Schedule) -> Progress:
-    options = run.checkpoint
-    if checkpoint is None or options.finetune:
+    if not isinstance(checkpoint, NativeCheckpoint) or options.finetune:
         return Progress(run.loop.seed)
     training, random = checkpoint.manifest.get("training"), checkpoint.manifest.get("random")
+    if not training and run.loop.skip_train:
+        return Progress(run.loop.seed)
     if not training:
         raise UsageError(f"{checkpoint.folder} holds weights but no run to resume; add --finetune")
     if _wants_optimizer(run):
@@ -121,15 +66,18 @@ def _sample_order(run: RunConfig, schedule: Schedule) -> dict[str, Any]:
     }
 
 
-def order_changes(checkpoint: NativeCheckpoint, run: RunConfig, schedule: Schedule) -> list[str]:
+def order_changes(checkpoint: Source, run: RunConfig, schedule: Schedule) -> list[str]:
     """Changing the data in mid-run is allowed, but the run keeps its position, so samples may repeat or be missed."""
-    if run.checkpoint.finetune or run.loop.skip_train:
+    if not isinstance(checkpoint, NativeCheckpoint) or run.checkpoint.finetune or run.loop.skip_train:
         return []
     before, now = checkpoint.manifest["training"]["sample_order"], _sample_order(run, schedule)
     return [f"{name} was {before[name]} and is {value}" for name, value in now.items() if before[name] != value]
 
 
-def restore_tensors(checkpoint: NativeCheckpoint, run: RunConfig, engine: Engine) -> None:
+def restore_tensors(checkpoint: Source, run: RunConfig, engine: Engine) -> None:
+    if not isinstance(checkpoint, NativeCheckpoint):
+        engine.state.load({MASTER: checkpoint.read})
+        return
     kinds = {MASTER: MASTER if MASTER in checkpoint.tensors else WEIGHTS}
     if _wants_optimizer(run):
         kinds |= {moment: moment for moment in engine.state.moments if moment in checkpoint.tensors}
@@ -143,7 +91,9 @@ def check_destination(options: CheckpointConfig, iteration: int, ranks: Group) -
     if not options.save:
         return
     root = Path(options.save)
-    latest = folders.latest_iteration(root)
+    if format_of(root) not in (None, "native") or (root / native.MANIFEST).exists():
+        raise UsageError(f"--save {root} holds a checkpoint that is not a run of Lockstep's; save to another folder")
+    latest = int(folder.name.removeprefix("iter_")) if (folder := folders.latest_folder(root)) else None
     if latest is not None and latest > iteration:
         raise UsageError(
             f"--save {root} already holds iteration {latest}, and this run starts at {iteration}; "
@@ -154,7 +104,7 @@ def check_destination(options: CheckpointConfig, iteration: int, ranks: Group) -
         draft.rmdir()
 
 
-def save(run: RunConfig, progress: Progress, schedule: Schedule, engine: Engine) -> Path:
+def save(run: RunConfig, progress: Progress, schedule: Schedule, engine: Engine, files: companions.Files) -> Path:
     options = run.checkpoint
     assert options.save
     state = {
@@ -170,4 +120,4 @@ def save(run: RunConfig, progress: Progress, schedule: Schedule, engine: Engine)
         "random": None if options.no_save_rng else {"dropout_seed": progress.dropout_seed},
     }
     tensors = engine.state.tensors(with_optimizer=not options.no_save_optim)
-    return native.save(Path(options.save), progress.iteration, run.model, tensors, state, engine.mesh.world)
+    return native.save(Path(options.save), progress.iteration, run.model, tensors, state, engine.mesh.world, files)

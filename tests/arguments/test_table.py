@@ -28,7 +28,7 @@ def with_another_value(flag):
 def test_the_parser_has_every_upstream_option():
     actions = {action.dest: action for action in build_parser()._actions if action.dest != "help"}
     options = json.loads(UPSTREAM.read_text())
-    assert set(actions) == {option["dest"] for option in options}
+    assert set(actions) - {"qkv_layout"} == {option["dest"] for option in options}
     for option in options:
         dest = option["dest"]
         action = actions[dest]
@@ -53,7 +53,13 @@ def test_the_built_flags_are_those_that_reach_a_field():
         "zero_allgather_bucket_size",
     }
     indirect = {*SYNONYMS, *SHORTHANDS, *tuning, "deepspeed", "deepspeed_config", "use_distributed_optimizer"}
-    assert {flag.dest for flag in of_kind(Kind.BUILT)} - indirect == set(FIELDS) - {"world_size", "deepspeed_options"}
+    without_flags = set(FIELDS) - set(FLAGS)
+    assert {flag.dest for flag in of_kind(Kind.BUILT)} - indirect == set(FIELDS) - without_flags
+    from_checkpoints = ("add_qkv_bias", "attention_scale", "attention_window", "rope_", "embedding_dropout")
+    assert {name for name in without_flags if not name.startswith(from_checkpoints)} == {
+        "world_size",
+        "deepspeed_options",
+    }
 
 
 def test_a_flag_and_its_field_have_one_default():

@@ -222,10 +222,9 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(edit, message, saved):
         megatron.from_pretrained(saved)
 
 
-def test_an_interrupted_save_leaves_the_last_checkpoint_and_nothing_that_looks_whole(saved, monkeypatch):
+def test_an_interrupted_save_leaves_the_last_checkpoint_and_nothing_that_looks_whole(saved):
     from megatron.parallel.slices import Slice
 
-    monkeypatch.setattr(native, "FILE_BYTES", 1)
     config, before = megatron.from_pretrained(saved).config, sorted(saved.glob("iter_*"))
 
     def tensors(fail):
@@ -235,9 +234,9 @@ def test_an_interrupted_save_leaves_the_last_checkpoint_and_nothing_that_looks_w
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        native.save(saved, 3, config, tensors(fail=True), {}, Mesh.single().world)
+        native.save(saved, 3, config, tensors(fail=True), {}, Mesh.single().world, file_bytes=1)
     assert (sorted(saved.glob("iter_*")), latest(saved)) == (before, before[-1])
 
-    native.save(saved, 2, config, tensors(fail=False), {}, Mesh.single().world)
+    native.save(saved, 2, config, tensors(fail=False), {}, Mesh.single().world, file_bytes=1)
     assert len(list(latest(saved).glob("*.safetensors"))) == 2
     assert megatron.from_pretrained(saved / "iter_0000002.replaced1").config == config

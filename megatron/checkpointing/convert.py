@@ -1,0 +1,108 @@
+"""Writes any checkpoint in any format, about a layer at a time."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from megatron.checkpointing import companions, folders, native
+from megatron.checkpointing.formats import format_of
+from megatron.checkpointing.hf import writer as hf
+from megatron.checkpointing.megads import writer as megads
+from megatron.checkpointing.source import Source, file_bytes, logical_tensors
+from megatron.config import precision_fields
+from megatron.data.tokenizer import build_tokenizer
+from megatron.errors import UsageError
+from megatron.parallel.group import Group
+from megatron.parallel.slices import Slice
+
+FORMATS = ("native", "hf", "megatron")
+_MARKS = (folders.TRACKER, "latest", "config.json", native.MANIFEST)  # what makes a folder look like a checkpoint
+
+
+def convert(
+    source: Source,
+    output: Path,
+    to: str,
+    *,
+    dtype: torch.dtype | None = None,
+    target: megads.Target = megads.Target(),  # noqa: B008
+    overwrite: bool = False,
+) -> list[str]:
+    """The weights keep their dtype unless one is given. Returns notes for the user."""
+    _check_output(source, output, overwrite)
+    source.verify_weights(Group())
+    config = replace(source.config, **precision_fields(dtype)) if dtype else source.config
+    logical = logical_tensors(config).values()
+    has_tokenizer = set(source.companions) & set(companions.VOCABULARIES)
+    files = companions.gather(source.companions, None if has_tokenizer else source.tokenizer)
+    total = sum(torch.Size(part.shape).numel() for part in logical)
+
+    with _replacing(output) as draft, tqdm(desc="converting", total=total, unit=" weights", unit_scale=True) as bar:
+
+        def read(part: Slice) -> Tensor:
+            stored = source.read(part)
+            values = stored.to(dtype or stored.dtype)
+            if dtype == torch.float16 and (values.isinf() & stored.isfinite()).any():
+                raise UsageError(f"{part.name} has values too large for fp16; use --dtype bf16")
+            bar.update(min(values.numel(), total - bar.n))  # replicated weights are read once for each rank
+            return values
+
+        if to == "hf":
+            notes = hf.write(draft, config, read, files, None if "config.json" in files else _eod(source))
+        elif to == "megatron":
+            notes = megads.write(draft, config, read, files, source.tokenizer, target)
+        else:
+            state = {"tokenizer": source.tokenizer and asdict(source.tokenizer)}
+            tensors = ((native.WEIGHTS, part, read(part)) for part in logical)
+            native.save(draft, 0, config, tensors, state, Group(), files, file_bytes(config))
+            notes = []
+    if isinstance(source, native.NativeCheckpoint) and source.manifest.get("training"):
+        notes.append("only the weights were written; the run itself resumes from the input, in any layout")
+    return notes
+
+
+def _eod(source: Source) -> int | None:
+    return build_tokenizer(source.tokenizer).eod if source.tokenizer else None
+
+
+def _contents(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.name != folders.DRAFT] if folder.is_dir() else []
+
+
+def _check_output(source: Source, output: Path, overwrite: bool) -> None:
+    if source.folder.resolve().is_relative_to(output.resolve()):
+        raise UsageError(f"the output {output} holds the input; choose another folder")
+    if _contents(output) and not overwrite:
+        raise UsageError(f"the output {output} is not empty; choose another folder, or add --overwrite to replace it")
+    if _contents(output) and format_of(output) is None:
+        raise UsageError(f"the output {output} holds something other than a checkpoint, so it is not overwritten")
+
+
+@contextmanager
+def _replacing(output: Path) -> Iterator[Path]:
+    """A hidden folder to fill. What `output` held goes only once that is done, and it never looks whole in between."""
+    existed, draft = output.exists(), folders.make_draft(output, Group())
+    try:
+        yield draft
+        for path in draft.rglob("*"):
+            folders.sync(path)
+    except BaseException as error:
+        shutil.rmtree(draft if existed else output)
+        if isinstance(error, OSError):
+            raise UsageError(f"cannot write {output}: {error}") from error
+        raise
+    for old in sorted(_contents(output), key=lambda path: path.name not in _MARKS):
+        if old.is_dir() and not old.is_symlink():
+            shutil.rmtree(old)
+        else:
+            old.unlink()
+    for new in sorted(draft.iterdir(), key=lambda path: path.name in _MARKS):
+        new.rename(output / new.name)
+    draft.rmdir()
+    folders.sync(output)

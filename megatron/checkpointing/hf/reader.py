@@ -1,0 +1,159 @@
+"""Reads a transformers model from safetensors or pickled files, sharded or not."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from megatron.checkpointing import companions
+from megatron.checkpointing.hf import configs, names
+from megatron.checkpointing.pickles import Pickles
+from megatron.checkpointing.source import EMBEDDING, Source, logical_tensors, some
+from megatron.config import precision_fields
+from megatron.errors import UsageError
+from megatron.parallel.slices import Slice
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+def download(name: str) -> Path:
+    """The folder in the hub's cache, with the config, the tokenizer and one copy of the weights."""
+    from huggingface_hub import snapshot_download  # slow to import
+
+    def fetch(*patterns: str) -> Path:
+        try:
+            return Path(snapshot_download(name, allow_patterns=list(patterns)))
+        except Exception as error:  # from the name's check, the network or the hub
+            cause = str(error).strip().splitlines()[0]
+            raise UsageError(f"{name} is not a folder, and the Hugging Face hub does not give it: {cause}") from error
+
+    folder = fetch(*companions.CONFIGS, *companions.TOKENIZER_FILES)
+    _read_config(folder)  # before gigabytes are fetched for a model that would be refused
+    for file in _WEIGHTS:
+        stem, suffix = file.split(".")
+        if any(fetch(file, f"{file}.index.json", f"{stem}-*.{suffix}").glob(f"{file}*")):
+            break
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from error
+
+
+def _read_config(folder: Path) -> tuple[str, Any]:
+    settings = read_json(folder / "config.json")
+    try:
+        return settings.get("model_type", ""), configs.to_ours(configs.parse(settings))
+    except UsageError as error:
+        raise UsageError(f"{folder / 'config.json'}: {error}") from error
+
+
+class HuggingFaceCheckpoint(Source):
+    def __init__(self, folder: Path) -> None:
+        self._family, self.config = _read_config(folder)
+        self.folder, self.format, self.notes = folder, f"Hugging Face ({self._family})", []
+        self.companions = companions.find(folder)
+        self.tokenizer = companions.stored_tokenizer(None, self.companions)
+        self._pickles = Pickles()
+        self._found = self._index()
+        self._settle_tie()
+
+        stored = names.stored_tensors(self._family, logical_tensors(self.config))
+        self._check(stored)
+        self._places = {}  # a logical tensor's key, its first row there, and whether that is transposed
+        for key, (parts, transposed) in stored.items():
+            for index, part in enumerate(parts):
+                self._places[part.name] = key, sum(before.shape[0] for before in parts[:index]), transposed
+        dtype = self.read(Slice(EMBEDDING, (1, self.config.hidden_size), 0, range(1))).dtype
+        self.config = replace(self.config, **precision_fields(dtype))
+
+    def _files(self) -> list[Path]:
+        for name in _WEIGHTS:
+            if (self.folder / name).is_file():
+                return [self.folder / name]
+            if (index := self.folder / f"{name}.index.json").is_file():
+                return sorted({self.folder / file for file in read_json(index).get("weight_map", {}).values()})
+        raise UsageError(f"{self.folder} has no {' or '.join(_WEIGHTS)}, and no index of their shards")
+
+    def _index(self) -> dict[str, tuple[Path, str]]:
+        """Each tensor's file and its key there, under the key that it has in a model with a head."""
+        found, prefix = {}, names.prefix(self._family)
+        for path in self._files():
+            if path.suffix == ".safetensors":
+                with _safetensors(path) as file:
+                    keys = file.keys()
+            else:
+                keys = self._pickles[path]
+            found |= {key if key.startswith((prefix, "lm_head.")) else prefix + key: (path, key) for key in keys}
+        return {key: place for key, place in found.items() if not names.BUFFERS.fullmatch(key)}
+
+    def _settle_tie(self) -> None:
+        if self.config.untie_embeddings_and_output_weights or names.HEAD not in self._found:
+            return
+        (key,) = names.stored_tensors(self._family, {EMBEDDING: logical_tensors(self.config)[EMBEDDING]})
+        self._found.setdefault(key, self._found[names.HEAD])
+        blocks = (slice(start, start + 4096) for start in range(0, self._shape(key)[0], 4096))
+        if self._shape(key) == self._shape(names.HEAD) and all(
+            torch.equal(self._get(key, (rows,)), self._get(names.HEAD, (rows,))) for rows in blocks
+        ):
+            del self._found[names.HEAD]
+        else:
+            self.config = replace(self.config, untie_embeddings_and_output_weights=True)
+            self.notes.append("config.json ties the output layer to the embeddings, but they differ, so both are kept")
+
+    def _check(self, stored: dict[str, names.Stored]) -> None:
+        if missing := set(stored) - set(self._found):
+            raise UsageError(f"{self.folder} lacks {some(missing)}")
+        if extra := set(self._found) - set(stored):
+            raise UsageError(f"{self.folder} holds {some(extra)}, which the model of its config.json has no place for")
+        for key, expected in stored.items():
+            if (shape := self._shape(key)) != expected.shape:
+                raise UsageError(
+                    f"{key} in {self._found[key][0]} has shape {list(shape)}; it should be {list(expected.shape)}"
+                )
+
+    def _shape(self, key: str) -> tuple[int, ...]:
+        path, own_key = self._found[key]
+        if path.suffix != ".safetensors":
+            return tuple(self._pickles[path][own_key].shape)
+        with _safetensors(path) as file:
+            return tuple(file.get_slice(own_key).get_shape())
+
+    def _get(self, key: str, index: tuple[slice, ...]) -> Tensor:
+        path, own_key = self._found[key]
+        if path.suffix == ".safetensors":
+            with _safetensors(path) as file:
+                return file.get_slice(own_key)[index]
+        values = self._pickles[path][own_key].detach()[index].clone()
+        self._pickles.count(values.nbytes)
+        return values
+
+    def read(self, part: Slice) -> Tensor:
+        key, first_row, transposed = self._places[part.name]
+        index = [slice(0, size) for size in part.shape]
+        index[part.dim] = slice(part.span.start, part.span.stop)
+        index[0] = slice(index[0].start + first_row, index[0].stop + first_row)
+        values = self._get(key, tuple(index[::-1])).T if transposed else self._get(key, tuple(index))
+        if not values.is_floating_point() or values.itemsize < 2:
+            raise UsageError(f"{key} is stored as {values.dtype}; quantized weights are not supported")
+        return values
+
+
+@contextmanager
+def _safetensors(path: Path) -> Iterator[Any]:
+    if not path.is_file():
+        raise UsageError(f"{path} is missing")
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise UsageError(f"{path} is truncated or damaged; copy it again ({error})") from error

@@ -1,0 +1,1 @@
+"""Megatron-DeepSpeed's formats, in and out."""

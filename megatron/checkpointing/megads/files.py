@@ -1,0 +1,167 @@
+"""Finds the tensors in Megatron-DeepSpeed's three kinds of folder, and gives them one set of keys.
+
+Those are `word_embeddings.weight`, `layers.N.mlp.dense_h_to_4h.weight` and so on, with N counted over all stages.
+"""
+
+import re
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial, reduce
+from itertools import count
+from operator import getitem
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron.checkpointing import folders
+from megatron.checkpointing.pickles import Pickles
+from megatron.errors import UsageError
+
+_SPELLINGS = (
+    (r"^(module\.)*(language_model\.)?(embedding\.|encoder\.|transformer\.|tied_modules\.embed\.)?", ""),
+    (r"(^|\.)attention\.", r"\1self_attention."),
+    (r"qkv_linear_", "query_key_value."),  # FPDT's
+    (r"qkv_dense_", "dense."),
+    (r"^lm_head\.", "output_layer."),
+)
+_NOT_WEIGHTS = re.compile(r"^word_embeddings_for_head\.|inv_freq$|_extra_state$")
+
+
+class Entry(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    get: Callable[[], Tensor]
+
+
+Shard = dict[str, Entry]  # one TP rank's tensors
+
+
+def find_save(path: Path) -> Path | None:
+    """The folder of one save: `path` itself, or the one that it names as the latest."""
+    tag = path / "latest"
+    named = [path / tag.read_text(encoding="utf-8-sig", errors="replace").strip()] if tag.is_file() else []
+    for folder in (folders.latest_folder(path), *named, path):
+        if folder and (any(folder.glob("*mp_rank_*")) or any(folder.glob("layer_*.pt"))):
+            return folder
+    return named[0] if named else None
+
+
+class Save:
+    """The files of one iteration."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.pickles = folder, Pickles()
+        described = sorted([*folder.glob("mp_rank_*/model*_rng.pt"), *folder.glob("*mp_rank_*_model_states.pt")])
+        if not described:
+            raise UsageError(f"{folder} lacks mp_rank_00/model_optim_rng.pt or mp_rank_00_model_states.pt")
+        first, state = described[0], self.pickles[described[0]]
+        if not isinstance(state.get("args"), Namespace):
+            raise UsageError(f"{first} holds no args, so it is not Megatron-DeepSpeed's or does not describe its model")
+        self.args: Namespace = state["args"]
+        self.version: float = state.get("checkpoint_version", 0)
+        self.iteration: int = state.get("iteration", 0)
+        self.tp: int = getattr(self.args, "tensor_model_parallel_size", getattr(self.args, "model_parallel_size", 1))
+        self.pp: int = getattr(self.args, "pipeline_model_parallel_size", 1)
+        if first.parent != folder:
+            self.kind, read = "plain", partial(self._plain, first.name)
+        elif first.name.startswith("zero_pp_rank"):
+            self.kind, read = "DeepSpeed engine, ZeRO-3", self._partitioned
+        elif state.get("module") is None:
+            self.kind, read = "DeepSpeed pipeline", self._pipeline
+        else:
+            self.kind, read = "DeepSpeed engine", self._engine
+        self.shards: list[Shard] = [read(rank) for rank in range(self.tp)]
+
+    def _entries(self, path: Path, *keys: str) -> Shard:
+        """The tensors under `keys` in a file, however deeply nested."""
+
+        def walk(node: Any, route: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Tensor]]:
+            if isinstance(node, Tensor):
+                yield route, node
+            elif isinstance(node, Mapping):
+                for key, child in node.items():
+                    yield from walk(child, (*route, key))
+
+        def get(route: tuple[str, ...]) -> Any:
+            return reduce(getitem, (*keys, *route), self.pickles[path])
+
+        found = {".".join(route): Entry(path, tuple(t.shape), partial(get, route)) for route, t in walk(get(()), ())}
+        return _respelled(found)
+
+    def _plain(self, name: str, rank: int) -> Shard:
+        ranks = [f"{rank:02d}_{stage:03d}" for stage in range(self.pp)] if self.pp > 1 else [f"{rank:02d}"]
+        paths = [self.folder / f"mp_rank_{each}" / name for each in ranks]
+        # Virtual stages go round the ranks: every rank's model0, then every rank's model1.
+        keys = [key for key in self.pickles[paths[0]] if re.fullmatch(r"model\d*", key)]
+        return _joined([self._entries(path, key) for key in sorted(keys, key=lambda k: (len(k), k)) for path in paths])
+
+    def _engine(self, rank: int) -> Shard:
+        return self._entries(self.folder / f"mp_rank_{rank:02d}_model_states.pt", "module")
+
+    def _pipeline(self, rank: int) -> Shard:
+        numbers = sorted({int(path.name.split("-")[0][6:]) for path in self.folder.glob("layer_*-model_*.pt")})
+        # The embedding is 01. The layers follow it, or before July 2023 start at 03 and leave a gap before the norm.
+        layers = self.args.num_layers
+        is_old = layers + 4 in numbers and 2 not in numbers
+        needed = [1, *range(2 + is_old, 2 + is_old + layers), layers + 2 + 2 * is_old]
+        if getattr(self.args, "untie_embeddings_and_output_weights", False):
+            needed.append(needed[-1] + 1)
+        stages = []
+        for number in sorted({*numbers, *needed}) if len(numbers) < len(needed) else numbers:
+            entries = self._entries(self.folder / f"layer_{number:02d}-model_{rank:02d}-model_states.pt")
+            prefix = "layers.0." if "input_layernorm.weight" in entries else "final_layernorm." * ("weight" in entries)
+            stages.append({prefix + key: entry for key, entry in entries.items()})
+        return _joined(stages)
+
+    def _partitioned(self, rank: int) -> Shard:
+        """ZeRO-3 keeps only fp32 weights, in the optimizer's files, each cut into equal parts with padding."""
+        name = f"zero_pp_rank_{{}}_mp_rank_{rank:02d}_{{}}_states.pt"
+        described = self.folder / name.format(0, "model")
+        precision = "bf16_" * any(self.folder.glob("bf16_*_optim_states.pt"))
+        first = self.pickles[self.folder / (precision + name.format(0, "optim"))]["optimizer_state_dict"]
+        parts = int(torch.tensor(first["partition_count"]).max())
+        paths = [self.folder / (precision + name.format(part, "optim")) for part in range(parts)]
+        for path in paths:
+            self.pickles[path]
+
+        def get(start: int, size: int, shape: torch.Size) -> Tensor:
+            pieces = []
+            for path in paths:
+                offset = 0
+                for flat in self.pickles[path]["optimizer_state_dict"]["fp32_flat_groups"]:
+                    pieces.append(flat.detach()[max(0, start - offset) : max(0, start + size - offset)])
+                    offset += len(flat)
+            return torch.cat(pieces)[: shape.numel()].view(shape)
+
+        found, start = {}, 0
+        for group in self.pickles[described]["param_shapes"]:
+            for key, shape in group.items():
+                size = -(-shape.numel() // parts)
+                found[key] = Entry(described, tuple(shape), partial(get, start, size, shape))
+                start += size
+        return _respelled(found)
+
+
+def _respelled(entries: Shard) -> Shard:
+    result = {}
+    for key, entry in entries.items():
+        for pattern, replacement in _SPELLINGS:
+            key = re.sub(pattern, replacement, key, count=1)
+        if not _NOT_WEIGHTS.search(key):
+            result[key] = entry
+    return result
+
+
+def _joined(stages: list[Shard]) -> Shard:
+    """Each stage numbers its own layers. A later copy of the tied embedding is dropped."""
+    result: Shard = {}
+    numbers = count()
+    for stage in stages:
+        own = sorted({int(key.split(".")[1]) for key in stage if key.startswith("layers.")})
+        renumbered = {f"layers.{layer}.": f"layers.{next(numbers)}." for layer in own}
+        for key, entry in stage.items():
+            prefix = key[: key.index(".", 7) + 1] if key.startswith("layers.") else ""
+            result.setdefault(renumbered.get(prefix, "") + key.removeprefix(prefix), entry)
+    return result

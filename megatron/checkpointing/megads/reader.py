@@ -1,0 +1,96 @@
+"""Reads Megatron-DeepSpeed's weights, at any TP and PP."""
+
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron.checkpointing import companions
+from megatron.checkpointing.megads import saved_args
+from megatron.checkpointing.megads.files import Save, find_save
+from megatron.checkpointing.megads.places import LAYOUTS, SEPARATE, Sharding
+from megatron.checkpointing.megads.writer import Target
+from megatron.checkpointing.source import EMBEDDING, Source, logical_tensors, some
+from megatron.config import precision_fields
+from megatron.data.tokenizer import build_tokenizer
+from megatron.errors import UsageError
+from megatron.parallel.slices import Slice
+
+
+class MegatronCheckpoint(Source):
+    def __init__(self, path: Path, qkv_layout: str | None = None, true_vocab_size: int | None = None) -> None:
+        self.folder = find_save(path) or path
+        self._save = save = Save(self.folder)
+        self.format = f"Megatron-DeepSpeed ({save.kind}, TP {save.tp}, PP {save.pp}, iteration {save.iteration})"
+        self.notes = ["only the weights are read: Megatron-DeepSpeed's optimizer state is not imported"]
+        self.iteration = save.iteration
+        self.companions = companions.find(self.folder / companions.FOLDER)
+        self.tokenizer = companions.stored_tokenizer(saved_args.tokenizer_config(save.args), self.companions)
+
+        first = save.shards[0]
+        if EMBEDDING not in first:
+            raise UsageError(f"{self.folder} lacks {EMBEDDING}")
+        padded = first[EMBEDDING].shape[0] * save.tp
+        config = saved_args.model_config(save.args, self._vocab_size(true_vocab_size, padded))
+        self.config = replace(config, **precision_fields(first[EMBEDDING].get().dtype))
+        splits_positions = "position_embeddings.local_embeddings.weight" in first
+        self._sharding = Sharding(self.config, save.tp, self._layout(qkv_layout), padded, splits_positions)
+        self._sharding.check()
+        self._check_tensors()
+        # The export that is laid out like this one. The releases that read the oldest layouts convert them on loading.
+        is_new = self._sharding.layout == "concatenated" and save.version >= 2
+        self.target = Target(save.tp, save.pp, "concatenated" if is_new else "interleaved")
+        if fault := saved_args.rotary_fault(save):
+            warnings.warn(
+                f"{self.folder} was trained under Megatron-DeepSpeed's faulty rotary, which {fault}. Lockstep and "
+                "transformers apply the true one, so the model will give other outputs and needs fine-tuning",
+                stacklevel=2,
+            )
+
+    def _vocab_size(self, given: int | None, padded: int) -> int:
+        size = given or getattr(self._save.args, "true_vocab_size", None)
+        if size is None and self.tokenizer:
+            size = build_tokenizer(self.tokenizer).vocab_size
+        if size is None:
+            self.notes.append(
+                f"the tokenizer's files were not found, so all {padded} rows of the padded vocabulary are kept; "
+                "convert with --true-vocab-size to drop the padding"
+            )
+        elif not 0 < size <= padded:
+            raise UsageError(f"the vocabulary cannot be {size} words: there are {padded} rows; give --true-vocab-size")
+        return size or padded
+
+    def _layout(self, given: str | None) -> str:
+        found, clue = saved_args.qkv_layout(self._save)
+        if given and (given not in LAYOUTS or found == SEPARATE):
+            allowed = "this checkpoint's keys leave no choice" if found == SEPARATE else f"use one of {list(LAYOUTS)}"
+            raise UsageError(f"the QKV layout cannot be {given!r}: {allowed}")
+        self.notes.insert(0, f"QKV layout: {given}, as you asked" if given else f"QKV layout: {found}, because {clue}")
+        return given or found
+
+    def _check_tensors(self) -> None:
+        places = map(self._sharding.place, logical_tensors(self.config).values())
+        shapes = {place.key: place.shape for place in places}
+        for rank, shard in enumerate(self._save.shards):
+            if missing := set(shapes) - set(shard):
+                raise UsageError(f"TP rank {rank} of {self.folder} lacks {some(missing)}")
+            if extra := set(shard) - set(shapes):
+                raise UsageError(f"{self.folder} holds {some(extra)}, which a GPT or Llama model has no place for")
+            for key, shape in shapes.items():
+                if shard[key].shape != shape:
+                    raise UsageError(
+                        f"{key} in {shard[key].path} has shape {list(shard[key].shape)}; its args imply {list(shape)}"
+                    )
+
+    def read(self, part: Slice) -> Tensor:
+        place, pieces = self._sharding.place(part), []
+        for rank, shard in enumerate(self._save.shards if place.sharded else self._save.shards[:1]):
+            first = rank * len(place.rows)
+            rows = place.rows[max(0, part.span.start - first) : max(0, part.span.stop - first)]
+            if len(rows):
+                stored = shard[place.key].get().detach()
+                pieces.append(stored.index_select(part.dim, rows))
+                self._save.pickles.count(stored.nbytes)
+        return torch.cat(pieces, part.dim) if len(pieces) > 1 else pieces[0]

@@ -1,0 +1,119 @@
+"""The `args` that Megatron-DeepSpeed saves with its weights: what they say, and what an export must say."""
+
+from argparse import Namespace
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from megatron.checkpointing.megads.files import Save
+from megatron.checkpointing.megads.places import SEPARATE, Sharding
+from megatron.checkpointing.source import differences
+from megatron.config import EXECUTION_FIELDS, ModelConfig
+from megatron.errors import UsageError
+from megatron.flags import FLAGS
+from megatron.run_config import TokenizerConfig
+
+_MODEL_FIELDS = [field.name for field in fields(ModelConfig) if field.name in FLAGS.keys() - {*EXECUTION_FIELDS}]
+# Upstream's options for other models, and the values that leave them off.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "num_experts": ([1], 1),
+    "num_experts_switch": (),
+    "squared_relu": (False,),
+    "apply_layernorm_1p": (False,),
+    "apply_residual_connection_post_layernorm": (False,),
+    "retro_add_retriever": (False,),
+    "decoder_num_layers": (),
+    "position_embedding_type": ("absolute", "learned_absolute"),
+}
+_FPDT_OPTIONS = [name for name in FLAGS if name.startswith("ds_sequence_parallel_fpdt")]
+
+
+def model_config(args: Namespace, vocab_size: int) -> ModelConfig:
+    saved = vars(args)
+    for name, neutral in _NEUTRAL.items():
+        if saved.get(name) not in (None, *neutral):
+            raise UsageError(f"the checkpoint was trained with {name} {saved[name]}, which is not supported")
+    values = {name: saved[name] for name in _MODEL_FIELDS if saved.get(name) is not None}
+    if saved.get("ds_sequence_parallel_fpdt"):
+        values |= {"swiglu": False, "openai_gelu": True}  # its MLP knows no other activation
+    return ModelConfig(**{**values, "vocab_size": vocab_size})
+
+
+def tokenizer_config(args: Namespace) -> TokenizerConfig | None:
+    """The run's tokenizer, if the files that it names are still there."""
+    saved = {field.name: getattr(args, field.name, None) for field in fields(TokenizerConfig)}
+    needs = {"NullTokenizer": (), "ByteTokenizer": (), "GPT2BPETokenizer": ("vocab_file", "merge_file")}
+    files = needs.get(saved["tokenizer_type"] or "", ("tokenizer_model",))
+    if not all(saved[name] and Path(saved[name]).exists() for name in files):
+        return None
+    saved["trust_remote_code"] = False  # only the user may allow a repository's code to run
+    return TokenizerConfig(**{name: value for name, value in saved.items() if value is not None})
+
+
+def qkv_layout(save: Save) -> tuple[str, str]:
+    """The layout, and the clue that gave it away. Upstream changed it twice and recorded it once."""
+    saved = vars(save.args)
+    if "layers.0.self_attention.key_value.weight" in save.shards[0]:
+        return SEPARATE, "queries are stored apart from keys and values"
+    if "qkv_layout" in saved:
+        return saved["qkv_layout"], "Lockstep recorded it"
+    if save.version < 2:
+        return "by-channel" if save.version else "concatenated", f"checkpoint_version is {save.version}"
+    if "ds_sequence_parallel_fpdt" not in saved:
+        return "interleaved", "its args are from before December 2024"
+    if _was_converted(save):
+        return "interleaved", "hf2megads_weight_converter.py wrote it"
+    if _has_grouped_heads(save) and not saved["ds_sequence_parallel_fpdt"]:
+        return "interleaved", "only that layout could be trained with grouped heads"
+    return "concatenated", "its args are from December 2024 or later"
+
+
+def rotary_fault(save: Save) -> str | None:
+    """How the run's rotary was wrong, if it was."""
+    saved = vars(save.args)
+    # The faults came with FPDT's options, and spare FPDT itself.
+    is_affected = saved.get("use_rotary_position_embeddings") and saved.get("ds_sequence_parallel_fpdt") is False
+    if not is_affected or "qkv_layout" in saved or _was_converted(save) or _has_grouped_heads(save):
+        return None
+    if saved.get("ds_sequence_parallel_size", 1) == 1 and not saved.get("force_ds_sequence_parallel"):
+        return "turned queries and keys by the cosine of each angle"
+    return None if saved.get("use_flash_attn") else "applied no rotary under Ulysses without flash attention"
+
+
+def _was_converted(save: Save) -> bool:
+    return save.iteration == 0 and (save.folder.name == "global_step0" or hasattr(save.args, "hf_ckpt_dir"))
+
+
+def _has_grouped_heads(save: Save) -> bool:
+    return getattr(save.args, "num_key_value_heads", None) not in (None, save.args.num_attention_heads)
+
+
+def export_args(sharding: Sharding, pp: int, tokenizer: TokenizerConfig | None) -> Namespace:
+    config = sharding.config
+    values = {name: flag.default for name, flag in FLAGS.items()}
+    if sharding.layout == "interleaved":
+        values = {name: value for name, value in values.items() if name not in _FPDT_OPTIONS}  # as in those releases
+    values |= {name: getattr(config, name) for name in _MODEL_FIELDS}
+    values |= {"vocab_size": None, **(asdict(tokenizer) if tokenizer else {})}
+    values |= {
+        "encoder_num_layers": config.num_layers,
+        "add_position_embedding": config.learned_positions,
+        "bias_gelu_fusion": config.activation == "gelu_tanh" and not config.openai_gelu,
+        "params_dtype": config.params_dtype,
+        "padded_vocab_size": sharding.padded_vocab_size,
+        "tensor_model_parallel_size": sharding.tp,
+        "pipeline_model_parallel_size": pp,
+        "consumed_train_samples": 0,
+        "consumed_valid_samples": 0,
+        # Upstream ignores these two.
+        "qkv_layout": sharding.layout,
+        "true_vocab_size": config.vocab_size,
+    }
+    args = Namespace(**values)
+    # Reading them back shows exactly what upstream cannot say.
+    if lost := differences(config, model_config(args, config.vocab_size or 0)):
+        named = ", ".join(f"{name} {ours}" for name, (ours, _) in lost.items())
+        raise UsageError(
+            f"Megatron-DeepSpeed has no option for this model's {named}; convert it --to hf or --to native"
+        )
+    return args

@@ -1,0 +1,116 @@
+"""Writes Megatron-DeepSpeed's plain checkpoint, at any TP and PP."""
+
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.checkpointing import companions, folders
+from megatron.checkpointing.megads import saved_args
+from megatron.checkpointing.megads.places import LAYOUTS, Sharding
+from megatron.checkpointing.source import EMBEDDING, logical_tensors
+from megatron.config import ModelConfig
+from megatron.errors import UsageError
+from megatron.parallel.slices import Reader, Slice
+from megatron.run_config import TokenizerConfig
+
+
+@dataclass(frozen=True)
+class Target:
+    tp: int = 1
+    pp: int = 1
+    qkv_layout: str | None = None
+    iteration: int | None = None  # None: a release, which upstream loads without looking for an optimizer
+
+
+def write(
+    root: Path,
+    config: ModelConfig,
+    read: Reader,
+    files: companions.Files,
+    tokenizer: TokenizerConfig | None,
+    target: Target,
+) -> list[str]:
+    """Returns notes for the user."""
+    if min(target.tp, target.pp) < 1 or config.num_layers % target.pp:
+        raise UsageError(
+            f"--target-tp {target.tp} and --target-pp {target.pp} must be positive, and the latter must divide the "
+            f"{config.num_layers} layers"
+        )
+    # Releases since December 2024 read the concatenated layout, but break grouped heads and rotary.
+    needs_older = config.rotary_channels or config.num_key_value_heads < config.num_attention_heads
+    layout = target.qkv_layout or ("interleaved" if needs_older else "concatenated")
+    if layout not in ("interleaved", "concatenated"):
+        raise UsageError(f"--qkv-layout {layout} cannot be written; use interleaved or concatenated")
+    multiple = config.make_vocab_size_divisible_by * target.tp
+    sharding = Sharding(config, target.tp, layout, -(-(config.vocab_size or 0) // multiple) * multiple)
+    sharding.check()
+    args = saved_args.export_args(sharding, target.pp, tokenizer)
+
+    folder = root / "release" if target.iteration is None else folders.iteration_folder(root, target.iteration)
+    for rank in range(target.tp):
+        for stage in range(target.pp):
+            path = folder / (f"mp_rank_{rank:02d}" + f"_{stage:03d}" * (target.pp > 1)) / "model_optim_rng.pt"
+            path.parent.mkdir(parents=True)
+            model = _stage(sharding, read, rank, stage, target.pp, path.parent)
+            torch.save(
+                {"args": args, "checkpoint_version": 3.0, "iteration": target.iteration or 0, "model": model}, path
+            )
+    companions.write(folder / companions.FOLDER, files)
+    (root / folders.TRACKER).write_text("release" if target.iteration is None else str(target.iteration))
+    releases = "before" if layout == "interleaved" else "since"
+    return [f"written with the {layout} QKV layout ({LAYOUTS[layout]}), for releases {releases} December 2024"]
+
+
+def _stage(sharding: Sharding, read: Reader, rank: int, stage: int, stages: int, scratch: Path) -> dict[str, Any]:
+    """One rank's nested state dict."""
+    config, logical = sharding.config, logical_tensors(sharding.config)
+    per_stage, is_last = config.num_layers // stages, stage == stages - 1
+    language_model: dict[str, Any] = {"encoder": {}}
+    model = {"language_model": language_model}
+    for key, group in groupby(logical.values(), key=lambda part: sharding.place(part).key):
+        parts = list(group)
+        layer, module, kind = parts[0].address
+        if layer is not None and layer // per_stage == stage:
+            parent, key = language_model["encoder"], key.replace(f".{layer}.", f".{layer % per_stage}.", 1)
+        elif module.endswith("_embeddings") and stage == 0:
+            parent, key = language_model.setdefault("embedding", {}).setdefault(module, {}), kind
+        elif module == "final_norm" and is_last:
+            parent = language_model["encoder"]
+        elif module == "output_layer" and is_last:
+            parent, key = language_model.setdefault(module, {}), kind
+        else:
+            continue
+        parent[key] = _on_disk(_shard(sharding, read, rank, parts), scratch)
+    if is_last and stages > 1 and not config.untie_embeddings_and_output_weights:
+        head = _shard(sharding, read, rank, [logical[EMBEDDING]])
+        model["word_embeddings_for_head"] = {"weight": _on_disk(head, scratch)}
+    return model
+
+
+def _shard(sharding: Sharding, read: Reader, rank: int, parts: Iterable[Slice]) -> Tensor:
+    """One stored tensor. Rows of vocabulary padding are zeros."""
+    tensor = None
+    for part in parts:
+        place = sharding.place(part)
+        first = rank * len(place.rows) * place.sharded
+        span = part.span[first : first + len(place.rows)]
+        # A rank of nothing but padding still needs the dtype.
+        values = read(replace(part, span=span or range(1))).narrow(part.dim, 0, len(span))
+        tensor = values.new_zeros(place.shape) if tensor is None else tensor
+        tensor.index_copy_(part.dim, place.rows[: len(span)], values)
+    assert tensor is not None
+    return tensor
+
+
+def _on_disk(tensor: Tensor, scratch: Path) -> Tensor:
+    """The same values, mapped from a file: `torch.save` needs all of a rank's tensors at once, and memory must not."""
+    with tempfile.NamedTemporaryFile(dir=scratch) as file:
+        file.write(tensor.view(-1).view(torch.uint8).numpy().data)
+        file.flush()
+        return torch.from_file(file.name, shared=False, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)

@@ -1,0 +1,78 @@
+"""Opens torch's pickled files without running anything in them, and without reading their tensors yet."""
+
+import argparse
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron.errors import UsageError
+
+_RELOAD_BYTES = 2**26
+
+
+class _StandIn:
+    """Takes the place of an object that conversion has no use for."""
+
+    def __init__(self, *values: Any) -> None:
+        pass
+
+
+_STAND_INS = (
+    "megatron.core.enums.ModelType",
+    "megatron.model.enums.ModelType",
+    "deepspeed.runtime.zero.config.ZeroStageEnum",
+    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
+    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
+    "deepspeed.utils.tensor_fragment.fragment_address",
+    "deepspeed.runtime.data_pipeline.curriculum_scheduler.CurriculumScheduler",
+)
+_reconstruct = np.empty(0).__reduce__()[0]
+_ALLOWED: dict[str, Any] = {
+    "argparse.Namespace": argparse.Namespace,
+    "numpy.ndarray": np.ndarray,
+    "numpy.dtype": np.dtype,
+    "numpy.dtypes.UInt32DType": np.dtypes.UInt32DType,  # of the random state
+    "numpy._core.multiarray._reconstruct": _reconstruct,
+    "numpy.core.multiarray._reconstruct": _reconstruct,
+    **dict.fromkeys(_STAND_INS, _StandIn),
+}
+
+
+def load(path: Path) -> Any:
+    if not path.is_file():
+        raise UsageError(f"{path} is missing")
+    is_mappable = zipfile.is_zipfile(path)  # files from before torch 1.6 are not
+    try:
+        with torch.serialization.safe_globals([(value, name) for name, value in _ALLOWED.items()]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_mappable)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, KeyError, IndexError) as error:
+        if isinstance(error, pickle.UnpicklingError) and is_mappable:
+            names = set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) - set(_ALLOWED)
+            raise UsageError(
+                f"{path} holds {', '.join(sorted(names)) or 'an object'}, which loading could run as code; "
+                "if you trust the file, load it with torch.load, delete that object and save it again"
+            ) from error
+        raise UsageError(f"{path} is truncated or damaged; copy it again") from error
+
+
+class Pickles:
+    """Keeps files open, but not for long: every page read through a mapping stays resident until that is closed."""
+
+    def __init__(self) -> None:
+        self._open: dict[Path, Any] = {}
+        self._bytes = 0
+
+    def __getitem__(self, path: Path) -> Any:
+        if path not in self._open:
+            self._open[path] = load(path)
+        return self._open[path]
+
+    def count(self, read: int) -> None:
+        self._bytes += read
+        if self._bytes > _RELOAD_BYTES:
+            self._open = {path: content for path, content in self._open.items() if not zipfile.is_zipfile(path)}
+            self._bytes = 0

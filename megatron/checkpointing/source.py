@@ -1,0 +1,61 @@
+"""What every checkpoint is to the rest of Lockstep, whatever its format: a config, and slices of logical tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron.config import ModelConfig
+from megatron.model import GPTModel
+from megatron.parallel import Mesh
+from megatron.parallel.group import Group
+from megatron.parallel.slices import Slice, parameter_layouts, uninitialized
+from megatron.run_config import TokenizerConfig
+
+EMBEDDING = "word_embeddings.weight"
+SMALLEST_FILE = 2**26
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Source(ABC):
+    """Opening one checks that every tensor is there, with its shape, and that nothing else is."""
+
+    format: str
+    folder: Path
+    config: ModelConfig  # with the dtype of the stored weights
+    notes: list[str]  # what a user should know about how it was read
+    tokenizer: TokenizerConfig | None = None
+    companions: Mapping[str, Path] = {}  # the tokenizer's files and transformers' configs, by name
+
+    @abstractmethod
+    def read(self, part: Slice) -> Tensor:
+        """In its stored dtype. Little but the slice is read."""
+
+    def verify_weights(self, ranks: Group) -> None:  # noqa: B027
+        """Compare the files with their checksums, where the format has any."""
+
+
+def logical_tensors(config: ModelConfig) -> dict[str, Slice]:
+    """Every weight of the model, whole, in the model's order. The model itself is the description."""
+    with torch.device("meta"), torch.random.fork_rng([]), uninitialized():
+        model = GPTModel(config, mesh=Mesh.single())
+    return {part.name: part for _, layout in parameter_layouts(model) for part in layout.slices}
+
+
+def file_bytes(config: ModelConfig) -> int:
+    """How much a conversion gathers before it writes a file: one layer, unless that would make the files tiny."""
+    layer = [part for name, part in logical_tensors(config).items() if name.startswith("layers.0.")]
+    return max(SMALLEST_FILE, sum(torch.Size(part.shape).numel() for part in layer) * config.params_dtype.itemsize)
+
+
+def differences(config: ModelConfig, other: ModelConfig) -> dict[str, tuple[object, object]]:
+    ours, theirs = config.architecture, other.architecture
+    return {name: (ours[name], theirs[name]) for name in ours if name in theirs and ours[name] != theirs[name]}
+
+
+def some(names: Iterable[str]) -> str:
+    """The first few, for a message."""
+    listed = sorted(names)
+    return ", ".join(listed[:4]) + (f" and {len(listed) - 4} more" if len(listed) > 4 else "")

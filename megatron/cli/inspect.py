@@ -1,0 +1,55 @@
+"""Check that a checkpoint is whole, and say what it holds."""
+
+import argparse
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron.checkpointing import pickles
+from megatron.checkpointing.formats import open_checkpoint
+from megatron.checkpointing.megads.places import LAYOUTS
+from megatron.checkpointing.native import NativeCheckpoint
+from megatron.checkpointing.source import logical_tensors
+from megatron.parallel.group import Group
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m megatron inspect", description=__doc__, allow_abbrev=False)
+    given = parser.add_mutually_exclusive_group(required=True)
+    given.add_argument("source", nargs="?", help="a folder in any format, a hub name, or one pickled file")
+    given.add_argument("--input", metavar="SOURCE", help="the same")
+    parser.add_argument("--tensors", action="store_true", help="list the logical tensors too")
+    parser.add_argument("--qkv-layout", choices=LAYOUTS)
+    parser.add_argument("--true-vocab-size", type=int)
+    args = parser.parse_args(argv)
+    path = args.source or args.input
+    if Path(path).is_file() and Path(path).suffix in (".pt", ".bin", ".pth"):
+        print(*_tree(pickles.load(Path(path))), sep="\n")
+        return
+
+    source = open_checkpoint(path, qkv_layout=args.qkv_layout, true_vocab_size=args.true_vocab_size)
+    logical = logical_tensors(source.config)
+    facts: dict[str, Any] = {"folder": source.folder, "format": source.format}
+    if isinstance(source, NativeCheckpoint):
+        source.verify(source.tensors, Group(), shows_progress=True)
+        facts["holds"] = f"{', '.join(source.tensors)}; every checksum matches"
+    facts["parameters"] = f"{sum(torch.Size(part.shape).numel() for part in logical.values()):,}"
+    facts |= {"dtype": source.config.params_dtype, "tokenizer": source.tokenizer and source.tokenizer.tokenizer_type}
+    facts |= {name: value for name, value in source.config.architecture.items() if value is not None}
+    if args.tensors:
+        facts |= {name: list(part.shape) for name, part in logical.items()}
+    width = max(map(len, facts))
+    print(*(f"{name:{width}}  {value}" for name, value in facts.items()), *source.notes, sep="\n")
+
+
+def _tree(node: Any, route: str = "") -> Iterator[str]:
+    node = vars(node) if isinstance(node, argparse.Namespace) else node
+    if isinstance(node, Mapping) and node:
+        for key, child in node.items():
+            yield from _tree(child, f"{route}.{key}" if route else str(key))
+    elif isinstance(node, torch.Tensor):
+        yield f"{route}: {node.dtype} {list(node.shape)}"
+    else:
+        yield f"{route}: {' '.join(str(node).split()):.100}"

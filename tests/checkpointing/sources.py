@@ -1,0 +1,73 @@
+"""Checkpoints made by transformers, and the commands that tests run on them."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from megatron.cli import convert as command
+
+IDS = torch.randint(101, (2, 14), generator=torch.Generator().manual_seed(0))
+_COMMON = {"vocab_size": 101, "hidden_size": 32, "num_attention_heads": 4, "bos_token_id": 1, "eos_token_id": 2}
+_GPT = {**_COMMON, "max_position_embeddings": 32, "num_hidden_layers": 2}
+_LLAMA = {**_GPT, "num_key_value_heads": 2, "intermediate_size": 48}
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+VARIANTS = {
+    "gpt2": ("gpt2", _GPT),
+    "gpt2, unusual": (
+        "gpt2",
+        {**_GPT, "n_inner": 40, "activation_function": "gelu", "scale_attn_weights": False}
+        | {"embd_pdrop": 0.3, "tie_word_embeddings": False},
+    ),
+    "gpt-neo": ("gpt_neo", {**_GPT, "num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 5}),
+    "llama": ("llama", _LLAMA),
+    "llama, tied and biased": (
+        "llama",
+        {**_LLAMA, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "llama, linear": ("llama", {**_LLAMA, "head_dim": 12, "rope_scaling": {"type": "linear", "factor": 3.0}}),
+    "llama3": ("llama", {**_LLAMA, "rope_theta": 30.0, "rope_scaling": {"rope_type": "llama3", **_LLAMA3}}),
+    "mistral": ("mistral", {**_LLAMA, "sliding_window": 5}),
+    "mistral, no window": ("mistral", {**_LLAMA, "sliding_window": None}),
+    "qwen2": ("qwen2", {**_LLAMA, "tie_word_embeddings": True}),
+    "qwen2, window": ("qwen2", {**_LLAMA, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+}
+
+
+def make_hf(folder, variant="llama", dtype=torch.float32, shard_size="1GB", **changes):
+    """Large weights and no zero bias. Returns the model."""
+    family, settings = VARIANTS[variant]
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **settings | changes)
+    )
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, float(parameter.dim() == 1 and name.endswith("weight")), 0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return model.eval()
+
+
+def load_hf(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def hf_tensors(folder):
+    return {key: tensor for path in folder.glob("*.safetensors") for key, tensor in load_file(path).items()}
+
+
+def assert_identical(actual, expected):
+    assert actual.keys() == expected.keys()
+    for key, tensor in expected.items():
+        assert actual[key].dtype == tensor.dtype
+        assert torch.equal(actual[key], tensor), key
+
+
+def convert(source, output, to, *flags):
+    command.main(["--input", str(source), "--output", str(output), "--to", to, *" ".join(flags).split()])
+    return output
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -1,0 +1,56 @@
+"""Checkpoints and training curves that Megatron-DeepSpeed itself wrote."""
+
+import json
+import warnings
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+import megatron
+from tests.checkpointing.sources import assert_identical, convert, hf_tensors, load_hf
+from tests.ranks import on_ranks
+from tests.training.runs import PARKED, _pretrain, layout
+from tests.training.test_matrix import short
+
+UPSTREAM = Path(__file__).parents[3] / "shared/upstream"
+FAULTY = "head_llama_mha_tp1"
+pytestmark = pytest.mark.skipif(not UPSTREAM.exists(), reason="needs files recorded from Megatron-DeepSpeed")
+
+
+@pytest.mark.parametrize("name", sorted({path.name for path in UPSTREAM.glob("checkpoints/*")} - {FAULTY}))
+def test_a_checkpoint_gives_upstreams_logits_directly_and_in_transformers(name, tmp_path):
+    folder = UPSTREAM / "checkpoints" / name
+    (recorded,) = map(load_file, folder.glob("*logits.safetensors"))
+    ids, expected = recorded["input_ids"], recorded["logits"][..., :100]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*rotary")
+        model = megatron.from_pretrained(folder / "ckpt")
+    output = convert(folder / "ckpt", tmp_path, "hf")
+    for logits in (model(ids)[0], load_hf(output)(ids).logits):
+        assert logits.shape == expected.shape
+        assert (logits - expected).abs().max() < 1e-4
+    if (folder / "hf").exists():
+        assert_identical(hf_tensors(output), hf_tensors(folder / "hf"))
+
+
+def test_the_checkpoint_with_the_faulty_rotary_warns():
+    with pytest.warns(UserWarning, match="faulty rotary"):
+        megatron.from_pretrained(UPSTREAM / "checkpoints" / FAULTY / "ckpt")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"), [(1, ""), (2, layout(tp=2)), (2, layout(sp=2)), (2, f"{layout(sp=2)} {PARKED}")], ids=short
+)
+@pytest.mark.parametrize("name", ["gpt", "llama"])
+def test_a_training_curve_is_reproduced_step_for_step(name, ranks, flags):
+    folder = UPSTREAM / "curves" / name
+    curve = json.loads((folder / "curve.json").read_text())
+    flags += " --ds-sequence-parallel-fpdt-chunk-size 12"
+    argv = [*curve["flags"].split(), *flags.split(), "--load", f"{folder}/start", "--data-path", f"{folder}/corpus"]
+    result = on_ranks(ranks, _pretrain, argv)[-1]
+    for ours, theirs in zip(result.steps, curve["steps"], strict=True):
+        assert ours.loss == pytest.approx(theirs["lm_loss"], abs=1e-5)
+        # Upstream's log has no more digits than these.
+        assert ours.grad_norm == pytest.approx(theirs["grad_norm"], abs=5.1e-4)
+        assert ours.learning_rate == pytest.approx(theirs["learning_rate"], rel=5e-4)

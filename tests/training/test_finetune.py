@@ -1,0 +1,97 @@
+"""--load of the other formats, and the export of what training saved."""
+
+import json
+
+import pytest
+import tokenizers
+import transformers
+
+import megatron
+from tests.checkpointing.sources import IDS, assert_identical, convert, hf_tensors, load_hf, make_hf
+from tests.checkpointing.test_megatron import GROUPED
+from tests.checkpointing.upstream_format import write
+from tests.models import assert_matches
+from tests.ranks import on_ranks
+from tests.training.runs import ADAM, FPDT, MODELS, _pretrain, _refusal, assert_same_tensors, layout, pretrain
+from tests.training.test_matrix import short
+
+NO_MODEL_FLAGS = f"""
+    {ADAM} --seq-length 15 --micro-batch-size 2 --global-batch-size 4 --train-iters 3 --num-workers 0 --eval-iters 0
+    --attention-dropout 0 --hidden-dropout 0 --log-interval 1 --lr-warmup-iters 1
+"""
+NUMBERS = "--tokenizer-type NullTokenizer --vocab-size 100"
+
+
+def train(ranks, corpus, *flags, run=_pretrain):
+    return on_ranks(ranks, run, [*NO_MODEL_FLAGS.split(), "--data-path", str(corpus), *" ".join(flags).split()])[-1]
+
+
+@pytest.mark.parametrize(
+    ("source", "ranks", "flags"),
+    [
+        ("gpt-neo", 4, f"{layout(2, 2, 3)} {FPDT}"),
+        ("qwen2, window", 4, layout(4, 1, 1)),
+        ("upstream", 2, layout(1, 2, 2)),
+    ],
+    ids=short,
+)
+def test_finetuning_needs_no_conversion_and_no_model_flags_in_any_layout(source, ranks, flags, corpus, tmp_path):
+    if source == "upstream":
+        write(tmp_path / "in", GROUPED, "pipeline", tp=2, pp=2)
+    else:
+        make_hf(tmp_path / "in", source, vocab_size=110)
+    start = f"{NUMBERS} --load {tmp_path}/in --finetune"
+    whole = train(1, corpus, start, f"--save {tmp_path}/whole")
+    # Under warm-up the first update has a rate of zero.
+    first = train(ranks, corpus, start, flags, f"--save {tmp_path}/run --exit-interval 1")
+    assert_matches(
+        megatron.from_pretrained(tmp_path / "run")(IDS)[0], megatron.from_pretrained(tmp_path / "in")(IDS)[0]
+    )
+    rest = train(ranks, corpus, flags, f"--load {tmp_path}/run --save {tmp_path}/run")
+    assert [step.loss for step in first.steps + rest.steps] == pytest.approx(whole.column("loss").tolist(), rel=1e-5)
+    assert_same_tensors(tmp_path / "run", tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--load {hf}", "add --finetune"),
+        ("--load {upstream}", "optimizer state is not imported; add --finetune"),
+        ("--load {hf} --finetune --hidden-size 64", "hidden_size is 32 there but 64 here"),
+        ("--load {hf} --finetune --tokenizer-type ByteTokenizer", "vocab_size is 101 there but 257 here"),
+        ("--load {upstream} --finetune --save {upstream}", "save to another folder"),
+        ("--load {hf} --finetune --save {hf}", "save to another folder"),
+    ],
+)
+def test_a_foreign_checkpoint_is_not_resumed_misread_or_written_into(flags, message, corpus, tmp_path):
+    make_hf(tmp_path / "hf")
+    write(tmp_path / "upstream", GROUPED)
+    typed = flags.format(hf=tmp_path / "hf", upstream=tmp_path / "upstream")
+    assert message in train(1, corpus, NUMBERS, typed, run=_refusal)
+
+
+@pytest.mark.parametrize("zero", [0, 1, 3])
+@pytest.mark.parametrize(
+    "model", ["--num-attention-heads 4", f"{MODELS['llama']} --hidden-size 36"], ids=["tied", "untied"]
+)
+def test_one_command_exports_what_any_stage_saved(model, zero, corpus, tmp_path):
+    pretrain(2, corpus, model, ADAM, layout(1 + (zero == 1), 1, zero), f"--save {tmp_path}/run --exit-interval 1")
+    exported = load_hf(convert(tmp_path / "run", tmp_path / "hf", "hf"))
+    assert_matches(exported(IDS).logits, megatron.from_pretrained(tmp_path / "run")(IDS)[0])
+
+
+def test_the_tokenizer_travels_from_its_files_through_two_runs_to_the_export(corpus, tmp_path):
+    words, files = tokenizers.ByteLevelBPETokenizer(), tmp_path / "files"
+    words.train_from_iterator(["a few words, and a few more"] * 5, 270, special_tokens=["<|endoftext|>"])
+    files.mkdir()
+    words.save_model(str(files))
+    model = "--num-layers 1 --hidden-size 16 --num-attention-heads 2 --max-position-embeddings 16"
+    train(1, corpus, model, f"--vocab-file {files}/vocab.json --merge-file {files}/merges.txt --save {tmp_path}/first")
+    files.rename(tmp_path / "moved")
+    convert(tmp_path / "first", tmp_path / "hf", "hf")
+    train(1, corpus, f"--load {tmp_path}/hf --finetune --save {tmp_path}/second --exit-interval 1")
+    output = convert(tmp_path / "second", tmp_path / "out", "hf")
+    text = "a few new words"
+    assert transformers.AutoTokenizer.from_pretrained(output)(text).input_ids == words.encode(text).ids
+    assert_identical(hf_tensors(output), hf_tensors(tmp_path / "hf"))
+    assert json.loads((output / "config.json").read_text())["eos_token_id"] == words.token_to_id("<|endoftext|>")

@@ -1,0 +1,8 @@
+"""To a plain checkpoint. It is `python -m megatron convert` under Megatron-DeepSpeed's name and flags."""
+
+import sys
+
+from megatron.cli import run
+
+if __name__ == "__main__":
+    run("upstream_tools", ["deepspeed_to_megatron", *sys.argv[1:]])
