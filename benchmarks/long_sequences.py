@@ -49,7 +49,8 @@ def one_step(side: str, args: argparse.Namespace, length: int) -> tuple[int, flo
 
 
 def memory_rows(args: argparse.Namespace) -> list[dict[str, str]]:
-    rows, first_results = [], {}
+    rows = []
+    first_results: dict[int, tuple[float, float]] = {}
     for side in args.sides:
         row, peaks = {"Path": side}, {}
         for length in sorted(args.lengths):

@@ -22,7 +22,7 @@ def visible_chunks(
     mask: Mask, chunks: Sequence[int], past: int, batch: int, device: torch.device
 ) -> list[dict[int, Mask]]:
     """For each chunk of queries, the chunks of keys that the mask does not rule out, each with its part of the mask."""
-    key = ("chunks", past, *chunks)
+    key: tuple[int | str, ...] = ("chunks", past, *chunks)
     if key not in mask.plans:
         columns = dict(enumerate(spans([past, *chunks]), PAST))
         mask.plans[key] = [

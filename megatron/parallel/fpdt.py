@@ -86,7 +86,8 @@ class _Chunks(torch.autograd.Function):
         for index, pair in enumerate(zip(*(whole.split(ctx.cache_lengths) for whole in cache_grads), strict=True)):
             attention.grads[index] = attention.shelf.park(*(t.to(accumulation_dtype(t), copy=True) for t in pair))
         backward.run()
-        return None, None, None, backward.grad_hidden, *(attention.past_grads or [None] * cached), *backward.sums
+        past_grads: Sequence[Tensor | None] = attention.past_grads or [None for _ in range(cached)]
+        return None, None, None, backward.grad_hidden, *past_grads, *backward.sums
 
 
 class _Backward:

@@ -86,7 +86,8 @@ class HuggingFaceCheckpoint(Source):
 
     def _index(self) -> dict[str, tuple[Path, str]]:
         """Each tensor's file and its key there, under the key that it has in a model with a head."""
-        found, prefix = {}, names.prefix(self._family)
+        found: dict[str, tuple[Path, str]] = {}
+        prefix = names.prefix(self._family)
         for path in self._files():
             if path.suffix == ".safetensors":
                 with _safetensors(path) as file:

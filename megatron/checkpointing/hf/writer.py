@@ -31,7 +31,7 @@ def write(folder: Path, config: ModelConfig, read: Reader, files: companions.Fil
             shards.append(list(pending))
             pending = {}
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, keys in enumerate(shards):
         name = f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
         (folder / str(index)).rename(folder / name)

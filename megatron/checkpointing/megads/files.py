@@ -64,6 +64,7 @@ class Save:
         self.iteration: int = state.get("iteration", 0)
         self.tp: int = getattr(self.args, "tensor_model_parallel_size", getattr(self.args, "model_parallel_size", 1))
         self.pp: int = getattr(self.args, "pipeline_model_parallel_size", 1)
+        read: Callable[[int], Shard]
         if first.parent != folder:
             self.kind, read = "plain", partial(self._plain, first.name)
         elif first.name.startswith("zero_pp_rank"):

@@ -41,7 +41,7 @@ def model_config(args: Namespace, vocab_size: int) -> ModelConfig:
 
 def tokenizer_config(args: Namespace) -> TokenizerConfig | None:
     """The run's tokenizer, if the files that it names are still there."""
-    saved = {field.name: getattr(args, field.name, None) for field in fields(TokenizerConfig)}
+    saved: dict[str, Any] = {field.name: getattr(args, field.name, None) for field in fields(TokenizerConfig)}
     needs = {"NullTokenizer": (), "ByteTokenizer": (), "GPT2BPETokenizer": ("vocab_file", "merge_file")}
     files = needs.get(saved["tokenizer_type"] or "", ("tokenizer_model",))
     if not all(saved[name] and Path(saved[name]).exists() for name in files):
