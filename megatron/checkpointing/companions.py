@@ -1,11 +1,17 @@
 """The files that travel with a model's weights: its tokenizer, and transformers' settings for it."""
 
 import json
+import re
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from megatron.checkpointing import folders
+from megatron.data.tokenizer import build_tokenizer
+from megatron.errors import UsageError
 from megatron.run_config import TokenizerConfig
 
 FOLDER = "huggingface"  # where the other formats keep them
@@ -14,26 +20,66 @@ VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json
 TOKENIZER_FILES = (
     *VOCABULARIES,
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 Files = Mapping[str, bytes]
+# The settings in CONFIGS that mean something else under another tokenizer.
+_OF_TOKENIZER = re.compile(r".*(_token_id|suppress_tokens|_words_ids)|forced_decoder_ids|sequence_bias|tokenizer_class")
 
 
 def find(folder: Path) -> dict[str, Path]:
-    return {name: folder / name for name in (*CONFIGS, *TOKENIZER_FILES) if (folder / name).is_file()}
+    paths = (path for pattern in (*CONFIGS, *TOKENIZER_FILES) for path in sorted(folder.glob(pattern)))
+    return {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
 
 
 def write(folder: Path, files: Files) -> None:
     for name, content in files.items():
-        folder.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from error
+
+
 def gather(inherited: Mapping[str, Path], tokenizer: TokenizerConfig | None) -> dict[str, bytes]:
-    """A checkpoint's own files, with those of `tokenizer` in place of its tokenizer's."""
+    """A checkpoint's own files, with the files and the special ids of `tokenizer` in place of its tokenizer's."""
     own = _tokenizer_files(tokenizer) if tokenizer else None
-    kept = {name: path.read_bytes() for name, path in inherited.items() if own is None or name in CONFIGS}
-    return kept | (own or {})
+    kept = {name: path for name, path in inherited.items() if own is None or name in CONFIGS}
+    for path in kept.values():
+        folders.refuse_pointer(path)
+    files = {name: path.read_bytes() for name, path in kept.items()}
+    if tokenizer and own is not None and kept and not _is_same(tokenizer, stored_tokenizer(None, inherited)):
+        ids = special_ids(tokenizer)
+        for name, path in kept.items():
+            settings = {key: value for key, value in read_json(path).items() if not _OF_TOKENIZER.fullmatch(key)}
+            files[name] = json.dumps(settings | ids, indent=2).encode()
+    return files | (own or {})
+
+
+def special_ids(config: TokenizerConfig) -> dict[str, int | None]:
+    """As transformers' configs name them. A text ends as the documents of training did."""
+    eod = build_tokenizer(config).eod
+    bos, pad = eod if config.tokenizer_type == "GPT2BPETokenizer" else None, None
+    if config.tokenizer_type == "HFTokenizer":
+        tokenizer = _auto_tokenizer(config)
+        bos, pad = tokenizer.bos_token_id, tokenizer.pad_token_id
+    elif "SentencePiece" in config.tokenizer_type:
+        model = _sentencepiece(config)
+        bos, pad = (token if token >= 0 else None for token in (model.bos_id(), model.pad_id()))
+    return {"bos_token_id": bos, "eos_token_id": eod, "pad_token_id": pad}
+
+
+def _is_same(new: TokenizerConfig, old: TokenizerConfig | None) -> bool:
+    """A copy of the checkpoint's tokenizer keeps the configs, which may know more, such as a second end of text."""
+    if old and new.tokenizer_type == "HFTokenizer":
+        with suppress(Exception):  # the old files need not load, since they are being replaced
+            ours, theirs = _auto_tokenizer(new), _auto_tokenizer(old)
+            return (ours.get_vocab(), ours.special_tokens_map) == (theirs.get_vocab(), theirs.special_tokens_map)
+    return False
 
 
 def stored_tokenizer(recorded: TokenizerConfig | None, files: Mapping[str, Path]) -> TokenizerConfig | None:
@@ -61,12 +107,37 @@ def _tokenizer_files(config: TokenizerConfig) -> dict[str, bytes] | None:
             "tokenizer_config.json": json.dumps({"tokenizer_class": "GPT2Tokenizer"}).encode(),
         }
     if "SentencePiece" in config.tokenizer_type:
-        return {"tokenizer.model": Path(str(config.tokenizer_model)).read_bytes()}
+        return {
+            "tokenizer.model": Path(str(config.tokenizer_model)).read_bytes(),
+            "tokenizer_config.json": json.dumps(_sentencepiece_settings(config), indent=2).encode(),
+        }
     if config.tokenizer_type != "HFTokenizer":
         return {}
+    with tempfile.TemporaryDirectory() as folder:
+        _auto_tokenizer(config).save_pretrained(folder)
+        return {name: path.read_bytes() for name, path in find(Path(folder)).items()}
+
+
+def _sentencepiece_settings(config: TokenizerConfig) -> dict[str, Any]:
+    """Without these, transformers reads the model as its family's tokenizer, which gives other ids."""
+    model, ours = _sentencepiece(config), build_tokenizer(config)
+    added = {token: ours.detokenize([token]) for token in range(len(model), ours.vocab_size)}
+    ids = special_ids(config) | {"unk_token_id": model.unk_id()}
+    named = {name.removesuffix("_id"): token for name, token in ids.items() if token is not None}
+    return {
+        "tokenizer_class": "TokenizersBackend",
+        "added_tokens_decoder": {token: {"content": text, "special": True} for token, text in added.items()},
+        **{name: added.get(token) or model.id_to_piece(token) for name, token in named.items()},
+    }
+
+
+def _sentencepiece(config: TokenizerConfig) -> Any:
+    import sentencepiece
+
+    return sentencepiece.SentencePieceProcessor(model_file=config.tokenizer_model)
+
+
+def _auto_tokenizer(config: TokenizerConfig) -> Any:
     from transformers import AutoTokenizer  # slow to import
 
-    tokenizer = AutoTokenizer.from_pretrained(config.tokenizer_model, trust_remote_code=config.trust_remote_code)
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        return {name: path.read_bytes() for name, path in find(Path(folder)).items()}
+    return AutoTokenizer.from_pretrained(config.tokenizer_model, trust_remote_code=config.trust_remote_code)

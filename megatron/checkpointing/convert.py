@@ -11,12 +11,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from megatron.checkpointing import companions, folders, native
-from megatron.checkpointing.formats import format_of
+from megatron.checkpointing.formats import HF_NAMES, RUN_NAMES, owned
 from megatron.checkpointing.hf import writer as hf
 from megatron.checkpointing.megads import writer as megads
-from megatron.checkpointing.source import Source, file_bytes, logical_tensors
+from megatron.checkpointing.source import Source, file_bytes, logical_tensors, some
 from megatron.config import precision_fields
-from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
 from megatron.parallel.slices import Slice
@@ -35,7 +34,7 @@ def convert(
     overwrite: bool = False,
 ) -> list[str]:
     """The weights keep their dtype unless one is given. Returns notes for the user."""
-    _check_output(source, output, overwrite)
+    _check_output(source, output, to, overwrite)
     source.verify_weights(Group())
     config = replace(source.config, **precision_fields(dtype)) if dtype else source.config
     logical = logical_tensors(config).values()
@@ -54,11 +53,13 @@ def convert(
             return values
 
         if to == "hf":
-            notes = hf.write(draft, config, read, files, None if "config.json" in files else _eod(source))
+            ids = companions.special_ids(source.tokenizer) if source.tokenizer and "config.json" not in files else {}
+            notes = hf.write(draft, config, read, files, ids)
         elif to == "megatron":
-            notes = megads.write(draft, config, read, files, source.tokenizer, target)
+            notes = megads.write(draft, config, read, files, source.tokenizer, target, source.rotary_fault)
         else:
-            state = {"tokenizer": source.tokenizer and asdict(source.tokenizer)}
+            state: dict[str, object] = {"tokenizer": source.tokenizer and asdict(source.tokenizer)}
+            state |= {"rotary_fault": source.rotary_fault} if source.rotary_fault else {}
             tensors = ((native.WEIGHTS, part, read(part)) for part in logical)
             native.save(draft, 0, config, tensors, state, Group(), files, file_bytes(config))
             notes = []
@@ -67,26 +68,32 @@ def convert(
     return notes
 
 
-def _eod(source: Source) -> int | None:
-    return build_tokenizer(source.tokenizer).eod if source.tokenizer else None
-
-
 def _contents(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if path.name != folders.DRAFT] if folder.is_dir() else []
 
 
-def _check_output(source: Source, output: Path, overwrite: bool) -> None:
+def _check_output(source: Source, output: Path, to: str, overwrite: bool) -> None:
     if source.folder.resolve().is_relative_to(output.resolve()):
         raise UsageError(f"the output {output} holds the input; choose another folder")
     if _contents(output) and not overwrite:
         raise UsageError(f"the output {output} is not empty; choose another folder, or add --overwrite to replace it")
-    if _contents(output) and format_of(output) is None:
-        raise UsageError(f"the output {output} holds something other than a checkpoint, so it is not overwritten")
+    replaced = owned(output)
+    if _contents(output) and not replaced:
+        raise UsageError(
+            f"the output {output} holds something other than a checkpoint, so it is not overwritten; "
+            "choose another folder"
+        )
+    needed = HF_NAMES if to == "hf" else RUN_NAMES
+    if names := [path.name for path in _contents(output) if path not in replaced and needed.fullmatch(path.name)]:
+        raise UsageError(
+            f"the output {output} holds {some(names)}, which is no part of its checkpoint but would be taken for "
+            "part of the new one; move that away, or choose another folder"
+        )
 
 
 @contextmanager
 def _replacing(output: Path) -> Iterator[Path]:
-    """A hidden folder to fill. What `output` held goes only once that is done, and it never looks whole in between."""
+    """A hidden folder to fill. The old checkpoint goes only once that is done, and never looks whole in between."""
     existed, draft = output.exists(), folders.make_draft(output, Group())
     try:
         yield draft
@@ -97,7 +104,7 @@ def _replacing(output: Path) -> Iterator[Path]:
         if isinstance(error, OSError):
             raise UsageError(f"cannot write {output}: {error}") from error
         raise
-    for old in sorted(_contents(output), key=lambda path: path.name not in _MARKS):
+    for old in sorted(owned(output), key=lambda path: path.name not in _MARKS):
         if old.is_dir() and not old.is_symlink():
             shutil.rmtree(old)
         else:

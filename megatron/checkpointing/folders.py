@@ -42,6 +42,12 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         raise UsageError(f"cannot write {path}: {error}; the earlier checkpoints are untouched") from error
 
 
+def refuse_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise UsageError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

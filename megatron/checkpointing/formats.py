@@ -1,14 +1,47 @@
 """Tells the formats apart."""
 
+import re
+import warnings
 from os import PathLike
 from pathlib import Path
 
-from megatron.checkpointing import folders, native
-from megatron.checkpointing.hf.reader import HuggingFaceCheckpoint, download
-from megatron.checkpointing.megads.files import find_save
+from megatron.checkpointing import companions, folders, native
+from megatron.checkpointing.hf.reader import WEIGHT_FILES, HuggingFaceCheckpoint, download
+from megatron.checkpointing.megads.files import find_save, is_save
 from megatron.checkpointing.megads.reader import MegatronCheckpoint
 from megatron.checkpointing.source import Source
 from megatron.errors import UsageError
+
+_COMPANIONS = "|".join(re.escape(name.split("/")[0]) for name in (*companions.CONFIGS, *companions.TOKENIZER_FILES))
+HF_NAMES = re.compile(f"{WEIGHT_FILES.pattern}|{_COMPANIONS}")
+RUN_NAMES = re.compile(rf"iter_\d+(\.replaced\d+)?|global_step\d+|release|latest|{re.escape(folders.TRACKER)}")
+_SAVE_NAMES = re.compile(
+    rf"{re.escape(native.MANIFEST)}|{companions.FOLDER}|\w+-\d{{5}}-\d{{3}}\.safetensors"
+    r"|mp_rank_[\d_]+|(\w*mp_rank_\d+_|layer_\d+-model_\d+-)(model|optim)_states\.pt"
+)
+
+
+def _has_hf_weights(path: Path) -> bool:
+    return any(WEIGHT_FILES.fullmatch(entry.name) for entry in path.glob("*"))
+
+
+def _holds_save(path: Path) -> bool:
+    return is_save(path) or any(path.glob(f"{native.WEIGHTS}-*-*.safetensors"))
+
+
+def owned(path: Path) -> set[Path]:
+    """What in a folder is a checkpoint's. A name such as config.json counts only beside its format's weights."""
+    found: set[Path] = set()
+
+    def named(names: re.Pattern[str]) -> set[Path]:
+        return {entry for entry in path.glob("*") if names.fullmatch(entry.name)}
+
+    config = path / "config.json"
+    if _has_hf_weights(path) and config.is_file() and b'"model_type"' in config.read_bytes():
+        found |= named(HF_NAMES)
+    if saves := set(filter(_holds_save, named(RUN_NAMES))):
+        found |= saves | set(filter(Path.is_file, (path / "latest", path / folders.TRACKER)))
+    return found | named(_SAVE_NAMES) if _holds_save(path) else found
 
 
 def format_of(path: Path) -> str | None:
@@ -16,10 +49,12 @@ def format_of(path: Path) -> str | None:
     saved = folders.latest_folder(path) or path
     if (saved / native.MANIFEST).is_file():
         return "native"
-    if (path / "config.json").is_file():
-        return "hf"
-    if find_save(path):
+    # A run's folder may hold DeepSpeed's config.json, and transformers' Trainer leaves a DeepSpeed save in a model's.
+    has_config = (path / "config.json").is_file()
+    if not (has_config and _has_hf_weights(path)) and find_save(path):
         return "megatron"
+    if has_config:
+        return "hf"
     # The tracker names a folder that is missing or damaged, which the reader will explain.
     return "native" if saved != path else None
 
@@ -28,6 +63,18 @@ def open_checkpoint(
     source: str | PathLike[str], *, qkv_layout: str | None = None, true_vocab_size: int | None = None
 ) -> Source:
     """A folder in any format, or the name of a model on the Hugging Face hub."""
+    checkpoint = _open(source, qkv_layout, true_vocab_size)
+    if checkpoint.rotary_fault:
+        warnings.warn(
+            f"{checkpoint.folder} was trained under Megatron-DeepSpeed's faulty rotary, which "
+            f"{checkpoint.rotary_fault}. Lockstep and transformers apply the true one, so the model will give other "
+            "outputs and needs fine-tuning",
+            stacklevel=2,
+        )
+    return checkpoint
+
+
+def _open(source: str | PathLike[str], qkv_layout: str | None, true_vocab_size: int | None) -> Source:
     path = Path(source).expanduser()
     if not path.exists():
         path = download(str(source))
@@ -41,6 +88,6 @@ def open_checkpoint(
             [*path.glob("iter_*"), *path.glob("global_step*")]
         )
         raise UsageError(f"{path} holds no checkpoint: it has no {folders.TRACKER}, config.json or model files{hint}")
-    if qkv_layout or true_vocab_size:
+    if qkv_layout or true_vocab_size is not None:
         raise UsageError(f"a QKV layout or a true vocabulary size applies to Megatron-DeepSpeed's files, not to {path}")
     return HuggingFaceCheckpoint(path) if found == "hf" else native.NativeCheckpoint.find(path)

@@ -51,7 +51,7 @@ def save(
                 manifest = {"format_version": FORMAT_VERSION, "iteration": iteration, "model": model, **state}
                 (draft / MANIFEST).write_text(json.dumps({**manifest, **_index(written)}, indent=1))
                 companions.write(draft / companions.FOLDER, files or {})
-                for path in (draft / MANIFEST, *draft.glob(f"{companions.FOLDER}/*")):
+                for path in (draft / MANIFEST, *(draft / companions.FOLDER).rglob("*")):
                     folders.sync(path)
     return folders.iteration_folder(root, iteration)
 
@@ -118,6 +118,7 @@ class NativeCheckpoint(Source):
             self._check_index()
             self.format, self.notes = f"native (format {version}, iteration {self.iteration})", []
             self.companions = companions.find(folder / companions.FOLDER)
+            self.rotary_fault = self.manifest.get("rotary_fault")
             recorded = self.manifest.get("tokenizer")
             self.tokenizer = companions.stored_tokenizer(recorded and TokenizerConfig(**recorded), self.companions)
         except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
@@ -149,6 +150,7 @@ class NativeCheckpoint(Source):
                 path, expected = self.folder / name, self.files[name]
                 if not path.is_file():
                     raise UsageError(f"{path} is missing")
+                folders.refuse_pointer(path)
                 if path.stat().st_size != expected["bytes"]:
                     raise UsageError(f"{path} has {path.stat().st_size} bytes, not {expected['bytes']}")
                 if _checksum(path) != expected["sha256"]:

@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
+from megatron.checkpointing import folders
 from megatron.errors import UsageError
+from megatron.parallel.group import Group
 
 _RELOAD_BYTES = 2**26
 
@@ -49,7 +52,9 @@ def load(path: Path) -> Any:
     try:
         with torch.serialization.safe_globals([(value, name) for name, value in _ALLOWED.items()]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=is_mappable)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, KeyError, IndexError) as error:
+    except Exception as error:  # damaged bytes raise many kinds
+        folders.refuse_pointer(path)
+        verify(path)
         if isinstance(error, pickle.UnpicklingError) and is_mappable:
             names = set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) - set(_ALLOWED)
             raise UsageError(
@@ -59,17 +64,41 @@ def load(path: Path) -> Any:
         raise UsageError(f"{path} is truncated or damaged; copy it again") from error
 
 
+def verify(path: Path) -> None:
+    """torch records a CRC for each tensor and never checks it. Files from before torch 1.6 have none."""
+    if not zipfile.is_zipfile(path):
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # torch can be told to record zeros instead.
+            for member in (member for member in archive.infolist() if member.CRC):
+                with archive.open(member) as file:
+                    while file.read(2**22):
+                        pass
+    except Exception as error:  # as in `load`
+        raise UsageError(f"{path} is truncated or damaged; copy it again ({error})") from error
+
+
 class Pickles:
     """Keeps files open, but not for long: every page read through a mapping stays resident until that is closed."""
 
     def __init__(self) -> None:
         self._open: dict[Path, Any] = {}
+        self._paths: set[Path] = set()
         self._bytes = 0
 
     def __getitem__(self, path: Path) -> Any:
         if path not in self._open:
             self._open[path] = load(path)
+            self._paths.add(path)
         return self._open[path]
+
+    def verify(self, ranks: Group) -> None:
+        """Check every file that has been opened. The ranks share the work."""
+        paths = sorted(self._paths)[ranks.rank :: ranks.size]
+        with folders.together(ranks, "the checkpoint cannot be used"):
+            for path in tqdm(paths, "checking", unit="file", disable=None if paths and not ranks.rank else True):
+                verify(path)
 
     def count(self, read: int) -> None:
         self._bytes += read

@@ -1,10 +1,12 @@
 """A model from any checkpoint, with no flags."""
 
+import sys
 from dataclasses import replace
 from os import PathLike
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from megatron.checkpointing.formats import open_checkpoint
 from megatron.checkpointing.source import DTYPES
@@ -12,7 +14,7 @@ from megatron.config import RUN_FIELDS, precision_fields
 from megatron.errors import UsageError
 from megatron.model import GPTModel
 from megatron.parallel import Mesh
-from megatron.parallel.slices import load_logical, uninitialized
+from megatron.parallel.slices import Slice, load_logical, parameter_layouts, uninitialized
 
 
 def from_pretrained(
@@ -31,8 +33,18 @@ def from_pretrained(
         raise UsageError(f"from_pretrained cannot set {', '.join(refused)}; it can set {', '.join(RUN_FIELDS)}")
     mesh = mesh or Mesh.default()
     checkpoint = open_checkpoint(source, qkv_layout=qkv_layout, true_vocab_size=true_vocab_size)
+    is_printer = mesh.world.rank == 0
+    if is_printer and checkpoint.notes:
+        print(f"reading {checkpoint.folder}: {checkpoint.format}", *checkpoint.notes, sep="\n  ", file=sys.stderr)
     checkpoint.verify_weights(mesh.model_group)
     with uninitialized():
         model = GPTModel(replace(checkpoint.config, **{**precision_fields(dtype), **settings}), mesh=mesh)
-    load_logical(model, checkpoint.read)
+    total = sum(len(layout.slices) for _, layout in parameter_layouts(model))
+    with tqdm(desc="loading", total=total, unit="tensor", disable=None if is_printer else True) as bar:
+
+        def read(part: Slice) -> torch.Tensor:
+            bar.update()
+            return checkpoint.read(part)
+
+        load_logical(model, read)
     return model.eval()

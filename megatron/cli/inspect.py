@@ -26,6 +26,7 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     path = args.source or args.input
     if Path(path).is_file() and Path(path).suffix in (".pt", ".bin", ".pth"):
+        pickles.verify(Path(path))
         print(*_tree(pickles.load(Path(path))), sep="\n")
         return
 
@@ -35,6 +36,8 @@ def main(argv: Sequence[str]) -> None:
     if isinstance(source, NativeCheckpoint):
         source.verify(source.tensors, Group(), shows_progress=True)
         facts["holds"] = f"{', '.join(source.tensors)}; every checksum matches"
+    else:
+        source.verify_weights(Group())
     facts["parameters"] = f"{sum(torch.Size(part.shape).numel() for part in logical.values()):,}"
     facts |= {"dtype": source.config.params_dtype, "tokenizer": source.tokenizer and source.tokenizer.tokenizer_type}
     facts |= {name: value for name, value in source.config.architecture.items() if value is not None}

@@ -3,17 +3,23 @@
 import argparse
 import os
 from collections.abc import Sequence
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
-from megatron.arguments import build_parser
+from megatron.arguments import SYNONYMS, build_parser
+from megatron.checkpointing.companions import read_json
 from megatron.checkpointing.formats import open_checkpoint
-from megatron.checkpointing.hf.reader import read_json
+from megatron.checkpointing.megads.saved_args import NEUTRAL
 from megatron.checkpointing.megads.writer import Target
+from megatron.checkpointing.source import differences
 from megatron.cli import convert
-from megatron.config import flag
+from megatron.config import RUN_FIELDS, ModelConfig, flag
 from megatron.errors import UsageError
+from megatron.flags import FLAGS
 
-_SIZES = ("num_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "ffn_hidden_size", "kv_channels")
+# --vocab-size is an option of the tokenizer.
+_ARCHITECTURE = {field.name for field in fields(ModelConfig)} - {*RUN_FIELDS, "vocab_size"}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -40,22 +46,43 @@ def _hf2megads(words: Sequence[str]) -> list[object]:
     parser.add_argument("--hf-ckpt-num-shards", type=int, help="No effect: the files say it")
     parser.add_argument("--load-mode", choices=("torchbin", "safetensor", "auto"), help="No effect: the files say it")
     parser.add_argument("--overwrite", action="store_true")
-    args = parser.parse_args(words)
+    # argparse leaves an attribute that is already there alone, so None marks a flag that was not typed.
+    args = parser.parse_args(words, argparse.Namespace(**dict.fromkeys(FLAGS)))
     source = args.load if args.to_hf_ckpt else args.hf_ckpt_dir
     if not source or not args.save:
         raise UsageError(f"give {'--load' if args.to_hf_ckpt else '--hf-ckpt-dir'} and --save")
-    config = open_checkpoint(source).config
-    for name in _SIZES:
-        if getattr(args, name) not in (None, getattr(config, name)):
-            raise UsageError(
-                f"{flag(name)} {getattr(args, name)} contradicts {source}, which has {getattr(config, name)}"
-            )
+    if args.load_tag and not args.to_hf_ckpt:
+        raise UsageError("--load-tag chooses a save in --load, which only --to-hf-ckpt reads; remove it")
+    source = f"{source}/{args.load_tag}" if args.load_tag else source
+    _check_architecture({name: getattr(args, name) for name in FLAGS if getattr(args, name) is not None}, source)
     common = _options(input=source, dtype="fp16" if args.fp16 else "bf16" if args.bf16 else None)
     common += ["--overwrite"] * args.overwrite
     if args.to_hf_ckpt:
-        return common + _options(output=f"{args.save}/release", to="hf")
+        return common + _options(output=f"{args.save}/release", to="hf", qkv_layout=args.qkv_layout)
     sizes = {"target_tp": args.tensor_model_parallel_size, "target_pp": args.pipeline_model_parallel_size}
-    return common + _options(output=args.save, to="megatron", qkv_layout="interleaved", **sizes)
+    sizes["make_vocab_size_divisible_by"] = args.make_vocab_size_divisible_by
+    return common + _options(output=args.save, to="megatron", qkv_layout=args.qkv_layout or "interleaved", **sizes)
+
+
+def _check_architecture(typed: dict[str, Any], source: str) -> None:
+    config = open_checkpoint(source).config
+
+    def contradict(*names: str) -> bool:
+        try:
+            values = {SYNONYMS.get(name, name): typed[name] for name in names}
+            return bool(differences(config, replace(config, **values)))
+        except UsageError:
+            return True
+
+    names = [name for name in typed if SYNONYMS.get(name, name) in _ARCHITECTURE]
+    # One flag may undo another, as --openai-gelu does --no-bias-gelu-fusion.
+    wrong = (list(filter(contradict, names)) or names) if contradict(*names) else []
+    wrong += [name for name in typed if name in NEUTRAL and typed[name] not in NEUTRAL[name]]
+    if wrong:
+        raise UsageError(
+            f"{', '.join(FLAGS[name].spell(typed[name]) for name in wrong)} contradicts {source}; "
+            f"leave that out, or correct it by `python -m megatron inspect {source}`"
+        )
 
 
 def _checkpoint_util(words: Sequence[str]) -> list[object]:
@@ -79,8 +106,8 @@ def _checkpoint_util(words: Sequence[str]) -> list[object]:
         if size not in (None, counted):
             raise UsageError(f"--true-vocab-size {size} contradicts --vocab-file, which has {counted} words")
         size = counted
-    target = _as_it_is(args.load_dir, args.target_tensor_parallel_size, args.target_pipeline_parallel_size)
     files = _options(input=args.load_dir, output=args.save_dir, true_vocab_size=size)
+    target = _as_it_is([*files, *rest], args.target_tensor_parallel_size, args.target_pipeline_parallel_size)
     return [*files, *target, "--keep-iteration", *rest]
 
 
@@ -96,12 +123,14 @@ def _from_deepspeed(words: Sequence[str], to: str) -> list[object]:
     if to == "hf":
         return [*files, *_options(to=to, target_tp=args.target_tp, target_pp=args.target_pp), *rest]
     iteration = [] if args.for_release else ["--keep-iteration"]
-    return [*files, *_as_it_is(args.input_folder, args.target_tp, args.target_pp), *iteration, *rest]
+    return [*files, *_as_it_is([*files, *rest], args.target_tp, args.target_pp), *iteration, *rest]
 
 
-def _as_it_is(source: str, tp: int | None, pp: int | None) -> list[object]:
+def _as_it_is(words: list[object], tp: int | None, pp: int | None) -> list[object]:
     """These tools keep what they are not asked to change, so the result loads in the release that wrote the input."""
-    own = getattr(open_checkpoint(source), "target", Target())
+    args, _ = convert.input_parser().parse_known_args([str(word) for word in words])
+    source = open_checkpoint(args.input, qkv_layout=args.input_qkv_layout, true_vocab_size=args.true_vocab_size)
+    own = getattr(source, "target", Target())
     return _options(
         to="megatron",
         target_tp=own.tp if tp is None else tp,

@@ -2,6 +2,7 @@
 
 import json
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -71,3 +72,10 @@ def convert(source, output, to, *flags):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def make_tokenizer(folder, size=101, **settings):
+    """Word `wN` has id N."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(size)}, unk_token="w0"))
+    settings = {"bos_token": "w1", "eos_token": "w2", **settings}
+    transformers.TokenizersBackend(tokenizer_object=words, **settings).save_pretrained(folder)

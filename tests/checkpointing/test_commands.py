@@ -1,17 +1,19 @@
 import runpy
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 
 import megatron
+from megatron.checkpointing import pickles
 from megatron.checkpointing.formats import open_checkpoint
 from megatron.checkpointing.hf.reader import HuggingFaceCheckpoint
 from megatron.cli import inspect
 from megatron.errors import UsageError
 from tests.checkpointing.sources import assert_identical, convert, hf_tensors, make_hf
-from tests.checkpointing.test_megatron import GROUPED, assert_holds
+from tests.checkpointing.test_megatron import GPT, GROUPED, assert_holds
 from tests.checkpointing.upstream_format import write
 from tests.parallel.test_memory import Resident
 
@@ -164,3 +166,106 @@ def test_the_other_tools_take_their_usual_arguments(tool, tmp_path, capsys):
         assert_holds(open_checkpoint(tmp_path / name), GROUPED)
     tool("convert_checkpoint/inspect_checkpoint", f"{folder}/layer_01-model_00-model_states.pt")
     assert "word_embeddings.weight: torch.float32 [64, 32]" in capsys.readouterr().out
+
+
+def test_hf2megads_follows_the_layout_the_padding_and_the_tag(tool, source, tmp_path):
+    flags = "--tensor-model-parallel-size 2 --make-vocab-size-divisible-by 16 --qkv-layout concatenated"
+    tool("hf2megads_weight_converter", f"{flags} --hf-ckpt-dir {source} --save {tmp_path}/a")
+    state = pickles.load(tmp_path / "a/release/mp_rank_00/model_optim_rng.pt")
+    assert state["model"]["language_model"]["embedding"]["word_embeddings"]["weight"].shape == (64, 32)
+    assert (state["args"].qkv_layout, state["args"].make_vocab_size_divisible_by) == ("concatenated", 16)
+
+    write(tmp_path / "run", GROUPED, "engine", "concatenated").rename(tmp_path / "run/best")
+    write(tmp_path / "run", GPT, "engine")
+    flags = f"--to-hf-ckpt --load {tmp_path}/run --load-tag best --qkv-layout concatenated --save {tmp_path}/b"
+    tool("hf2megads_weight_converter", flags)
+    assert_holds(open_checkpoint(tmp_path / "b/release"), GROUPED)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--rotary-position-embeddings-theta 5.0",
+        "--layernorm-epsilon 0.1",
+        "--normalization layernorm",
+        "--num-attention-heads 3",
+        "--encoder-num-layers 3",
+        "--squared-relu",
+    ],
+)
+def test_hf2megads_names_the_flag_that_describes_another_model(flag, tool, source, tmp_path):
+    with pytest.raises(SystemExit, match=f"error: {flag} contradicts"):
+        tool("hf2megads_weight_converter", f"{flag} --swiglu --hf-ckpt-dir {source} --save {tmp_path}/out")
+
+
+def test_checkpoint_util_keeps_the_layout_that_the_input_is_said_to_have(tool, tmp_path):
+    write(tmp_path / "in", GPT, is_new=True, vocab_size=500)
+    flags = "--model-type GPT --input-qkv-layout interleaved --true-vocab-size 101"
+    tool("checkpoint_util", f"{flags} --load-dir {tmp_path}/in --save-dir {tmp_path}/out")
+    assert open_checkpoint(tmp_path / "out").target.qkv_layout == "interleaved"
+    assert_holds(open_checkpoint(tmp_path / "out"), GPT)
+
+
+@pytest.mark.parametrize("old", ["native", "hf", "megatron"])
+def test_overwrite_removes_only_what_the_checkpoint_owns(old, source, tmp_path):
+    output = convert(source, tmp_path / "out", old)
+    others = [output / name for name in (".git/HEAD", "README.md", "train.py", "logs/latest")]
+    others += [output / "config.json", output / "vocab.json"] * (old != "hf")
+    for path in others:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("{}")
+    if old != "hf":
+        with pytest.raises(UsageError, match=r"holds config\.json, vocab\.json, which is no part"):
+            convert(source, output, "hf", "--overwrite")
+    convert(source, output, "megatron", "--overwrite")
+    new = {output / "latest_checkpointed_iteration.txt", *contents(output / "release")}
+    assert set(contents(output)) == {*others, *new}
+    assert "Megatron" in open_checkpoint(output).format
+
+
+@pytest.mark.parametrize("name", ["config.json", "latest", "manifest.json", "release/notes", "model.safetensors"])
+def test_a_familiar_name_does_not_make_a_folder_a_checkpoint(name, source, tmp_path):
+    path = tmp_path / "project" / name
+    path.parent.mkdir(parents=True)
+    path.write_text('{"lr": 1}')
+    with pytest.raises(UsageError, match="other than a checkpoint"):
+        convert(source, tmp_path / "project", "native", "--overwrite")
+    assert path.exists()
+
+
+@pytest.mark.parametrize("kind", ["megatron", "hf"])
+def test_zeroed_bytes_in_a_pickled_shard_are_found(kind, tmp_path):
+    folder = tmp_path / "in"
+    if kind == "hf":
+        torch.save(make_hf(folder).state_dict(), victim := folder / "pytorch_model.bin")
+        (folder / "model.safetensors").unlink()
+    else:
+        victim = write(folder, GPT, tp=2) / "mp_rank_01/model_optim_rng.pt"
+    with zipfile.ZipFile(victim) as archive, victim.open("r+b") as file:
+        tensors = [member for member in archive.infolist() if "/data/" in member.filename]
+        file.seek(max(tensors, key=lambda member: member.file_size).header_offset + 300)
+        file.write(bytes(100))
+    for command in (
+        lambda: inspect.main([str(folder)]),
+        lambda: inspect.main([str(victim)]),
+        lambda: convert(folder, tmp_path / "out", "native"),
+        lambda: megatron.from_pretrained(folder),
+    ):
+        with pytest.raises(UsageError, match=f"{victim} is truncated or damaged"):
+            command()
+
+
+@pytest.mark.parametrize(
+    ("to", "pattern"), [("native", "*.safetensors"), ("hf", "*.safetensors"), ("megatron", "*.pt"), ("hf", "*.model")]
+)
+def test_a_git_lfs_pointer_is_recognised(to, pattern, source, tmp_path):
+    (source / "tokenizer.model").write_text("pieces")
+    (victim,) = convert(source, tmp_path / "clone", to).rglob(pattern)
+    victim.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12\n")
+    with pytest.raises(UsageError, match=f"{victim} is a Git LFS pointer.*git lfs pull"):
+        convert(tmp_path / "clone", tmp_path / "out", "hf")
+
+
+def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path):
+    with pytest.raises(UsageError, match="typo does not exist"):
+        open_checkpoint(tmp_path / "typo")

@@ -5,6 +5,7 @@ from fnmatch import fnmatch
 import huggingface_hub
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import megatron
@@ -23,6 +24,7 @@ from tests.checkpointing.sources import (
     hf_tensors,
     load_hf,
     make_hf,
+    make_tokenizer,
 )
 from tests.models import GPT, LLAMA, assert_matches, build, reader, reference
 from tests.ranks import on_ranks
@@ -124,6 +126,9 @@ def test_a_model_that_transformers_does_not_have_is_refused_by_what_differs(conf
         ("llama", {"num_hidden_layers": 3}, "lacks model.layers.2"),
         ("llama", {"num_hidden_layers": 1}, "holds model.layers.1"),
         ("llama", {"intermediate_size": 64}, r"has shape \[48, 32\]; .* \[64, 32\]"),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
+        ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights 'other.safetensors'"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types 'full_attention'"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "relu"}, "activation_function 'relu'"),
     ],
@@ -195,3 +200,29 @@ def test_a_hub_name_fetches_one_copy_of_the_weights_and_the_tokenizer(tmp_path, 
         assert (output / name).read_bytes() == (remote / name).read_bytes()
     with pytest.raises(UsageError, match=r"owner/typo is not a folder, .* 404"):
         megatron.from_pretrained("owner/typo")
+
+
+def test_a_top_level_original_length_wins_as_it_does_in_transformers(tmp_path):
+    make_hf(tmp_path / "in", "llama3")
+    edit_json(tmp_path / "in/config.json", original_max_position_embeddings=8)
+    expected = load_hf(tmp_path / "in")(IDS).logits
+    assert_matches(megatron.from_pretrained(tmp_path / "in")(IDS)[0], expected)
+    assert_matches(load_hf(convert(tmp_path / "in", tmp_path / "out", "hf"))(IDS).logits, expected)
+
+
+@pytest.mark.parametrize("weight_map", [[], None, {"lm_head.weight": 1}])
+def test_a_malformed_index_is_named(weight_map, tmp_path):
+    make_hf(tmp_path, shard_size="20KB")
+    edit_json(tmp_path / "model.safetensors.index.json", weight_map=weight_map)
+    with pytest.raises(UsageError, match=r"index\.json has no weight_map"):
+        open_checkpoint(tmp_path)
+
+
+def test_every_chat_template_travels_through_every_format(tmp_path):
+    templates, folder = {"default": "A", "tool_use": "B"}, tmp_path / "in"
+    make_hf(folder)
+    make_tokenizer(folder, chat_template=templates)
+    for to in ("native", "megatron", "hf"):
+        folder = convert(folder, tmp_path / to, to)
+    convert(tmp_path / "native", folder, "hf", "--overwrite")
+    assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == templates

@@ -1,4 +1,7 @@
+import io
+import re
 import warnings
+from contextlib import redirect_stderr
 from dataclasses import replace
 
 import pytest
@@ -11,7 +14,7 @@ from megatron.errors import UsageError
 from megatron.parallel import Mesh
 from tests import reference
 from tests.checkpointing import upstream_format
-from tests.checkpointing.sources import IDS, assert_identical, convert, hf_tensors, make_hf
+from tests.checkpointing.sources import IDS, assert_identical, convert, hf_tensors, make_hf, make_tokenizer
 from tests.checkpointing.test_huggingface import save_native
 from tests.checkpointing.upstream_format import write
 from tests.models import GPT, LLAMA, assert_matches
@@ -230,3 +233,73 @@ def test_what_upstream_cannot_run_is_not_exported(variant, flags, message, tmp_p
     make_hf(tmp_path / "in", variant)
     with pytest.raises(UsageError, match=message):
         convert(tmp_path / "in", tmp_path / "out", "megatron", flags)
+
+
+@pytest.mark.parametrize("to", ["native", "megatron"])
+def test_the_faulty_rotary_is_remembered_by_a_conversion(to, tmp_path):
+    write(tmp_path / "in", ROTARY, is_new=True)
+    with pytest.warns(UserWarning, match="faulty rotary"):
+        convert(tmp_path / "in", tmp_path / "out", to)
+    with pytest.warns(UserWarning, match="cosine of each angle"):
+        open_checkpoint(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("words", "given", "size", "note"),
+    [
+        (120, None, 120, "is used: it has 120 words"),
+        (40, None, 128, "would not pad to 128 rows"),
+        (500, None, 128, "more than the model's 128"),
+        (120, 120, 120, "is used"),
+        (120, 115, 115, "more than the model's 115"),
+        (40, 120, 120, "would not pad"),
+    ],
+)
+def test_the_tokenizer_at_the_saved_path_is_used_only_if_it_fits(
+    words, given, size, note, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    make_tokenizer(tmp_path / "words", words)
+    config = replace(GPT, kv_channels=4, make_vocab_size_divisible_by=16)
+    write(tmp_path / "in", config, tokenizer_type="HFTokenizer", tokenizer_model="words")
+    output = convert("in", tmp_path / "out", "hf", f"--true-vocab-size {given}" if given else "")
+    assert re.search(f"tokenizer at {tmp_path}/words .*{note}", capsys.readouterr().out)
+    assert open_checkpoint(output).config.vocab_size == size
+    assert (output / "tokenizer.json").exists() == ("is used" in note)
+
+
+def test_a_true_vocabulary_of_zero_is_refused(tmp_path):
+    write(tmp_path / "run", GPT)
+    make_hf(tmp_path / "hf")
+    for name, message in (("run", "cannot be 0 words"), ("hf", "applies to Megatron-DeepSpeed's")):
+        with pytest.raises(UsageError, match=message):
+            open_checkpoint(tmp_path / name, true_vocab_size=0)
+
+
+def test_a_deepspeed_root_needs_no_latest_file_but_a_wrong_one_is_named(tmp_path):
+    folder = write(tmp_path, GPT, "engine")
+    (tmp_path / "config.json").write_text('{"train_batch_size": 4}')
+    for tag in ("", "global_step9"):
+        (tmp_path / "latest").write_text(tag)
+        with pytest.raises(UsageError, match=f"latest holds '{tag}'.* global_step4"):
+            open_checkpoint(tmp_path)
+    (tmp_path / "latest").unlink()
+    assert open_checkpoint(tmp_path).folder == folder
+
+
+def loading_output(folder):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    with redirect_stderr(Terminal()) as stderr:
+        megatron.from_pretrained(folder, mesh=Mesh(tp=2))
+    return stderr.getvalue()
+
+
+def test_from_pretrained_shows_notes_and_progress_on_the_first_rank_only(tmp_path):
+    write(tmp_path, GPT)
+    first, second = on_ranks(2, loading_output, tmp_path)
+    assert "QKV layout: interleaved, because" in first
+    assert "loading: 100%" in first
+    assert second == ""

@@ -1,13 +1,17 @@
 """--load of the other formats, and the export of what training saved."""
 
+import argparse
 import json
 
 import pytest
+import sentencepiece
 import tokenizers
 import transformers
 
 import megatron
-from tests.checkpointing.sources import IDS, assert_identical, convert, hf_tensors, load_hf, make_hf
+from megatron.data.tokenizer import build_tokenizer
+from megatron.run_config import TokenizerConfig
+from tests.checkpointing.sources import IDS, assert_identical, convert, hf_tensors, load_hf, make_hf, make_tokenizer
 from tests.checkpointing.test_megatron import GROUPED
 from tests.checkpointing.upstream_format import write
 from tests.models import assert_matches
@@ -95,3 +99,35 @@ def test_the_tokenizer_travels_from_its_files_through_two_runs_to_the_export(cor
     assert transformers.AutoTokenizer.from_pretrained(output)(text).input_ids == words.encode(text).ids
     assert_identical(hf_tensors(output), hf_tensors(tmp_path / "hf"))
     assert json.loads((output / "config.json").read_text())["eos_token_id"] == words.token_to_id("<|endoftext|>")
+
+
+@pytest.mark.parametrize("kind", ["GPTSentencePieceTokenizer", "SentencePieceTokenizer"])
+def test_a_sentencepiece_model_gives_the_same_ids_in_transformers(kind, corpus, tmp_path):
+    lines = [line for line in argparse.__doc__.splitlines() if line]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines), model_prefix=tmp_path / "sp", vocab_size=150, model_type="bpe", minloglevel=2
+    )
+    model = "--num-layers 1 --hidden-size 16 --num-attention-heads 2 --max-position-embeddings 16 --exit-interval 1"
+    train(1, corpus, model, f"--tokenizer-type {kind} --tokenizer-model {tmp_path}/sp.model --save {tmp_path}/run")
+    output = convert(tmp_path / "run", tmp_path / "hf", "hf")
+    ours = build_tokenizer(TokenizerConfig(tokenizer_type=kind, tokenizer_model=f"{tmp_path}/sp.model"))
+    theirs = transformers.AutoTokenizer.from_pretrained(output)
+    assert theirs(lines).input_ids == [ours.tokenize(line) for line in lines]
+    assert (len(theirs), theirs.eos_token_id) == (ours.vocab_size, ours.eod)
+    assert load_hf(output).config.eos_token_id == ours.eod
+
+
+@pytest.mark.parametrize(
+    ("settings", "ids"),
+    [({"bos_token": None, "eos_token": "w77", "pad_token": "w9"}, [None, 77, 9]), ({}, [1, [2, 5], None])],
+    ids=["another", "a copy"],
+)
+def test_the_special_ids_are_those_of_the_tokenizer_that_finetuning_used(settings, ids, corpus, tmp_path):
+    make_hf(tmp_path / "in", eos_token_id=[2, 5])
+    make_tokenizer(tmp_path / "in")
+    make_tokenizer(tmp_path / "words", **settings)
+    flags = f"--tokenizer-type HFTokenizer --tokenizer-model {tmp_path}/words --exit-interval 1"
+    train(1, corpus, flags, f"--load {tmp_path}/in --finetune --save {tmp_path}/run")
+    exported = load_hf(convert(tmp_path / "run", tmp_path / "out", "hf"))
+    for config in (exported.config, exported.generation_config):
+        assert [config.bos_token_id, config.eos_token_id, config.pad_token_id] == ids

@@ -80,6 +80,8 @@ def _require(name: str, value: Any, *supported: Any) -> None:
 
 
 def to_ours(theirs: Any) -> ModelConfig:
+    if getattr(theirs, "is_heterogeneous", False):
+        raise UsageError("per_layer_config is not supported; Lockstep's layers share their settings")
     for name, neutral in _NEUTRAL.items():
         _require(name, getattr(theirs, name, None), *neutral)
     values = {ours: getattr(theirs, name, None) for name, ours in (_COMMON | _RENAMED[theirs.model_type]).items()}
@@ -102,6 +104,8 @@ def _gpt_fields(theirs: Any) -> dict[str, Any]:
 def _llama_fields(theirs: Any) -> dict[str, Any]:
     _require("hidden_act", theirs.hidden_act, "silu", "swish")
     rope = dict(theirs.rope_parameters)
+    if hasattr(theirs, "original_max_position_embeddings"):  # transformers prefers it to the one in the dict
+        rope["original_max_position_embeddings"] = theirs.original_max_position_embeddings
     _require("rope_type", kind := rope.get("rope_type", "default"), *_ROPE_KEYS)
     _require("partial_rotary_factor", rope.get("partial_rotary_factor"), None, 1)
     fields = {"normalization": "rmsnorm", "swiglu": True, "add_bias_linear": False, "hidden_dropout": 0.0}
@@ -115,6 +119,9 @@ def _llama_fields(theirs: Any) -> dict[str, Any]:
             raise UsageError(f"attention_bias {theirs.attention_bias} with mlp_bias {theirs.mlp_bias} is not supported")
         return fields | {"add_bias_linear": theirs.attention_bias}
     if theirs.model_type == "mistral":
+        # With others, AutoModel loads a Ministral, which follows them, and MistralForCausalLM ignores them.
+        for kind in getattr(theirs, "layer_types", None) or ():
+            _require("Mistral's layer_types", kind, "sliding_attention" if theirs.sliding_window else "full_attention")
         return fields | {"attention_window": theirs.sliding_window}
     for kind in theirs.layer_types:
         _require("layer_types", kind, "full_attention", "sliding_attention")

@@ -1,6 +1,6 @@
 """Reads a transformers model from safetensors or pickled files, sharded or not."""
 
-import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,25 +11,33 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megatron.checkpointing import companions
+from megatron.checkpointing import companions, folders
+from megatron.checkpointing.companions import read_json
 from megatron.checkpointing.hf import configs, names
 from megatron.checkpointing.pickles import Pickles
 from megatron.checkpointing.source import EMBEDDING, Source, logical_tensors, some
 from megatron.config import precision_fields
 from megatron.errors import UsageError
+from megatron.parallel.group import Group
 from megatron.parallel.slices import Slice
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+WEIGHT_FILES = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
 
 
 def download(name: str) -> Path:
     """The folder in the hub's cache, with the config, the tokenizer and one copy of the weights."""
-    from huggingface_hub import snapshot_download  # slow to import
+    from huggingface_hub import snapshot_download, utils  # slow to import
+
+    try:
+        utils.validate_repo_id(name)
+    except ValueError as error:
+        raise UsageError(f"{name} does not exist; give a checkpoint's folder, or a hub name as OWNER/MODEL") from error
 
     def fetch(*patterns: str) -> Path:
         try:
             return Path(snapshot_download(name, allow_patterns=list(patterns)))
-        except Exception as error:  # from the name's check, the network or the hub
+        except Exception as error:  # from the network or the hub
             cause = str(error).strip().splitlines()[0]
             raise UsageError(f"{name} is not a folder, and the Hugging Face hub does not give it: {cause}") from error
 
@@ -40,13 +48,6 @@ def download(name: str) -> Path:
         if any(fetch(file, f"{file}.index.json", f"{stem}-*.{suffix}").glob(f"{file}*")):
             break
     return folder
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from error
 
 
 def _read_config(folder: Path) -> tuple[str, Any]:
@@ -77,12 +78,21 @@ class HuggingFaceCheckpoint(Source):
         self.config = replace(self.config, **precision_fields(dtype))
 
     def _files(self) -> list[Path]:
-        for name in _WEIGHTS:
-            if (self.folder / name).is_file():
-                return [self.folder / name]
-            if (index := self.folder / f"{name}.index.json").is_file():
-                return sorted({self.folder / file for file in read_json(index).get("weight_map", {}).values()})
-        raise UsageError(f"{self.folder} has no {' or '.join(_WEIGHTS)}, and no index of their shards")
+        present = [file for name in _WEIGHTS for file in (name, f"{name}.index.json") if (self.folder / file).is_file()]
+        if (named := read_json(self.folder / "config.json").get("transformers_weights")) and named not in present:
+            raise UsageError(
+                f"{self.folder / 'config.json'}: transformers_weights {named!r} is not supported; rename that file "
+                "to model.safetensors (an index to model.safetensors.index.json) and remove the setting"
+            )
+        if not present:
+            raise UsageError(f"{self.folder} has no {' or '.join(_WEIGHTS)}, and no index of their shards")
+        path = self.folder / (named or present[0])
+        if path.suffix != ".json":
+            return [path]
+        files = read_json(path).get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+            raise UsageError(f"{path} has no weight_map from tensors to their files; copy it again")
+        return sorted({self.folder / file for file in files.values()})
 
     def _index(self) -> dict[str, tuple[Path, str]]:
         """Each tensor's file and its key there, under the key that it has in a model with a head."""
@@ -138,6 +148,9 @@ class HuggingFaceCheckpoint(Source):
         self._pickles.count(values.nbytes)
         return values
 
+    def verify_weights(self, ranks: Group) -> None:
+        self._pickles.verify(ranks)
+
     def read(self, part: Slice) -> Tensor:
         key, first_row, transposed = self._places[part.name]
         index = [slice(0, size) for size in part.shape]
@@ -157,4 +170,5 @@ def _safetensors(path: Path) -> Iterator[Any]:
         with safe_open(path, "pt") as file:
             yield file
     except SafetensorError as error:
+        folders.refuse_pointer(path)
         raise UsageError(f"{path} is truncated or damaged; copy it again ({error})") from error

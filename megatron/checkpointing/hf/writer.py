@@ -1,6 +1,7 @@
 """Writes a model that plain transformers loads."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -13,11 +14,11 @@ from megatron.config import ModelConfig
 from megatron.parallel.slices import Reader
 
 
-def write(folder: Path, config: ModelConfig, read: Reader, files: companions.Files, eod: int | None) -> list[str]:
-    """`eod` ends a text in a model that has no config.json to say so. Returns notes for the user."""
-    theirs = configs.to_theirs(
-        config, json.loads(files["config.json"]) if "config.json" in files else {"eos_token_id": eod}
-    )
+def write(
+    folder: Path, config: ModelConfig, read: Reader, files: companions.Files, special_ids: Mapping[str, int | None]
+) -> list[str]:
+    """`special_ids` are for a model that has no config.json to give them. Returns notes for the user."""
+    theirs = configs.to_theirs(config, json.loads(files["config.json"]) if "config.json" in files else special_ids)
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
     limit, total = file_bytes(config), 0
@@ -47,4 +48,9 @@ def write(folder: Path, config: ModelConfig, read: Reader, files: companions.Fil
         notes.append("that model has no hidden dropout, which matters only if you train it further")
     if not set(files) & set(companions.VOCABULARIES):
         notes.append("the checkpoint has no tokenizer files, so the export has none")
+    elif theirs.model_type == "qwen2" and b"Qwen2Tokenizer" not in files.get("tokenizer_config.json", b""):
+        notes.append(
+            "AutoTokenizer takes every Qwen2 model's tokenizer for Qwen2's own; "
+            "load this one with the class that tokenizer_config.json names"
+        )
     return notes

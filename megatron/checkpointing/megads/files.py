@@ -17,6 +17,7 @@ from torch import Tensor
 
 from megatron.checkpointing import folders
 from megatron.checkpointing.pickles import Pickles
+from megatron.checkpointing.source import some
 from megatron.errors import UsageError
 
 _SPELLINGS = (
@@ -38,14 +39,25 @@ class Entry(NamedTuple):
 Shard = dict[str, Entry]  # one TP rank's tensors
 
 
+def is_save(folder: Path) -> bool:
+    return any(folder.glob("*mp_rank_*")) or any(folder.glob("layer_*-model_*.pt"))
+
+
 def find_save(path: Path) -> Path | None:
     """The folder of one save: `path` itself, or the one that it names as the latest."""
-    tag = path / "latest"
-    named = [path / tag.read_text(encoding="utf-8-sig", errors="replace").strip()] if tag.is_file() else []
-    for folder in (folders.latest_folder(path), *named, path):
-        if folder and (any(folder.glob("*mp_rank_*")) or any(folder.glob("layer_*.pt"))):
+    tracked, latest, tag = folders.latest_folder(path), path / "latest", ""
+    if latest.is_file():
+        tag = latest.read_text(encoding="utf-8-sig", errors="replace").strip()
+    elif tracked:
+        tag = re.sub(r"iter_0*(?=\d)", "global_step", tracked.name)
+    for folder in (tracked, path / tag if tag.isprintable() and len(tag) < 256 else None, path):
+        if folder and is_save(folder):
             return folder
-    return named[0] if named else None
+    if latest.is_file():
+        saves = [folder.name for folder in path.glob("*") if is_save(folder)]
+        way_out = f"write in it one of {some(saves)}" if saves else "give a folder that holds one"
+        raise UsageError(f"{latest} holds {tag[:40]!r}, which names no saved checkpoint; {way_out}")
+    return None
 
 
 class Save:

@@ -1,6 +1,5 @@
 """Reads Megatron-DeepSpeed's weights, at any TP and PP."""
 
-import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from megatron.checkpointing.source import EMBEDDING, Source, logical_tensors, so
 from megatron.config import precision_fields
 from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
+from megatron.parallel.group import Group
 from megatron.parallel.slices import Slice
 
 
@@ -42,25 +42,45 @@ class MegatronCheckpoint(Source):
         # The export that is laid out like this one. The releases that read the oldest layouts convert them on loading.
         is_new = self._sharding.layout == "concatenated" and save.version >= 2
         self.target = Target(save.tp, save.pp, "concatenated" if is_new else "interleaved")
-        if fault := saved_args.rotary_fault(save):
-            warnings.warn(
-                f"{self.folder} was trained under Megatron-DeepSpeed's faulty rotary, which {fault}. Lockstep and "
-                "transformers apply the true one, so the model will give other outputs and needs fine-tuning",
-                stacklevel=2,
-            )
+        self.rotary_fault = saved_args.rotary_fault(save)
 
     def _vocab_size(self, given: int | None, padded: int) -> int:
-        size = given or getattr(self._save.args, "true_vocab_size", None)
-        if size is None and self.tokenizer:
-            size = build_tokenizer(self.tokenizer).vocab_size
-        if size is None:
+        size = getattr(self._save.args, "true_vocab_size", None) if given is None else given
+        if size is not None and not 0 < size <= padded:
+            raise UsageError(f"the vocabulary cannot be {size} words; give a --true-vocab-size from 1 to {padded}")
+        # The tokenizer that Lockstep stored fits the size that it recorded.
+        words = self._settle_tokenizer(size or padded, padded) if given or size is None else None
+        if not (size or words):
             self.notes.append(
-                f"the tokenizer's files were not found, so all {padded} rows of the padded vocabulary are kept; "
+                f"the run's tokenizer was not found, so all {padded} rows of the padded vocabulary are kept; "
                 "convert with --true-vocab-size to drop the padding"
             )
-        elif not 0 < size <= padded:
-            raise UsageError(f"the vocabulary cannot be {size} words: there are {padded} rows; give --true-vocab-size")
-        return size or padded
+        return size or words or padded
+
+    def _settle_tokenizer(self, limit: int, padded: int) -> int | None:
+        """Its size, or else it is dropped: the saved path may be relative, and now lead to another tokenizer."""
+        if not self.tokenizer:
+            return None
+        kind, fewest = self.tokenizer.tokenizer_type, 1
+        path = self.tokenizer.vocab_file if kind == "GPT2BPETokenizer" else self.tokenizer.tokenizer_model
+        has_files = kind not in ("NullTokenizer", "ByteTokenizer")
+        name = f"the tokenizer at {Path(str(path)).absolute()}" if has_files else kind
+        if has_files and not self.companions:
+            fewest = padded - getattr(self._save.args, "make_vocab_size_divisible_by", 128) * self._save.tp + 1
+        try:
+            words = build_tokenizer(self.tokenizer).vocab_size
+        except UsageError as error:
+            problem = str(error)
+        else:
+            if fewest <= words <= limit:
+                self.notes += [f"{name} is used: it has {words} words, for {padded} padded rows"] * has_files
+                return words
+            problem = f"it has {words} words, " + (
+                f"more than the model's {limit}" if words > limit else f"which the run would not pad to {padded} rows"
+            )
+        self.notes.append(f"{name} is left out: {problem}")
+        self.tokenizer, self.companions = None, {}
+        return None
 
     def _layout(self, given: str | None) -> str:
         found, clue = saved_args.qkv_layout(self._save)
@@ -83,6 +103,9 @@ class MegatronCheckpoint(Source):
                     raise UsageError(
                         f"{key} in {shard[key].path} has shape {list(shard[key].shape)}; its args imply {list(shape)}"
                     )
+
+    def verify_weights(self, ranks: Group) -> None:
+        self._save.pickles.verify(ranks)
 
     def read(self, part: Slice) -> Tensor:
         place, pieces = self._sharding.place(part), []

@@ -15,7 +15,7 @@ from megatron.run_config import TokenizerConfig
 
 _MODEL_FIELDS = [field.name for field in fields(ModelConfig) if field.name in FLAGS.keys() - {*EXECUTION_FIELDS}]
 # Upstream's options for other models, and the values that leave them off.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
+NEUTRAL: dict[str, tuple[Any, ...]] = {
     "num_experts": ([1], 1),
     "num_experts_switch": (),
     "squared_relu": (False,),
@@ -30,7 +30,7 @@ _FPDT_OPTIONS = [name for name in FLAGS if name.startswith("ds_sequence_parallel
 
 def model_config(args: Namespace, vocab_size: int) -> ModelConfig:
     saved = vars(args)
-    for name, neutral in _NEUTRAL.items():
+    for name, neutral in NEUTRAL.items():
         if saved.get(name) not in (None, *neutral):
             raise UsageError(f"the checkpoint was trained with {name} {saved[name]}, which is not supported")
     values = {name: saved[name] for name in _MODEL_FIELDS if saved.get(name) is not None}
@@ -71,9 +71,11 @@ def qkv_layout(save: Save) -> tuple[str, str]:
 def rotary_fault(save: Save) -> str | None:
     """How the run's rotary was wrong, if it was."""
     saved = vars(save.args)
+    if "qkv_layout" in saved:  # Lockstep wrote it
+        return saved.get("rotary_fault")
     # The faults came with FPDT's options, and spare FPDT itself.
     is_affected = saved.get("use_rotary_position_embeddings") and saved.get("ds_sequence_parallel_fpdt") is False
-    if not is_affected or "qkv_layout" in saved or _was_converted(save) or _has_grouped_heads(save):
+    if not is_affected or _was_converted(save) or _has_grouped_heads(save):
         return None
     if saved.get("ds_sequence_parallel_size", 1) == 1 and not saved.get("force_ds_sequence_parallel"):
         return "turned queries and keys by the cosine of each angle"
@@ -88,7 +90,7 @@ def _has_grouped_heads(save: Save) -> bool:
     return getattr(save.args, "num_key_value_heads", None) not in (None, save.args.num_attention_heads)
 
 
-def export_args(sharding: Sharding, pp: int, tokenizer: TokenizerConfig | None) -> Namespace:
+def export_args(sharding: Sharding, pp: int, tokenizer: TokenizerConfig | None, fault: str | None) -> Namespace:
     config = sharding.config
     values = {name: flag.default for name, flag in FLAGS.items()}
     if sharding.layout == "interleaved":
@@ -105,9 +107,10 @@ def export_args(sharding: Sharding, pp: int, tokenizer: TokenizerConfig | None) 
         "pipeline_model_parallel_size": pp,
         "consumed_train_samples": 0,
         "consumed_valid_samples": 0,
-        # Upstream ignores these two.
+        # Upstream ignores these three.
         "qkv_layout": sharding.layout,
         "true_vocab_size": config.vocab_size,
+        "rotary_fault": fault,
     }
     args = Namespace(**values)
     # Reading them back shows exactly what upstream cannot say.

@@ -26,6 +26,7 @@ class Target:
     pp: int = 1
     qkv_layout: str | None = None
     iteration: int | None = None  # None: a release, which upstream loads without looking for an optimizer
+    make_vocab_size_divisible_by: int | None = None  # None: the model's
 
 
 def write(
@@ -35,6 +36,7 @@ def write(
     files: companions.Files,
     tokenizer: TokenizerConfig | None,
     target: Target,
+    rotary_fault: str | None,
 ) -> list[str]:
     """Returns notes for the user."""
     if min(target.tp, target.pp) < 1 or config.num_layers % target.pp:
@@ -47,10 +49,12 @@ def write(
     layout = target.qkv_layout or ("interleaved" if needs_older else "concatenated")
     if layout not in ("interleaved", "concatenated"):
         raise UsageError(f"--qkv-layout {layout} cannot be written; use interleaved or concatenated")
+    if target.make_vocab_size_divisible_by is not None:
+        config = replace(config, make_vocab_size_divisible_by=target.make_vocab_size_divisible_by)
     multiple = config.make_vocab_size_divisible_by * target.tp
     sharding = Sharding(config, target.tp, layout, -(-(config.vocab_size or 0) // multiple) * multiple)
     sharding.check()
-    args = saved_args.export_args(sharding, target.pp, tokenizer)
+    args = saved_args.export_args(sharding, target.pp, tokenizer, rotary_fault)
 
     folder = root / "release" if target.iteration is None else folders.iteration_folder(root, target.iteration)
     for rank in range(target.tp):
