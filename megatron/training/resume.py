@@ -76,6 +76,7 @@ def order_changes(checkpoint: Source, run: RunConfig, schedule: Schedule) -> lis
 
 def restore_tensors(checkpoint: Source, run: RunConfig, engine: Engine) -> None:
     if not isinstance(checkpoint, NativeCheckpoint):
+        checkpoint.verify_weights(engine.mesh.world)
         engine.state.load({MASTER: checkpoint.read})
         return
     kinds = {MASTER: MASTER if MASTER in checkpoint.tensors else WEIGHTS}
