@@ -1,6 +1,7 @@
 """The models, the timing and the tables that the benchmarks share."""
 
 import copy
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -129,3 +130,15 @@ def print_table(rows: Sequence[dict[str, str]]) -> None:
     """As Markdown, so that it can go into the docs unchanged."""
     for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
         print(f"| {' | '.join(cells)} |")
+
+
+def bandwidth_ceiling(device: torch.device) -> float:
+    """Bytes/s of a sum over a tensor that no cache holds."""
+    tensor = torch.ones(2**30 if device.type == "cuda" else 2**27, device=device)
+    return tensor.nbytes / min(take_turns([tensor.sum], 7)[0])
+
+
+def ratio_cell(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    """How many times as fast we are, from each side's seconds: at the medians, and the range over the rounds."""
+    ratios = [peer / own for own, peer in zip(ours, theirs, strict=True)]
+    return f"{statistics.median(theirs) / statistics.median(ours):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"

@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import torch
-from common import Shape, our_config, peer_model, print_table, take_turns
+from common import Shape, our_config, peer_model, print_table, ratio_cell, take_turns
 from train import Step, our_step, peer_step, require_agreement
 
 from megatron.parallel import launch
@@ -76,13 +76,11 @@ def speed_rows(args: argparse.Namespace) -> list[dict[str, str]]:
     seconds = take_turns(steps, args.rounds)
     rows = []
     for side, times in zip(SIDES[1:], seconds, strict=True):
-        ratios = [default / own for default, own in zip(seconds[0], times, strict=True)]
-        ratio = statistics.median(seconds[0]) / statistics.median(times)
         rows.append(
             {
                 "Path": side,
                 f"Tokens/s at {args.speed_length:,}": f"{args.speed_length / statistics.median(times):,.0f}",
-                "Ratio to default (range)": f"{ratio:.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
+                "Ratio to default (range)": ratio_cell(times, seconds[0]),
             }
         )
     return rows

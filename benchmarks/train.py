@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Callable
 
 import torch
-from common import Shape, matmul_ceiling, our_config, peer_model, print_table, take_turns, weights_of
+from common import Shape, matmul_ceiling, our_config, peer_model, print_table, ratio_cell, take_turns, weights_of
 from torch import Tensor
 
 from megatron.checkpointing.native import MASTER
@@ -72,13 +72,12 @@ def compare(family: str, shape: Shape, batch: int, length: int, rounds: int) -> 
     seconds = take_turns(steps, rounds)
     speeds = [batch * length / statistics.median(side) for side in seconds]
     share = speeds[0] * flops_per_token(config, length) / ceiling
-    ratios = [theirs / ours for ours, theirs in zip(*seconds, strict=True)]
     return {
         "Model": family,
         "Tokens": f"{batch} x {length:,}" + ", full recomputation" * bool(config.recompute_granularity),
         "Lockstep, tokens/s": f"{speeds[0]:,.0f}",
         "transformers": f"{speeds[1]:,.0f}",
-        "Ratio (range)": f"{speeds[0] / speeds[1]:.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
+        "Ratio (range)": ratio_cell(*seconds),
         "Share of ceiling": f"{share:.0%} of {ceiling / 1e9:,.0f} GFLOP/s",
     }
 

@@ -9,7 +9,13 @@ __version__ = "0.1.0"
 # megatron-core installs `megatron.core` as part of a namespace package, which this file would otherwise hide.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-_LAZY = {"from_pretrained": "megatron.checkpointing.pretrained", "initialize_megatron": "megatron.initialize"}
+_LAZY = {
+    "from_pretrained": "megatron.checkpointing.pretrained",
+    "initialize_megatron": "megatron.initialize",
+    "init_inference": "megatron.inference.engine",
+    "init_hybrid_engine": "megatron.inference.hybrid",
+    "TransformerPolicy": "megatron.inference.policy",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -92,6 +92,11 @@ def checkpoint_config(args: argparse.Namespace) -> CheckpointConfig:
     return _fill(CheckpointConfig, vars(args))
 
 
+def section(config: Any, args: argparse.Namespace, **changes: Any) -> Any:
+    """One config, from the flags that are named as its fields."""
+    return _fill(config, vars(args) | changes)
+
+
 def run_config_from_args(args: argparse.Namespace) -> RunConfig:
     """Gives each config the flags that are named as its fields."""
     _check_required(args)
@@ -120,6 +125,13 @@ def build_parser() -> argparse.ArgumentParser:
                 *flag.names, dest=flag.dest, default=copy.copy(flag.default), help=_help(flag), **options
             )
     return parser
+
+
+def show_only(parser: argparse.ArgumentParser, dests: Sequence[str]) -> None:
+    """Leave the other flags out of --help. argparse has no public list of them."""
+    for action in parser._actions:
+        if action.dest in FLAGS and action.dest not in dests:
+            action.help = argparse.SUPPRESS
 
 
 def _help(flag: Flag) -> str:

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -175,6 +176,11 @@ def deepspeed_options(passed: Mapping[str, Any], flags: Mapping[str, Any]) -> di
             section = section.setdefault(part, {})
         section[name] = value
     return options
+
+
+def load_document(config: Mapping[str, Any] | str | PathLike[str]) -> dict[str, Any]:
+    """A config that is given as a dictionary or as a file, unchecked."""
+    return dict(config) if isinstance(config, Mapping) else _load(str(config))
 
 
 def _load(path: str) -> dict[str, Any]:

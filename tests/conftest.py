@@ -1,9 +1,12 @@
+import json
 import os
+import random
 import sys
 
 import pytest
 import torch
 
+from megatron.cli import preprocess
 from tests import ranks
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -20,6 +23,17 @@ def device(request):
     """Runs the test with each device as torch's default."""
     with torch.device(request.param):
         yield torch.empty(0).device
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Short documents of runs of numbers, which a model can learn."""
+    folder, rng = tmp_path_factory.mktemp("corpus"), random.Random(0)
+    documents = [range(start, start + rng.randint(1, 20)) for start in rng.choices(range(80), k=400)]
+    (folder / "text.jsonl").write_text("".join(json.dumps({"text": " ".join(map(str, d))}) + "\n" for d in documents))
+    options = f"--input {folder}/text.jsonl --output-prefix {folder}/c --tokenizer-type NullTokenizer --vocab-size 100"
+    preprocess.main([*options.split(), "--append-eod", "--workers", "1"])
+    return folder / "c_text_document"
 
 
 def pytest_sessionfinish():

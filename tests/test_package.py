@@ -9,6 +9,7 @@ LAYERS = [
     ["__main__"],
     ["cli"],
     ["initialize"],
+    ["inference"],
     ["training"],
     ["checkpointing"],
     ["data", "tokenizer"],
@@ -16,7 +17,7 @@ LAYERS = [
     ["parallel"],
     ["kernels"],
     ["arguments", "flags", "deepspeed_json", "run_config"],
-    ["config"],
+    ["config", "text_files"],
     ["errors", "__init__", "core"],
 ]
 

@@ -13,6 +13,7 @@ COMMANDS = {
     "merge": "join indexed datasets",
     "convert": "convert a checkpoint to or from Hugging Face's or Megatron-DeepSpeed's format",
     "inspect": "check a checkpoint and say what it holds",
+    "generate": "continue prompts with any checkpoint",
 }
 
 

@@ -24,7 +24,7 @@ from megatron.parallel.sequence import Cut
 class Call:
     """A caller's arguments, beside the tokens themselves."""
 
-    attention_mask: Tensor | None
+    attention_mask: Tensor | Mask | None
     position_ids: Tensor | None
     past: Past | None  # any one layer's
     get_present: bool

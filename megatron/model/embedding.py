@@ -39,8 +39,11 @@ class Embedding(nn.Module):
 
     def forward(self, input_ids: Tensor, context: Context) -> Tensor:
         """[b, s] to [s, b, h]."""
+        return self.place(self.word_embeddings(context.by_tp_rank(input_ids.T), context.tp_lengths), context)
+
+    def place(self, hidden: Tensor, context: Context) -> Tensor:
+        """The words' vectors, [s, b, h], with their positions and dropout."""
         lengths = context.tp_lengths
-        hidden = self.word_embeddings(context.by_tp_rank(input_ids.T), lengths)
         if self.position_embeddings is not None:
             positions = self.position_embeddings(context.by_tp_rank(context.positions.T))
             hidden = hidden + (collectives.split(positions, self.group, lengths) if lengths else positions)

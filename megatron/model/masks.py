@@ -8,9 +8,13 @@ from megatron.errors import UsageError
 from megatron.kernels import Mask
 
 
-def read_mask(mask: Tensor | None, config: ModelConfig, batch: int, past: int, new: int, device: torch.device) -> Mask:
+def read_mask(
+    mask: Tensor | Mask | None, config: ModelConfig, batch: int, past: int, new: int, device: torch.device
+) -> Mask:
     """`past` and `new` count the whole sequence, on all ranks."""
     total = past + new
+    if isinstance(mask, Mask):
+        return mask
     if mask is None:
         return Mask(query_offset=past)
     if mask.requires_grad:

@@ -106,7 +106,7 @@ def constant(value: float) -> Reader:
 
 def normal(std: float, mesh: Mesh) -> Reader:
     """Random values that depend on the seed and on their place in the logical tensor, not on the layout or device."""
-    seed = mesh.draw_seed()
+    seed = mesh.draw_seed() if _initializes.get() else 0
 
     def read(part: Slice) -> Tensor:
         blocks = []

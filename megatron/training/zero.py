@@ -1,5 +1,6 @@
 """Every private part of DeepSpeed that Lockstep touches. tests/training/test_resume.py fails if one moves."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor
 
 from megatron.parallel import Mesh
@@ -48,6 +50,12 @@ def partitioned_construction(mesh: Mesh, config: dict[str, Any], dtype: torch.dt
     """Stage 3: each module's parameters are partitioned as soon as it is built, over Ulysses ranks too."""
     group = mesh.replica_group.handle
     return deepspeed.zero.Init(data_parallel_group=group, config_dict_or_path=config, mpu=mpu(mesh), dtype=dtype)
+
+
+def gathered(parameters: Iterable[Any]) -> AbstractContextManager[None]:
+    """Stage 3's parameters, whole for a while. Those that the caller or the engine has gathered stay so."""
+    absent = [each for each in parameters if getattr(each, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE]
+    return deepspeed.zero.GatheredParameters(absent)
 
 
 class Fragment(NamedTuple):

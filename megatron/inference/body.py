@@ -1,0 +1,117 @@
+"""Our model behind the call of transformers' base models. Every kind of generation goes through it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
+
+from megatron.errors import UsageError
+from megatron.inference import caches
+from megatron.inference.agreement import require_same
+from megatron.inference.masks import packed_documents, read_their_mask
+from megatron.model import GPTModel
+from megatron.model.cache import past_length
+from megatron.model.context import Call, Context
+
+# What a head passes on to its base model although only a loss or a trainer reads it.
+_PASSED_ON = {"labels", "shift_labels", "num_items_in_batch", "cache_position"}
+
+
+class Body(nn.Module):
+    def __init__(self, gpt: GPTModel, settings: Any) -> None:
+        """`settings` is transformers' config, which holds the defaults of a call."""
+        super().__init__()
+        if gpt.mesh.sp > 1 or gpt.config.sequence_parallel or gpt.config.chunk_size:
+            raise UsageError("generation splits a model by TP alone; build it without sequence parallelism or FPDT")
+        self.gpt, self.settings = gpt, settings
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.gpt.embedding.word_embeddings
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        cache: Any = None,  # transformers' newer name for past_key_values
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        **others: Any,
+    ) -> Any:
+        for name, value in others.items():
+            if value is not None and value is not False and name not in _PASSED_ON:
+                raise UsageError(f"{name} is not supported by an injected model; leave it out")
+        given = _tokens(input_ids, inputs_embeds)
+        require_same(self.gpt.mesh.tp_group, given, attention_mask, position_ids, token_type_ids)
+        cache = past_key_values if cache is None else cache
+        if (use_cache := self._setting("use_cache", use_cache)) and cache is None:
+            cache = DynamicCache(config=self.settings)
+        pasts = None if cache is None else caches.read(cache, self.gpt.config.num_layers)
+
+        (batch, new), past = given.shape[:2], past_length(pasts[0] if pasts else None)
+        if position_ids is None:
+            position_ids = torch.arange(past, past + new, device=given.device)
+        elif attention_mask is None and cache is None:
+            attention_mask = packed_documents(torch.atleast_2d(position_ids))
+        is_neo = self.settings.model_type == "gpt_neo"  # it applies its own causal mask whatever it is given
+        mask = read_their_mask(attention_mask, self.gpt.config, batch, past, new, given.device, is_neo)
+        call = Call(mask, position_ids, pasts[0] if pasts else None, cache is not None)
+        context = Context.for_ids(self.gpt, call, given if inputs_embeds is None else given[..., 0])
+
+        words = self.get_input_embeddings()
+        vectors = words(given) if inputs_embeds is None else given
+        if token_type_ids is not None:
+            vectors = vectors + words(token_type_ids)
+        with self._layer_inputs(wants_states := self._setting("output_hidden_states", output_hidden_states)) as states:
+            hidden = self.gpt.embedding.place(vectors.transpose(0, 1), context)
+            hidden, presents = self.gpt.encoder(hidden, layer_past=pasts, context=context)
+        if cache is not None:
+            caches.write(cache, presents)
+        *states, last = (each.transpose(0, 1).contiguous() for each in (*states, hidden))
+        output = BaseModelOutputWithPastAndCrossAttentions(
+            last, cache if use_cache else None, (*states, last) if wants_states else None
+        )
+        return output if self._setting("return_dict", return_dict) else output.to_tuple()
+
+    def _setting(self, name: str, given: bool | None) -> bool:
+        return getattr(self.settings, name) if given is None else given
+
+    @contextmanager
+    def _layer_inputs(self, is_wanted: bool) -> Iterator[list[Tensor]]:
+        inputs: list[Tensor] = []
+        with ExitStack() as hooks:
+            for layer in self.gpt.encoder.layers if is_wanted else ():
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0])))
+            yield inputs
+
+
+class Head(nn.Module):
+    """[b, s, h] to logits over the whole vocabulary."""
+
+    def __init__(self, gpt: GPTModel) -> None:
+        super().__init__()
+        self.output_layer = gpt.output_layer
+
+    @property
+    def weight(self) -> Tensor:
+        return self.output_layer.weight
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.output_layer(hidden.reshape(1, -1, hidden.size(-1))).contiguous().view(*hidden.shape[:-1], -1)
+
+
+def _tokens(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+    if input_ids is None and inputs_embeds is not None and inputs_embeds.dim() == 3:
+        return inputs_embeds
+    if inputs_embeds is None and input_ids is not None and input_ids.dim() == 2:
+        return input_ids
+    raise UsageError("give either input_ids, as [b, s], or inputs_embeds, as [b, s, h]")

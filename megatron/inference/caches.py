@@ -1,0 +1,70 @@
+"""Our cache seen as transformers and DeepSpeed lay theirs out, [b, heads, tokens, d], without a copy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+
+from megatron.errors import UsageError
+from megatron.model.cache import Past
+
+
+class HeadsFirst(tuple[Tensor, Tensor]):
+    """`(key, value)` as views of `own`, which can be continued in place."""
+
+    own: Past
+
+    @classmethod
+    def of(cls, own: Past, last: int | None = None) -> "HeadsFirst":
+        start = 0 if last is None else max(0, len(own[0]) - last)
+        pair = cls(tensor[start:].permute(1, 2, 0, 3) for tensor in own)
+        pair.own = own
+        return pair
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ([tensor.detach().clone() for tensor in self],)
+
+
+def tokens_first(pair: Sequence[Tensor]) -> Past:
+    if isinstance(pair, HeadsFirst):
+        return pair.own
+    if len(pair) != 2 or not all(isinstance(tensor, Tensor) and tensor.dim() == 4 for tensor in pair):
+        raise UsageError("a layer's past must be (key, value), each [b, heads, tokens, head size]")
+    return [tensor.permute(2, 0, 1, 3) for tensor in pair]
+
+
+def read(cache: Any, layers: int) -> list[Past] | None:
+    """One past for each layer, or None if the cache is empty."""
+    if not isinstance(cache, Cache):
+        raise UsageError(f"past_key_values must be one of transformers' caches, not a {type(cache).__name__}")
+    if cache.offloading or not {type(layer) for layer in cache.layers} <= {DynamicLayer, DynamicSlidingWindowLayer}:
+        kind = "an offloaded cache" if cache.offloading else type(cache).__name__
+        raise UsageError(f"{kind} is not supported; use the default DynamicCache, which grows in place here")
+    if not cache.get_seq_length():
+        return None
+    if len(cache.layers) != layers:
+        raise UsageError(f"past_key_values has {len(cache.layers)} layers, but the model has {layers}")
+    return [_read_layer(layer) for layer in cache.layers]
+
+
+def _read_layer(layer: Any) -> Past:
+    written = getattr(layer, "written", None)
+    # Cropping and reordering replace the tensors.
+    if isinstance(written, HeadsFirst) and written[0] is layer.keys and written[1] is layer.values:
+        return written.own
+    pair, dropped = (layer.keys, layer.values), layer.get_seq_length() - layer.keys.size(2)
+    # What a sliding layer has dropped lies outside every window from now on.
+    return tokens_first([F.pad(tensor, (0, 0, dropped, 0)) for tensor in pair] if dropped else pair)
+
+
+def write(cache: Any, presents: Sequence[Past]) -> None:
+    for index, present in enumerate(presents):
+        if index >= len(cache.layers) or not cache.layers[index].is_initialized:
+            cache.update(*HeadsFirst.of(present, last=0), index)
+        layer = cache.layers[index]
+        drops = layer.is_sliding and not getattr(layer, "record_past", False)
+        layer.keys, layer.values = layer.written = HeadsFirst.of(present, layer.sliding_window - 1 if drops else None)
+        if layer.is_sliding:
+            layer.cumulative_length = len(present[0])

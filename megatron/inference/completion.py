@@ -1,0 +1,60 @@
+"""From prompts to text, written as it is generated."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.data.tokenizer import Tokenizer
+from megatron.inference.generator import Generator
+
+_CONTEXT = 8  # tokens of the prompt that are decoded with its continuation, for the spaces at the seam
+
+
+class Transcript:
+    """A streamer for a batch. It writes the first row as it grows, and each later one once those before it end."""
+
+    def __init__(
+        self, prompts: Sequence[str], tokenizer: Tokenizer, endings: Sequence[int], write: Callable[[str], object]
+    ) -> None:
+        self._prompts, self._tokenizer, self._endings, self._write = prompts, tokenizer, endings, write
+        self._ids: list[list[int]] = [[] for _ in prompts]
+        self._has_ended = [False] * len(prompts)
+        self._row, self._shown = 0, 0
+        self.ids_of_prompts = [tokenizer.tokenize(prompt) or [tokenizer.eod] for prompt in prompts]
+
+    def text(self, row: int) -> str:
+        """The continuation alone."""
+        context = self.ids_of_prompts[row][-_CONTEXT:]
+        return self._tokenizer.detokenize(context + self._ids[row])[len(self._tokenizer.detokenize(context)) :]
+
+    def put(self, tokens: Tensor) -> None:
+        if tokens.dim() == 1:  # the prompts come first, as a matrix
+            for row, token in enumerate(tokens.tolist()):
+                self._has_ended[row] |= token in self._endings
+                self._ids[row] += [] if self._has_ended[row] else [token]
+        self._show()
+
+    def end(self) -> None:
+        self._has_ended = [True] * len(self._prompts)
+        self._show()
+
+    def _show(self) -> None:
+        while (row := self._row) < len(self._prompts):
+            # The bytes of one character may come in several tokens.
+            text = self._prompts[row] + (self.text(row) if self._has_ended[row] else self.text(row).rstrip("\ufffd"))
+            self._write(text[self._shown :] + "\n\n" * self._has_ended[row])
+            if not self._has_ended[row]:
+                self._shown = max(self._shown, len(text))
+                return
+            self._row, self._shown = row + 1, 0
+
+
+def complete(model: Generator, transcript: Transcript, padding: int, **settings: Any) -> None:
+    """One batch, padded on the left."""
+    rows = [torch.tensor(ids, device=model.device) for ids in transcript.ids_of_prompts]
+    pad = torch.nn.utils.rnn.pad_sequence
+    ids = pad(rows, batch_first=True, padding_value=padding, padding_side="left")
+    mask = pad([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
+    model.generate(ids, attention_mask=mask, pad_token_id=padding, streamer=transcript, **settings)

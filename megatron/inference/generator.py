@@ -1,0 +1,52 @@
+"""transformers' `generate` for any GPTModel, including those that no transformers class describes."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from megatron.inference.agreement import one_generation
+from megatron.inference.body import Body, Head
+from megatron.model import GPTModel
+
+
+class Shell(PreTrainedModel, GenerationMixin):
+    """What `generate` needs to know of a model. A subclass supplies `forward`."""
+
+    def __init__(self, gpt: GPTModel) -> None:
+        sizes = {name: getattr(gpt.config, name) for name in ("vocab_size", "hidden_size", "num_attention_heads")}
+        super().__init__(PreTrainedConfig(**sizes, num_hidden_layers=gpt.config.num_layers, use_cache=True))
+        self.body, self.lm_head = Body(gpt, self.config), Head(gpt)
+        self.ranks = gpt.mesh.tp_group
+        self.eval()
+
+    def get_input_embeddings(self) -> Any:
+        return self.body.get_input_embeddings()
+
+
+class Generator(Shell):
+    """Under TP, every rank makes the same calls and gets the same results."""
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        logits_to_keep: int = 0,
+        return_dict: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        inputs = {"attention_mask": attention_mask, "position_ids": position_ids, "token_type_ids": token_type_ids}
+        result = self.body(input_ids, inputs_embeds=inputs_embeds, **inputs, return_dict=True, **options)
+        hidden, *rest = result.values()
+        cache = rest[0] if rest and not isinstance(rest[0], tuple) else None
+        output = CausalLMOutputWithPast(None, self.lm_head(hidden[:, -logits_to_keep:]), cache, result.hidden_states)
+        return output.to_tuple() if return_dict is False else output
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        with one_generation(self.ranks):
+            # No rank waits for another's weights, whatever ZeRO does to other models in this process.
+            return super().generate(*args, **kwargs | {"synced_gpus": False})

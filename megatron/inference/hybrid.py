@@ -1,0 +1,167 @@
+"""`init_hybrid_engine`: DeepSpeed trains a transformers model, and its `generate` runs on our layers."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
+from os import PathLike
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from megatron.deepspeed_json import load_document
+from megatron.errors import UsageError
+from megatron.inference import adapters
+from megatron.inference.generator import Generator, Shell
+from megatron.inference.pool import Pool
+from megatron.inference.weights import LiveWeights, transformers_models
+from megatron.parallel import Mesh, launch
+from megatron.parallel.group import Group
+from megatron.parallel.heads import tensor_parallel_heads
+from megatron.training import zero
+
+_DEFAULTS = {"enabled": True, "inference_tp_size": 1, "tp_gather_partition_size": 8}
+# They size or keep buffers. The cache grows as it is needed and goes after each call; the shards go at each step.
+NO_OPS = ("max_out_tokens", "release_inference_cache", "pin_parameters", "enable_cuda_graph", "enable_graph_capture")
+
+
+def init_hybrid_engine(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Any = None,
+    *,
+    config: Mapping[str, Any] | str | PathLike[str] | None = None,
+    **keywords: Any,
+) -> tuple[Any, Any, Any, Any]:
+    """The engine, the optimizer, the data loader and the scheduler. Other keywords go to `deepspeed.initialize`."""
+    source = config or keywords.pop("config_params", None) or getattr(args, "deepspeed_config", None)
+    if model is None or source is None:
+        raise UsageError("init_hybrid_engine needs model= and config=")
+    if keywords.get("mpu") is not None:
+        raise UsageError("init_hybrid_engine takes no mpu; it trains with ZeRO alone, and inference_tp_size sets TP")
+    options = copy.deepcopy(load_document(source))
+    block = _hybrid_block(options.pop("hybrid_engine", {}))
+    launch.init_distributed()
+    generation = (
+        Generation(model, block["inference_tp_size"], block["tp_gather_partition_size"]) if block["enabled"] else None
+    )
+
+    zero.connect()
+    args = copy.copy(args)
+    if hasattr(args, "deepspeed_config"):
+        args.deepspeed_config = None  # DeepSpeed refuses two configs
+    results = deepspeed.initialize(args, model, optimizer, config=_portable(options), **keywords)
+    if generation:
+        generation.attach(results[0])
+    return results
+
+
+def _hybrid_block(given: Mapping[str, Any]) -> dict[str, Any]:
+    if unknown := sorted(set(given) - {*_DEFAULTS, *NO_OPS}):
+        raise UsageError(f"hybrid_engine has no setting {unknown[0]}; it has {', '.join([*_DEFAULTS, *NO_OPS])}")
+    block = _DEFAULTS | dict(given)
+    for name in ("inference_tp_size", "tp_gather_partition_size"):
+        if not isinstance(block[name], int) or block[name] < 1:
+            raise UsageError(f"hybrid_engine's {name} must be a positive whole number, not {block[name]!r}")
+    if launch.world_size() % block["inference_tp_size"]:
+        raise UsageError(
+            f"hybrid_engine's inference_tp_size {block['inference_tp_size']} does not divide the "
+            f"{launch.world_size()} ranks that are running"
+        )
+    return block
+
+
+def _portable(options: dict[str, Any]) -> dict[str, Any]:
+    """The same training without a compiler, and without the extra Adam step that stage 0 takes in bf16."""
+    options = {"zero_force_ds_cpu_optimizer": False, "zero_allow_untested_optimizer": True} | options
+    if str(options.get("optimizer", {}).get("type")).lower() in ("adam", "adamw"):
+        options["optimizer"].setdefault("params", {}).setdefault("torch_adam", True)
+    partitioning = options.get("zero_optimization") or {}
+    if options.get("bf16", {}).get("enabled") and isinstance(partitioning, dict) and not partitioning.get("stage"):
+        options["zero_optimization"] = partitioning | {"stage": 1}
+    return options
+
+
+class Generation:
+    """The `generate` of a model that is being trained. It holds this rank's shard of the weights between steps."""
+
+    def __init__(self, module: nn.Module, tp: int, layers_at_once: int) -> None:
+        models = [model for model in transformers_models(module) if model.can_generate()]
+        if len(models) != 1:
+            raise UsageError(f"{type(module).__name__} holds {len(models)} transformers models that generate, not one")
+        for name, adapter in getattr(module, "peft_config", {}).items():
+            if adapter.is_prompt_learning:
+                raise UsageError(
+                    f"the adapter {name} is {adapter.peft_type}; of peft's methods, only LoRA is supported"
+                )
+        self.module, self.model, self.layers_at_once = module, models[0], layers_at_once
+        tensor_parallel_heads(LiveWeights(self.model).config, tp, 1)  # what cannot run is refused now
+        self.mesh = Mesh(tp) if tp > 1 else Mesh.single()
+        self.shard: Shell | None = None
+        self._stamp: object = None
+
+    def attach(self, engine: Any) -> None:
+        self.engine = engine
+        # Under ZeRO-3 every rank has a part of each weight, so all must agree on when to gather.
+        self._holders = Group.of(dist.group.WORLD) if engine.zero_optimization_stage() == 3 else Group()
+        engine.generate, engine.generation = self, self
+        engine.step, engine.load_checkpoint = self._stepping(engine.step), self._loading(engine.load_checkpoint)
+        for owner in (self.model, self.module) if hasattr(self.module, "peft_config") else (self.model,):
+            owner.generate = _Method(self, owner)
+
+    def _stepping(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(step)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self.engine.is_gradient_accumulation_boundary():
+                self.release()  # before the optimizer needs the memory
+            return step(*args, **kwargs)
+
+        return wrapper
+
+    def _loading(self, load: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(load)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            self.release()
+            return load(*args, **kwargs)
+
+        return wrapper
+
+    def release(self) -> None:
+        """Frees the shard. The next `generate` gathers it again."""
+        self.shard = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        shard = self._current_shard()
+        shard.generation_config = self.model.generation_config
+        return shard.generate(*args, **kwargs)
+
+    def _current_shard(self) -> Shell:
+        versions = [parameter._version for parameter in self.model.parameters()]
+        stamp = self.engine.global_steps, versions, adapters.switches(self.model)
+        if any(self._holders.gather_ints(int(self.shard is None or stamp != self._stamp))):
+            self.release()
+            weights = LiveWeights(self.model)
+            with torch.inference_mode(False):
+                gpt = weights.build(self.mesh, weights.dtype, launch.local_device(), _gathered, self.layers_at_once)
+            self.shard, self._stamp = (Pool if self.mesh.tp > 1 else Generator)(gpt), stamp
+        assert self.shard is not None
+        return self.shard
+
+
+def _gathered(modules: Sequence[nn.Module]) -> Any:
+    return zero.gathered([parameter for module in modules for parameter in module.parameters()])
+
+
+class _Method:
+    """A copy of the model, such as RLHF's frozen reference, gets its class's `generate` back."""
+
+    def __init__(self, generation: Generation, owner: Any) -> None:
+        self.generation, self.owner = generation, owner
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.generation(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (type(self.owner).generate, self.owner)

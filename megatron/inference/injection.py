@@ -1,0 +1,111 @@
+"""Turns a transformers model, in place, into one that runs on our layers. Its class, head and `generate` stay."""
+
+import inspect
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron.checkpointing.hf import names
+from megatron.errors import UsageError
+from megatron.inference import adapters
+from megatron.inference.agreement import one_generation
+from megatron.inference.body import Body, Head
+from megatron.inference.weights import LiveWeights
+from megatron.parallel import Mesh
+from megatron.parallel.slices import Slice, parameter_layouts
+
+
+def inject(model: Any, mesh: Mesh, dtype: torch.dtype | None, device: torch.device) -> int:
+    """Returns the number of layers that were replaced."""
+    base, has_head = model.base_model, hasattr(model, "lm_head")
+    if isinstance(getattr(base, "body", None), Body):
+        raise UsageError(f"this {type(model).__name__} has been injected already; load it again to change its layout")
+    if any(map(adapters.is_adapted, model.modules())):
+        raise UsageError("the model has peft adapters, which injection would lose; call merge_and_unload() first")
+    weights = LiveWeights(model)
+    dtype = dtype or weights.dtype
+
+    def release() -> None:
+        for owner, name in [*((base, name) for name, _ in base.named_children()), *[(model, "lm_head")] * has_head]:
+            delattr(owner, name)
+
+    gpt = weights.build(mesh, dtype, device, before_reading=release)
+    base.body = Body(gpt, model.config)
+    base.forward, base.get_input_embeddings = partial(_forward, base), base.body.get_input_embeddings
+    if has_head:
+        model.lm_head = Head(gpt)
+    model.to(device, dtype).eval()  # any other head
+    model.config.dtype = dtype
+
+    keys = _TheirKeys(weights, is_base=model is base, has_head=has_head)
+    model.register_state_dict_post_hook(partial(keys.save))
+    model.register_load_state_dict_pre_hook(partial(keys.load))
+    if mesh.tp > 1:
+        model.save_pretrained = _refuse_saving
+        if model.can_generate():
+            model.generate = partial(_generate, model)
+    return gpt.config.num_layers
+
+
+def _forward(base: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) > 1:  # each family has an order of its own
+        kwargs |= zip(list(inspect.signature(type(base).forward).parameters)[2:], args[1:], strict=False)
+    return base.body(*args[:1], **kwargs)
+
+
+def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    with one_generation(model.base_model.body.gpt.mesh.tp_group):
+        return type(model).generate(model, *args, **kwargs)
+
+
+def _refuse_saving(*_: Any, **__: Any) -> None:
+    raise UsageError("each tensor-parallel rank holds only a part of this model; save it before init_inference")
+
+
+class _TheirKeys:
+    """`state_dict` and `load_state_dict` keep transformers' keys. Under TP the first gives this rank's slices."""
+
+    def __init__(self, weights: LiveWeights, is_base: bool, has_head: bool) -> None:
+        self.places, self.shapes = weights.places, {key: stored.shape for key, stored in weights.stored.items()}
+        self.dropped = names.prefix(weights.family) if is_base else ""
+        self.tied_to = weights.embedding_key if has_head and names.HEAD not in self.shapes else None
+
+    def _ours(self, model: Any) -> dict[str, nn.Parameter]:
+        own = set(map(id, model.base_model.body.parameters()))
+        return {key: found for key, found in model.named_parameters(remove_duplicate=False) if id(found) in own}
+
+    def _views(self, model: Any) -> dict[str, list[tuple[Slice, Tensor]]]:
+        views = defaultdict(list)
+        for parameter, layout in parameter_layouts(model):
+            for part, view in layout.views(parameter.detach()):
+                views[self.places[part.name].key].append((part, view))
+        return views
+
+    def save(self, model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        for key in self._ours(model):
+            del state[prefix + key]
+        for key, views in self._views(model).items():
+            tensor = torch.cat([view for _, view in views]) if len(views) > 1 else views[0][1]
+            is_transposed = self.places[views[0][0].name].transposed
+            state[prefix + key.removeprefix(self.dropped)] = tensor.t() if is_transposed else tensor
+        if self.tied_to and prefix + self.tied_to in state:
+            state[prefix + names.HEAD] = state[prefix + self.tied_to]
+
+    def load(self, model: Any, state: dict[str, Tensor], prefix: str, *lists: Any) -> None:
+        *_, missing, _, errors = lists
+        if self.tied_to and prefix + names.HEAD in state:
+            state.setdefault(prefix + self.tied_to, state.pop(prefix + names.HEAD))
+        views = self._views(model)
+        for key, shape in self.shapes.items():
+            stored = state.pop(name := prefix + key.removeprefix(self.dropped), None)
+            if stored is None:
+                missing.append(name)
+            elif stored.shape != shape:
+                errors.append(f"{name} has shape {list(stored.shape)}; the whole tensor has {list(shape)}")
+            else:
+                for part, view in views[key]:
+                    view.copy_(self.places[part.name].view(stored.detach(), part))
+        state |= {prefix + key: parameter for key, parameter in self._ours(model).items()}

@@ -1,0 +1,113 @@
+"""Generation over TP ranks that each bring prompts of their own.
+
+Every rank runs transformers' `generate` on its own prompts, with its own settings and random numbers. Only the model's
+steps are shared: each is one batch of all the ranks' rows. A rank that has finished serves the others until they have.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from megatron.errors import UsageError
+from megatron.inference.generator import Shell
+from megatron.model.cache import Past
+from megatron.model.context import Call, Context
+from megatron.parallel.group import spans
+
+PROMPT_CHUNK = 2048
+_GONE = -1  # in place of a row's source
+
+
+class Pool(Shell):
+    _mask: Tensor  # of all rows in the cache
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        self._counts: list[int] | None = None  # each rank's rows in the cache
+        self._sources: Tensor | None = None
+        self._pasts: tuple[Past, ...] = ()
+        self._is_failed = False
+        settings = kwargs.get("generation_config") or self.generation_config
+        # Neither changes the result, and the shared steps have a cache and chunks of their own.
+        for name, value in (("use_cache", True), ("prefill_chunk_size", None)):
+            if kwargs.get(name, getattr(settings, name)) not in (value, None):
+                kwargs[name] = value
+        try:
+            for name in ("past_key_values", "cache", "assistant_model", "prompt_lookup_num_tokens", "guidance_scale"):
+                if kwargs.get(name) is not None:
+                    raise UsageError(f"{name} does not work with inference_tp_size above 1; leave it out")
+            prompts = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+            if prompts is not None and not len(prompts):
+                return prompts
+            return super().generate(*args, **kwargs | {"synced_gpus": False})
+        finally:
+            while not self._is_failed and (self._counts is None or any(self._counts)):
+                self._step(None)
+            self._pasts = ()
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        if output_hidden_states or output_attentions:
+            raise UsageError("output_hidden_states and output_attentions do not work with inference_tp_size above 1")
+        if self._counts is not None and input_ids.shape != (self._counts[self.ranks.rank], 1):
+            raise UsageError("with inference_tp_size above 1, each step must add one token to each row")
+        assert position_ids is not None
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask[:, -input_ids.size(1) :]
+        tokens = torch.stack([input_ids.long(), mask.long(), position_ids.expand_as(input_ids)], dim=2)
+        return CausalLMOutputWithPast(None, self._step(tokens), options.get("cache", options.get("past_key_values")))
+
+    def _reorder_cache(self, cache: Any, beams: Tensor) -> Any:
+        """Beam search calls this. The other ranks learn of it with the next step."""
+        self._sources = beams
+        return cache
+
+    @torch.no_grad()
+    def _step(self, own: Tensor | None) -> Tensor | None:
+        """From this rank's [rows, new, (id, mask, position)], or None once it has finished, to its last logits."""
+        self._is_failed = True  # an error in a shared step is every rank's, so nobody is left to serve
+        tokens = self._join_prompts(own) if self._counts is None else self._join_tokens(own)
+        assert self._counts is not None
+        logits, gpt = None, self.body.gpt
+        for chunk in tokens.split(PROMPT_CHUNK, dim=1) if len(tokens) else ():
+            ids, mask, positions = chunk.unbind(2)
+            self._mask = torch.cat([self._mask, mask], dim=1)
+            context = Context.for_ids(
+                gpt, Call(self._mask, positions, self._pasts[0] if self._pasts else None, True), ids
+            )
+            hidden, self._pasts = gpt.encoder(gpt.embedding(ids, context), layer_past=self._pasts, context=context)
+        if len(tokens):
+            logits = self.ranks.own_part(self.lm_head(hidden[-1, :, None]), self._counts)
+        self._is_failed = False
+        return logits
+
+    def _join_prompts(self, own: Tensor | None) -> Tensor:
+        parts = self.ranks.gather_objects(torch.zeros(0, 0, 3, dtype=torch.long) if own is None else own.cpu())
+        width, self._counts = max(part.size(1) for part in parts), [len(part) for part in parts]
+        tokens = torch.cat([F.pad(part, (0, 0, width - part.size(1), 0)) for part in parts]).to(self.device)
+        self._mask = tokens[:, :0, 1]
+        return tokens
+
+    def _join_tokens(self, own: Tensor | None) -> Tensor:
+        assert self._counts is not None
+        rows = spans(self._counts)[self.ranks.rank]
+        message = torch.full((len(rows), 4), _GONE, device=self.device)
+        if own is not None:
+            message[:, 0] = rows.start + (torch.arange(len(rows)) if self._sources is None else self._sources)
+            message[:, 1:] = own[:, 0]
+        joined, self._sources = self.ranks.all_gather(message, self._counts), None
+        sources = joined[:, 0].tolist()
+        self._counts = [len(span) if span and sources[span.start] != _GONE else 0 for span in spans(self._counts)]
+        if sources != list(range(len(sources))):
+            joined = joined[joined[:, 0] != _GONE]
+            self._pasts = tuple([tensor[:, joined[:, 0]] for tensor in past] for past in self._pasts)
+            self._mask = self._mask[joined[:, 0]]
+        return joined[:, None, 1:]

@@ -1,0 +1,30 @@
+"""Small transformers models, and prompts for them."""
+
+import copy
+
+import torch
+import transformers
+
+from tests.checkpointing.sources import VARIANTS
+
+PAD = 0
+
+
+def make(variant="llama", kind=transformers.AutoModelForCausalLM, seed=0, **changes):
+    """The same model on every rank, with large weights and no zero bias."""
+    torch.manual_seed(seed)
+    family, settings = VARIANTS[variant]
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings) | {"pad_token_id": PAD} | changes)
+    model = kind.from_config(config)
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, float(parameter.dim() == 1 and name.endswith("weight")), 0.2)
+    return model.eval().to("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def prompts(lengths=(3, 5, 8), side="left", seed=0, pad=PAD):
+    generator, width = torch.Generator().manual_seed(seed), max(lengths, default=4)
+    ids = torch.randint(3, 101, (len(lengths), width), generator=generator)
+    mask = (torch.arange(width) < torch.tensor(lengths)[:, None]).long()
+    mask = mask.flip(1) if side == "left" else mask
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return {"input_ids": ids.masked_fill(mask == 0, pad).to(device), "attention_mask": mask.to(device)}

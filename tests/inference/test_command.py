@@ -1,0 +1,89 @@
+import contextlib
+import gzip
+import io
+import json
+from unittest import mock
+
+import pytest
+import torch
+
+import megatron
+from megatron.cli import generate
+from megatron.data.tokenizer import ByteTokenizer
+from megatron.errors import UsageError
+from megatron.inference.completion import Transcript
+from tests.ranks import on_ranks
+from tests.training import runs
+
+PROMPTS = ["5 6 7", "9", "1 2 3 4 5 6 7 8"]
+
+
+@pytest.fixture(scope="module")
+def trained(corpus, tmp_path_factory):
+    """Rotary with LayerNorm and grouped heads, which no transformers class describes."""
+    folder = tmp_path_factory.mktemp("trained")
+    runs.pretrain(1, corpus, runs.MODELS["gpt"], runs.ADAM, f"--use-rotary-position-embeddings --save {folder}")
+    return folder
+
+
+def run(*words, typed=b""):
+    stdin = io.TextIOWrapper(io.BytesIO(typed))
+    with contextlib.redirect_stdout(io.StringIO()) as output, mock.patch("sys.stdin", stdin):
+        generate.main([str(word) for word in words])
+    return output.getvalue()
+
+
+def recomputed(folder, prompt, tokens=6):
+    model, ids = megatron.from_pretrained(folder), [int(word) for word in prompt.split()]
+    while tokens and (token := int(model(torch.tensor([ids]))[0][0, -1].argmax())) != 100:
+        ids, tokens = [*ids, token], tokens - 1
+    return " ".join(map(str, ids)) + "\n\n"
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_batched_text_from_chunked_prompts_equals_full_recomputation(trained, tp, tmp_path):
+    words = [word for prompt in PROMPTS for word in ("--prompt", prompt)]
+    words += ["--greedy", "--out-seq-length", 6, "--micro-batch-size", 2, "--prompt-chunk-size", 2, "--num-layers", 2]
+    words += ["--load", trained, "--tensor-model-parallel-size", tp, "--sample-output-file", tmp_path / "out"]
+    expected = "".join(recomputed(trained, prompt) for prompt in PROMPTS)
+    assert on_ranks(tp, run, *words) == [expected, ""][:tp]
+    lines = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert "".join(f"{line['prompt']}{line['text']}\n\n" for line in lines) == expected
+
+
+def test_prompts_are_read_as_people_save_or_type_them_and_a_seed_decides_the_samples(trained, tmp_path):
+    untidy = b"\xef\xbb\xbf" + "\r\n\r\n".join(PROMPTS).encode()
+    (tmp_path / "prompts.gz").write_bytes(gzip.compress(untidy))
+    words = "--load", trained, "--max-new-tokens", 6
+    expected = "".join(recomputed(trained, prompt) for prompt in PROMPTS)
+    assert run(*words, "--greedy", "--sample-input-file", tmp_path / "prompts.gz") == expected
+    assert run(*words, "--greedy", typed=untidy) == expected
+    first, again, other = (run(*words, "--num-samples", 2, "--top_p", 0.9, "--seed", seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--temperature 0", "--greedy"),
+        ("--num-layers 3", "num_layers is 2"),
+        ("--tokenizer-type ByteTokenizer", "257 words"),
+        ("--sample-input-file absent.txt", "cannot read absent.txt"),
+        ("--prompt 1 --sample-output-file absent/out", "cannot write"),
+        ("--ds-sequence-parallel-fpdt", "--ds-sequence-parallel-fpdt"),
+    ],
+)
+def test_a_mistake_is_named(trained, words, message):
+    with pytest.raises(UsageError, match=message):
+        run("--load", trained, *words.split())
+
+
+def test_the_first_row_streams_in_whole_characters_and_the_next_waits_its_turn():
+    written = []
+    transcript = Transcript(["a", "b"], ByteTokenizer(None), [256], written.append)
+    shown = []
+    for tokens in zip([*"é".encode(), 256, 256], b"wxyz", strict=True):
+        transcript.put(torch.tensor(tokens))
+        shown.append("".join(written))
+    transcript.end()
+    assert [*shown, "".join(written)] == ["a", "aé", "aé\n\nbwxy", "aé\n\nbwxyz", "aé\n\nbwxyz\n\n"]
