@@ -25,7 +25,9 @@ def start(model: Any, block: dict[str, Any]) -> Any:
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}, "hybrid_engine": block}
     config["bf16"] = {"enabled": model.dtype == torch.bfloat16}
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-    return megatron.init_hybrid_engine(model=model, optimizer=optimizer, config=config)[0].eval()
+    engine, *_ = megatron.init_hybrid_engine(model=model, optimizer=optimizer, config=config)
+    engine.eval()
+    return engine
 
 
 def main() -> None:

@@ -1,7 +1,9 @@
 """Continue prompts with any checkpoint that Lockstep reads, and print the text as it comes."""
 
 import argparse
+import io
 import json
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -48,7 +50,8 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 def main(argv: Sequence[str]) -> None:
     args = arguments.parse_args(argv, launch.world_size(), extra_args_provider=_add_flags)
     _check(args)
-    prompts = [*args.prompt, *(text_files.read_lines(args.sample_input_file) if args.sample_input_file else ())]
+    prompts = [text_files.decode(os.fsencode(prompt)) for prompt in args.prompt]
+    prompts += text_files.read_lines(args.sample_input_file) if args.sample_input_file else []
     prompts += [""] * args.num_samples
     if args.sample_input_file and not prompts:
         raise UsageError(f"{args.sample_input_file} holds no prompt")
@@ -62,6 +65,8 @@ def main(argv: Sequence[str]) -> None:
 
     was_running, mesh = dist.is_initialized(), Mesh(args.tensor_model_parallel_size)
     is_printer, settings = mesh.world.rank == 0, _settings(args, source, tokenizer)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     write = partial(print, end="", flush=True) if is_printer else len
     with ExitStack() as stack:
         file = (

@@ -1,5 +1,6 @@
 """Replaces layers of a user's own class by ours."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -24,15 +25,10 @@ from megatron.parallel.slices import Slice, SlicedModule, uninitialized
 
 
 def replace_layers(
-    model: nn.Module, policies: Mapping[type, type], mesh: Mesh, dtype: torch.dtype | None, device: torch.device
+    model: nn.Module, policies: Mapping[nn.Module, type], mesh: Mesh, dtype: torch.dtype | None, device: torch.device
 ) -> tuple[nn.Module, list["InjectedLayer"]]:
     """The model, and the new layers. A layer that is listed several times becomes one layer listed as often."""
-    made = {}
-    for module in model.modules():
-        if policy := next((policies[kind] for kind in type(module).__mro__ if kind in policies), None):
-            made[module] = InjectedLayer(module, policy, mesh)
-    if not made:
-        raise UsageError(f"the model has no {' or '.join(kind.__name__ for kind in policies)} for injection_policy")
+    made = {module: InjectedLayer(module, policy, mesh) for module, policy in policies.items()}
     for path, module in list(model.named_modules(remove_duplicate=False)):
         if path and module in made:
             model.set_submodule(path, made[module])
@@ -45,7 +41,7 @@ def replace_layers(
 
 
 class InjectedLayer(nn.Module):
-    """It keeps the original's parameters under their names, and follows every change to them."""
+    """It keeps the original's parameters under their names, and follows the changes to them that torch can see."""
 
     original: nn.Module
 
@@ -61,20 +57,39 @@ class InjectedLayer(nn.Module):
         self._non_persistent_buffers_set = original._non_persistent_buffers_set
         self._policy, self._mesh, self._stamp = policy, mesh, ()
         description = describe(policy, original)
-        self._gelu, self.returns_pair = _habits(original, description.config.hidden_size)
-        self._build(description, torch.device("meta"))  # every refusal comes before the model is changed
+        weight = description.tensors["layers.0.mlp.down.weight"]
+        token = torch.randn(1, 1, description.config.hidden_size, generator=torch.Generator(), device="cpu").to(weight)
+        self._gelu, result = _habits(original, token)
+        self.returns_pair = not isinstance(result, Tensor)
+        # Every refusal comes before the model is changed.
+        self._build(description, torch.device("meta"), mesh)
+        self._compare(description, token, result[0] if isinstance(result, tuple | list) and result else result)
+        # A tensor that was made in inference mode does not count its versions.
+        self.register_load_state_dict_post_hook(_forget_weights)
+
+    @torch.no_grad()
+    def _compare(self, description: Description, token: Tensor, theirs: Any) -> None:
+        if not isinstance(theirs, Tensor) or theirs.shape != token.shape:
+            return
+        ours, _ = self._build(description, token.device, Mesh.single())(token)
+        if (gap := (ours - theirs).abs().max()) > max(1e-3, 8 * torch.finfo(token.dtype).eps) * theirs.abs().max():
+            warnings.warn(
+                f"the layer that {self._policy.__name__} describes differs from {type(self.original).__name__}.forward "
+                f"by {gap:.2g} on one token; check mlp_act_func_type, the order of the norms and linear_layer",
+                stacklevel=2,
+            )
 
     def refresh(self, device: torch.device) -> None:
         tensors = [*self.original.parameters(), *self.original.buffers()]
         stamp: Any = (device, [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors])
         if stamp != self._stamp:
-            self.injected, self._stamp = self._build(describe(self._policy, self.original), device), stamp
+            self.injected, self._stamp = self._build(describe(self._policy, self.original), device, self._mesh), stamp
 
-    def _build(self, description: Description, device: torch.device) -> ParallelTransformerLayer:
+    def _build(self, description: Description, device: torch.device, mesh: Mesh) -> ParallelTransformerLayer:
         tensors = dict(description.tensors)
         dtype = tensors["layers.0.mlp.down.weight"].dtype
         with torch.device("meta"), uninitialized():
-            layer = ParallelTransformerLayer(replace(description.config, **precision_fields(dtype)), mesh=self._mesh)
+            layer = ParallelTransformerLayer(replace(description.config, **precision_fields(dtype)), mesh=mesh)
         gelu = partial(F.gelu, approximate=self._gelu)
         activations: dict[str, Any] = {"GELU": gelu, "ReLU": F.relu, "GATED_GELU": partial(_gated, gelu)}
         layer.mlp.activation = activations.get(description.activation, layer.mlp.activation)
@@ -138,6 +153,10 @@ class InjectedLayer(nn.Module):
         return (output, None) if self.returns_pair else output
 
 
+def _forget_weights(layer: Any, _: Any) -> None:
+    layer._stamp = ()
+
+
 def _given(others: dict[str, Any], value: Any, *synonyms: str) -> Any:
     values = [value, *(others.pop(name, None) for name in synonyms)]
     return next((each for each in values if each is not None), None)
@@ -148,8 +167,8 @@ def _gated(activation: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
     return activation(gate) * up
 
 
-def _habits(layer: nn.Module, hidden_size: int) -> tuple[str, bool]:
-    """What no policy says: the layer's form of GELU, and whether it returns a pair. One call of it shows both.
+def _habits(layer: nn.Module, token: Tensor) -> tuple[str, Any]:
+    """What no policy says: the layer's form of GELU, and what it returns. One call of it shows both.
 
     A layer that only holds weights, or needs more arguments, gets its `nn.GELU`'s form or else DeepSpeed's habits.
     """
@@ -163,5 +182,5 @@ def _habits(layer: nn.Module, hidden_size: int) -> tuple[str, bool]:
 
     result = None
     with suppress(Exception), torch.no_grad(), Watch():
-        result = layer.eval().forward(next(layer.parameters()).new_zeros(1, 1, hidden_size))
-    return forms[-1], not isinstance(result, Tensor)
+        result = layer.eval().forward(token.clone())
+    return forms[-1], result

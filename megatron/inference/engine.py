@@ -22,7 +22,10 @@ NO_OPS = (
     *("replace_with_kernel_inject", "kernel_inject", "replace_method", "enable_cuda_graph", "use_triton"),
     *("triton_autotune", "max_out_tokens", "max_tokens", "min_out_tokens", "min_tokens", "transposed_mode"),
 )
-_NEUTRAL = {"triangular_masking": True, "training_mp_size": 1, "ep_size": 1, "moe": False, "base_dir": ""}
+_NEUTRAL = {
+    **{"triangular_masking": True, "training_mp_size": 1, "ep_size": 1, "base_dir": "", "moe_experts": [1]},
+    **dict.fromkeys(("moe", "quant", "zero", "set_empty_params", "keep_module_on_host"), False),
+}
 _DTYPES = {
     torch.float32: ("fp32", "float32", "float"),
     torch.float16: ("fp16", "float16", "half"),
@@ -60,7 +63,8 @@ def init_inference(
     tp, dtype = _tensor_parallel_size(options), _dtype(options.pop("dtype", None))
     policies, returns_pair = options.pop("injection_policy", None) or {}, options.pop("return_tuple", None)
     for name, value in options.items():
-        if name not in NO_OPS and value is not None and value != _NEUTRAL.get(name):
+        asked = value.get("enabled", value.get("stage", value)) if isinstance(value, Mapping) else value
+        if name not in NO_OPS and asked not in (None, {}, _NEUTRAL.get(name)):
             hint = "load the weights into the model first" if name == "checkpoint" else "leave it out"
             raise UsageError(f"init_inference does not support {name}={value!r}; {hint}")
     if not isinstance(model, nn.Module):
@@ -68,21 +72,24 @@ def init_inference(
 
     theirs = list(transformers_models(model))
     # The layers of a family that we know need no policy, and are called in ways that no policy describes.
-    is_custom = bool(policies) and not any(each.config.model_type in configs.FAMILIES for each in theirs)
-    if not is_custom and len(theirs) != 1:
+    known = [each for each in theirs if each.config.model_type in configs.FAMILIES]
+    custom = _described_layers(model, policies, known)
+    if policies and not custom and not known:
+        raise UsageError(f"the model has no {' or '.join(kind.__name__ for kind in policies)} for injection_policy")
+    if not custom and len(theirs) != 1:
         raise UsageError(
             f"{type(model).__name__} holds {len(theirs)} transformers models, not one; "
             "inject them one by one, or describe its layers with injection_policy"
         )
     mesh = Mesh(tp) if tp > 1 else Mesh.single()
-    if is_custom:
-        chosen = {kind: _policy(kind, policy) for kind, policy in policies.items()}
-        model, layers = replace_layers(model, chosen, mesh, dtype, launch.local_device())
+    if custom:
+        model, layers = replace_layers(model, custom, mesh, dtype, launch.local_device())
         for layer in layers if returns_pair is not None else ():
             layer.returns_pair = returns_pair
-        count = len(layers)
-    else:
-        count = inject(theirs[0], mesh, dtype, launch.local_device())
+    count = len(custom) + sum(
+        inject(each, mesh, dtype, launch.local_device()) for each in (known if custom else theirs)
+    )
+    if not custom:
         model.to(launch.local_device(), dtype).eval()
     if mesh.world.rank == 0:
         print(f"> Lockstep replaced {count} layers of {type(model).__name__}, at TP {tp}", file=sys.stderr)
@@ -116,8 +123,20 @@ def _dtype(given: torch.dtype | str | None) -> torch.dtype | None:
     return found[0] if found else None
 
 
-def _policy(kind: Any, given: Any) -> type:
+def _described_layers(model: nn.Module, policies: Mapping[Any, Any], known: list[Any]) -> dict[nn.Module, type]:
+    if strays := [kind for kind in policies if not isinstance(kind, type)]:
+        raise UsageError(f"injection_policy's keys must be layer classes, not {strays[0]!r}")
+    served = {module for each in known for module in each.modules()}
+    kinds = {module: [kind for kind in type(module).__mro__ if kind in policies] for module in model.modules()}
+    return {
+        module: _policy(found[0], policies[found[0]])
+        for module, found in kinds.items()
+        if found and module not in served
+    }
+
+
+def _policy(kind: type, given: Any) -> type:
     policy = given[0] if isinstance(given, tuple | list) and len(given) == 1 else given
-    if not isinstance(kind, type) or not isinstance(policy, type):
+    if not isinstance(policy, type):
         raise UsageError(f"injection_policy must map a layer class to a TransformerPolicy class, not {kind} to {given}")
     return policy

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from megatron.inference.agreement import one_generation
@@ -16,6 +17,8 @@ class Shell(PreTrainedModel, GenerationMixin):
 
     def __init__(self, gpt: GPTModel) -> None:
         sizes = {name: getattr(gpt.config, name) for name in ("vocab_size", "hidden_size", "num_attention_heads")}
+        if gpt.config.learned_positions:
+            sizes["max_position_embeddings"] = gpt.config.max_position_embeddings
         super().__init__(PreTrainedConfig(**sizes, num_hidden_layers=gpt.config.num_layers, use_cache=True))
         self.body, self.lm_head = Body(gpt, self.config), Head(gpt)
         self.ranks = gpt.mesh.tp_group
@@ -47,6 +50,17 @@ class Generator(Shell):
         return output.to_tuple() if return_dict is False else output
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if (nothing := without_prompts(args, kwargs)) is not None:
+            return nothing
         with one_generation(self.ranks):
             # No rank waits for another's weights, whatever ZeRO does to other models in this process.
             return super().generate(*args, **kwargs | {"synced_gpus": False})
+
+
+def without_prompts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of a `generate` on a batch of no rows, on which transformers fails; None for any other call."""
+    prompts = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+    if prompts is None or len(prompts):
+        return None
+    wants_dict = getattr(kwargs.get("generation_config"), "return_dict_in_generate", False)
+    return GenerateDecoderOnlyOutput(prompts) if kwargs.get("return_dict_in_generate", wants_dict) else prompts

@@ -31,11 +31,11 @@ def init_hybrid_engine(
     args: Any = None,
     model: nn.Module | None = None,
     optimizer: Any = None,
-    *,
+    *others: Any,
     config: Mapping[str, Any] | str | PathLike[str] | None = None,
     **keywords: Any,
 ) -> tuple[Any, Any, Any, Any]:
-    """The engine, the optimizer, the data loader and the scheduler. Other keywords go to `deepspeed.initialize`."""
+    """The engine, the optimizer, the data loader and the scheduler. Other arguments go to `deepspeed.initialize`."""
     source = config or keywords.pop("config_params", None) or getattr(args, "deepspeed_config", None)
     if model is None or source is None:
         raise UsageError("init_hybrid_engine needs model= and config=")
@@ -52,7 +52,7 @@ def init_hybrid_engine(
     args = copy.copy(args)
     if hasattr(args, "deepspeed_config"):
         args.deepspeed_config = None  # DeepSpeed refuses two configs
-    results = deepspeed.initialize(args, model, optimizer, config=_portable(options), **keywords)
+    results = deepspeed.initialize(args, model, optimizer, *others, config=_portable(options), **keywords)
     if generation:
         generation.attach(results[0])
     return results
@@ -134,7 +134,8 @@ class Generation:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         shard = self._current_shard()
-        shard.generation_config = self.model.generation_config
+        # A config that was assigned to peft's wrapper comes before the model's, as in peft's own `generate`.
+        shard.generation_config = getattr(self.module, "generation_config", self.model.generation_config)
         return shard.generate(*args, **kwargs)
 
     def _current_shard(self) -> Shell:

@@ -43,6 +43,7 @@ def inject(model: Any, mesh: Mesh, dtype: torch.dtype | None, device: torch.devi
     keys = _TheirKeys(weights, is_base=model is base, has_head=has_head)
     model.register_state_dict_post_hook(partial(keys.save))
     model.register_load_state_dict_pre_hook(partial(keys.load))
+    model.tie_weights, model.resize_token_embeddings = _stay_tied, _refuse_resizing
     if mesh.tp > 1:
         model.save_pretrained = _refuse_saving
         if model.can_generate():
@@ -59,6 +60,14 @@ def _forward(base: Any, *args: Any, **kwargs: Any) -> Any:
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     with one_generation(model.base_model.body.gpt.mesh.tp_group):
         return type(model).generate(model, *args, **kwargs)
+
+
+def _stay_tied(*_: Any, **__: Any) -> None:
+    """Weights that were tied are one parameter of ours."""
+
+
+def _refuse_resizing(*_: Any, **__: Any) -> None:
+    raise UsageError("an injected model's vocabulary is fixed; call resize_token_embeddings before init_inference")
 
 
 def _refuse_saving(*_: Any, **__: Any) -> None:

@@ -64,6 +64,9 @@ class Description:
 
 
 def describe(policy_class: type, layer: nn.Module) -> Description:
+    if hasattr(policy_class, "layerNorm") and inspect.isabstract(policy_class):
+        # DeepSpeed's base class has renamed the method, and insists on the new name.
+        policy_class = type(policy_class.__name__, (policy_class,), {"layernorm": policy_class.layerNorm})
     takes_inference = {"inference", "kwargs"} & set(inspect.signature(policy_class).parameters)
     policy = policy_class(layer, inference=True) if takes_inference else policy_class(layer)
     try:

@@ -12,12 +12,20 @@ from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from megatron.errors import UsageError
-from megatron.inference.generator import Shell
+from megatron.inference.generator import Shell, without_prompts
 from megatron.model.cache import Past
 from megatron.model.context import Call, Context
 from megatron.parallel.group import spans
 
 PROMPT_CHUNK = 2048
+_REFUSED = (
+    "inputs_embeds",
+    "past_key_values",
+    "cache",
+    "assistant_model",
+    "prompt_lookup_num_tokens",
+    "guidance_scale",
+)
 _GONE = -1  # in place of a row's source
 
 
@@ -29,18 +37,19 @@ class Pool(Shell):
         self._sources: Tensor | None = None
         self._pasts: tuple[Past, ...] = ()
         self._is_failed = False
+        if len(args) == 2:
+            args, kwargs["generation_config"] = args[:1], args[-1]
         settings = kwargs.get("generation_config") or self.generation_config
-        # Neither changes the result, and the shared steps have a cache and chunks of their own.
-        for name, value in (("use_cache", True), ("prefill_chunk_size", None)):
+        # None of these changes the result, and the shared steps have a cache and chunks of their own.
+        for name, value in (("use_cache", True), ("prefill_chunk_size", None), ("cache_implementation", None)):
             if kwargs.get(name, getattr(settings, name)) not in (value, None):
                 kwargs[name] = value
         try:
-            for name in ("past_key_values", "cache", "assistant_model", "prompt_lookup_num_tokens", "guidance_scale"):
-                if kwargs.get(name) is not None:
+            for name in _REFUSED:
+                if kwargs.get(name, getattr(settings, name, None)) is not None:
                     raise UsageError(f"{name} does not work with inference_tp_size above 1; leave it out")
-            prompts = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-            if prompts is not None and not len(prompts):
-                return prompts
+            if (nothing := without_prompts(args, kwargs)) is not None:
+                return nothing
             return super().generate(*args, **kwargs | {"synced_gpus": False})
         finally:
             while not self._is_failed and (self._counts is None or any(self._counts)):

@@ -4,6 +4,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import GenerationConfig
 
 import megatron
 from megatron.errors import UsageError
@@ -197,3 +198,20 @@ def refuses():
 
 def test_what_cannot_work_is_refused_at_the_start_and_a_copy_generates_from_its_own_weights():
     on_ranks(1, refuses)
+
+
+def generates_as_transformers_at_the_edges(tp):
+    peer = make("gpt2")
+    engine = start(copy.deepcopy(peer), 3, tp)
+    nearly_full = prompts((peer.config.n_positions - 3,))
+    assert torch.equal(engine.generate(**nearly_full), peer.generate(**nearly_full))
+    ids = prompts(() if dist.get_rank() else (4,))["input_ids"]
+    settings = GenerationConfig(use_cache=False, max_new_tokens=2, pad_token_id=0)
+    result = engine.generate(ids, settings, return_dict_in_generate=True)
+    assert torch.equal(result.sequences, peer.generate(ids, settings) if len(ids) else ids)
+    engine.destroy()
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_generation_stops_at_the_last_position_and_a_rank_may_have_no_prompt(tp):
+    on_ranks(2, generates_as_transformers_at_the_edges, tp)

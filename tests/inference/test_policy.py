@@ -8,6 +8,7 @@ from torch import nn
 import megatron
 from megatron.errors import UsageError
 from megatron.inference import TransformerPolicy
+from tests.inference.models import make
 from tests.models import assert_matches
 from tests.ranks import on_ranks
 
@@ -185,3 +186,25 @@ def test_a_wrong_policy_is_refused_and_changes_nothing(policies, message):
     with pytest.raises(UsageError, match=message):
         megatron.init_inference(model, injection_policy=policies)
     assert all(type(layer) is Layer for layer in model.layers)
+
+
+def test_a_load_state_dict_in_inference_mode_takes_effect():
+    other, x = Stack(seed=1), torch.randn(2, 5, HIDDEN).to(DEVICE)
+    with torch.inference_mode():
+        model = megatron.init_inference(Stack(), injection_policy={Layer: Policy})
+        model.load_state_dict(other.state_dict())
+        assert_matches(model(x)[0], other(x)[0])
+
+
+def test_a_policy_that_describes_another_layer_draws_a_warning(recwarn):
+    megatron.init_inference(Stack(), injection_policy={Layer: Policy})
+    assert not [each for each in recwarn if "differs" in str(each.message)]
+    with pytest.warns(UserWarning, match="differs from Layer.forward"):
+        megatron.init_inference(Stack(activation=F.relu), injection_policy={Layer: Policy})
+
+
+def test_a_users_layer_beside_a_known_family_is_injected_too():
+    model = nn.ModuleDict({"lm": make(), "mine": Layer()})
+    engine = megatron.init_inference(model, injection_policy={Layer: Policy}, quant={"enabled": False})
+    assert engine.replaced_layers == 1 + model["lm"].config.num_hidden_layers
+    assert type(model["mine"]) is not Layer
