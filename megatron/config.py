@@ -26,6 +26,8 @@ EXECUTION_FIELDS = (
     "ds_sequence_parallel_fpdt",
     "ds_sequence_parallel_fpdt_chunk_size",
     "ds_sequence_parallel_fpdt_offloading",
+    "attention_backend",
+    "compile",
 )
 # These belong to a run. All other fields belong to the weights, and come with a checkpoint.
 RUN_FIELDS = (
@@ -33,11 +35,13 @@ RUN_FIELDS = (
     *("attention_dropout", "hidden_dropout", "embedding_dropout", "init_method_std", "fp16", "bf16"),
     "make_vocab_size_divisible_by",
 )
+ATTENTION_BACKENDS = ("auto", "torch", "triton", "reference")
 _CHOICES = {
     "normalization": ("layernorm", "rmsnorm"),
     "recompute_granularity": (None, "full", "selective"),
     "rope_scaling": (None, "linear", "llama3"),
     "recompute_method": (None, "uniform", "block"),
+    "attention_backend": ATTENTION_BACKENDS,
 }
 
 
@@ -102,6 +106,8 @@ class ModelConfig:
     ds_sequence_parallel_fpdt: bool = False
     ds_sequence_parallel_fpdt_chunk_size: int = 65536
     ds_sequence_parallel_fpdt_offloading: bool = False
+    attention_backend: str = "auto"
+    compile: bool = False
 
     def __post_init__(self) -> None:
         self._check_values()

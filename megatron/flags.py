@@ -11,6 +11,8 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
+from megatron.config import ATTENTION_BACKENDS
+
 
 class Kind(Enum):
     BUILT = "built"  # the note says what it does
@@ -98,7 +100,7 @@ VISION = Feature("vision models", "train a GPT or Llama model")
 WANDB = Feature("Weights & Biases", "use --tensorboard-dir")
 ZERO_COUNT = Feature("counting zeros in the gradient")
 
-_ATTENTION = "The fastest attention kernel that fits is always picked"
+_ATTENTION = "Attention is always fused; --attention-backend chooses the kernel"
 _BUFFERS = "It only tunes buffers, copies or overlap"
 _DATA_FILES = "Datasets are always memory-mapped"
 _ENGINE = "Every run uses one engine, with torch's optimizers"
@@ -138,6 +140,9 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         built("--attention-dropout", 0.1, "Dropout on attention probabilities"),
         built("--hidden-dropout", 0.1, "Dropout on embeddings and on each residual branch"),
         built("--init-method-std", 0.02, "Standard deviation of the initial weights"),
+        built("--attention-backend", "auto", "The fastest kernels that have been measured; or only torch's; or "
+              "Lockstep's own on a GPU; or plain matrix products", choices=ATTENTION_BACKENDS),
+        built("--compile", False, "Compile each layer with torch.compile"),
         no_op("--disable-mem-efficient-ln", True, _FUSION, dest="mem_efficient_ln"),
         no_op("--no-masked-softmax-fusion", True, _FUSION),
         no_op("--no-bias-dropout-fusion", True, _FUSION),
@@ -244,6 +249,8 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
     ),
     "Optimizer": (
         built("--optimizer", "adam", "adam has decoupled weight decay (AdamW)", choices=("adam", "sgd")),
+        built("--optimizer-backend", "torch", "Whose Adam: torch's fused one, or NVIDIA apex's",
+              choices=("torch", "apex")),
         built("--adam-beta1", 0.9, "Decay of the mean gradient"),
         built("--adam-beta2", 0.999, "Decay of the mean squared gradient"),
         built("--adam-eps", 1e-8, "Added to Adam's denominator"),

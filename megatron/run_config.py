@@ -113,6 +113,7 @@ class DataConfig:
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     optimizer: str = "adam"
+    optimizer_backend: str = "torch"
     adam_beta1: float = 0.9
     adam_beta2: float = 0.999
     adam_eps: float = 1e-8
@@ -133,6 +134,7 @@ class OptimizerConfig:
 
     def __post_init__(self) -> None:
         _one_of(self, "optimizer", "adam", "sgd")
+        _one_of(self, "optimizer_backend", "torch", "apex")
         _one_of(self, "zero_stage", 0, 1, 2, 3)
         _fraction(self, "adam_beta1 adam_beta2 sgd_momentum")
         _not_negative(self, "adam_eps clip_grad")

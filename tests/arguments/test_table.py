@@ -12,6 +12,7 @@ from tests.arguments.command_line import parse, refusal
 
 UPSTREAM = Path(__file__).parents[3] / "shared/upstream/flags.json"
 FIELDS = {field.name: field for config in get_type_hints(RunConfig).values() for field in fields(config)}
+OUR_OWN = {"qkv_layout", "attention_backend", "compile", "optimizer_backend"}
 
 
 def of_kind(*kinds):
@@ -28,7 +29,7 @@ def with_another_value(flag):
 def test_the_parser_has_every_upstream_option():
     actions = {action.dest: action for action in build_parser()._actions if action.dest != "help"}
     options = json.loads(UPSTREAM.read_text())
-    assert set(actions) - {"qkv_layout"} == {option["dest"] for option in options}
+    assert set(actions) - OUR_OWN == {option["dest"] for option in options}
     for option in options:
         dest = option["dest"]
         action = actions[dest]
