@@ -27,28 +27,36 @@ def attention(
     *,
     scale: float | None = None,
     dropout: Dropout | None = None,
+    backend: str = "auto",
 ) -> Tensor:
     """Differentiable attention, shaped like `query`. With no mask it is causal, the last query at the last key."""
     return _Attention.apply(query, key, value, mask or Mask(query_offset=len(key) - len(query)), scale, dropout)
 
 
 def attention_forward(
-    query: Tensor, key: Tensor, value: Tensor, mask: Mask, *, scale: float | None = None, dropout: Dropout | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    *,
+    scale: float | None = None,
+    dropout: Dropout | None = None,
+    backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """The output, and the logsumexp of each query's scores as [s, b, heads]: zeros and -inf if it sees nothing."""
     _check(query, key, value, mask)
     work = _Work(query, key, mask, scale, dropout)
     with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
         if work.is_one_call:
-            ((tile, backend, options),) = work
-            output, lse = backend.forward(options, *map(_heads_first, (query, key, value)))
+            ((tile, kernel, options),) = work
+            output, lse = kernel.forward(options, *map(_heads_first, (query, key, value)))
             return _sequence_first(output).to(query.dtype), _sequence_first(lse)
 
         output = query.new_zeros(query.shape, dtype=work.sum_dtype)
         lse = query.new_full(query.shape[:3], -torch.inf, dtype=accumulation_dtype(query))
-        for tile, backend, options in work:
+        for tile, kernel, options in work:
             rows, columns = (tile.queries, tile.batch), (tile.keys, tile.batch)
-            part = backend.forward(options, *map(_heads_first, (query[rows], key[columns], value[columns])))
+            part = kernel.forward(options, *map(_heads_first, (query[rows], key[columns], value[columns])))
             if work.overlapping:
                 merge(output[rows], lse[rows], *map(_sequence_first, part))
             else:
@@ -67,6 +75,7 @@ def attention_backward(
     *,
     scale: float | None = None,
     dropout: Dropout | None = None,
+    backend: str = "auto",
 ) -> Gradients:
     """These keys' share of the gradients of q, k and v, given the output and logsumexp over *all* keys."""
     work = _Work(query, key, mask, scale, dropout)
@@ -76,10 +85,10 @@ def attention_backward(
         grads = []
         if not work.is_one_call:
             grads = [t.new_zeros(t.shape, dtype=work.sum_dtype) for t in (query, key, value)]
-        for tile, backend, options in work:
+        for tile, kernel, options in work:
             rows, columns = (tile.queries, tile.batch), (tile.keys, tile.batch)
             inputs = grad[rows], query[rows], key[columns], value[columns], output[rows], lse[rows]
-            parts = [_sequence_first(part) for part in backend.backward(options, *map(_heads_first, inputs))]
+            parts = [_sequence_first(part) for part in kernel.backward(options, *map(_heads_first, inputs))]
             if work.is_one_call:
                 grads = parts
                 continue
