@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 env: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard ops/*.* ops/*/*)
 	$(PYTHON) -m venv .venv
 	DS_BUILD_OPS=0 $(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@

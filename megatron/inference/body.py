@@ -13,6 +13,7 @@ from megatron.errors import UsageError
 from megatron.inference import caches
 from megatron.inference.agreement import require_same
 from megatron.inference.masks import packed_documents, read_their_mask
+from megatron.inference.step import run_stack
 from megatron.model import GPTModel
 from megatron.model.cache import past_length
 from megatron.model.context import Call, Context
@@ -73,7 +74,7 @@ class Body(nn.Module):
             vectors = vectors + words(token_type_ids)
         with self._layer_inputs(wants_states := self._setting("output_hidden_states", output_hidden_states)) as states:
             hidden = self.gpt.embedding.place(vectors.transpose(0, 1), context)
-            hidden, presents = self.gpt.encoder(hidden, layer_past=pasts, context=context)
+            hidden, presents = run_stack(self.gpt.encoder, hidden, pasts, context, cache)
         if cache is not None:
             caches.write(cache, presents)
         *states, last = (each.transpose(0, 1).contiguous() for each in (*states, hidden))

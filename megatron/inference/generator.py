@@ -9,6 +9,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from megatron.inference.agreement import one_generation
 from megatron.inference.body import Body, Head
+from megatron.inference.step import generating
 from megatron.model import GPTModel
 
 
@@ -52,7 +53,7 @@ class Generator(Shell):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         if (nothing := without_prompts(args, kwargs)) is not None:
             return nothing
-        with one_generation(self.ranks):
+        with one_generation(self.ranks), generating():
             # No rank waits for another's weights, whatever ZeRO does to other models in this process.
             return super().generate(*args, **kwargs | {"synced_gpus": False})
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,15 @@ from megatron.errors import UsageError
 from megatron.inference import adapters
 from megatron.inference.agreement import one_generation
 from megatron.inference.body import Body, Head
+from megatron.inference.step import generating
 from megatron.inference.weights import LiveWeights
 from megatron.parallel import Mesh
 from megatron.parallel.slices import Slice, parameter_layouts
 
 
-def inject(model: Any, mesh: Mesh, dtype: torch.dtype | None, device: torch.device) -> int:
+def inject(
+    model: Any, mesh: Mesh, dtype: torch.dtype | None, device: torch.device, attention_backend: str = "auto"
+) -> int:
     """Returns the number of layers that were replaced."""
     base, has_head = model.base_model, hasattr(model, "lm_head")
     if isinstance(getattr(base, "body", None), Body):
@@ -26,6 +30,7 @@ def inject(model: Any, mesh: Mesh, dtype: torch.dtype | None, device: torch.devi
     if any(map(adapters.is_adapted, model.modules())):
         raise UsageError("the model has peft adapters, which injection would lose; call merge_and_unload() first")
     weights = LiveWeights(model)
+    weights.config = replace(weights.config, attention_backend=attention_backend)
     dtype = dtype or weights.dtype
 
     def release() -> None:
@@ -46,8 +51,8 @@ def inject(model: Any, mesh: Mesh, dtype: torch.dtype | None, device: torch.devi
     model.tie_weights, model.resize_token_embeddings = _stay_tied, _refuse_resizing
     if mesh.tp > 1:
         model.save_pretrained = _refuse_saving
-        if model.can_generate():
-            model.generate = partial(_generate, model)
+    if model.can_generate():
+        model.generate = partial(_generate, model)
     return gpt.config.num_layers
 
 
@@ -58,7 +63,7 @@ def _forward(base: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
-    with one_generation(model.base_model.body.gpt.mesh.tp_group):
+    with one_generation(model.base_model.body.gpt.mesh.tp_group), generating():
         return type(model).generate(model, *args, **kwargs)
 
 

@@ -13,6 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from megatron.errors import UsageError
 from megatron.inference.generator import Shell, without_prompts
+from megatron.inference.step import generating, run_stack
 from megatron.model.cache import Past
 from megatron.model.context import Call, Context
 from megatron.parallel.group import spans
@@ -32,6 +33,7 @@ _GONE = -1  # in place of a row's source
 class Pool(Shell):
     _mask: Tensor  # of all rows in the cache
 
+    @generating()
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         self._counts: list[int] | None = None  # each rank's rows in the cache
         self._sources: Tensor | None = None
@@ -92,7 +94,7 @@ class Pool(Shell):
             context = Context.for_ids(
                 gpt, Call(self._mask, positions, self._pasts[0] if self._pasts else None, True), ids
             )
-            hidden, self._pasts = gpt.encoder(gpt.embedding(ids, context), layer_past=self._pasts, context=context)
+            hidden, self._pasts = run_stack(gpt.encoder, gpt.embedding(ids, context), self._pasts, context, self)
         if len(tokens):
             logits = self.ranks.own_part(self.lm_head(hidden[-1, :, None]), self._counts)
         self._is_failed = False

@@ -34,7 +34,7 @@ class LayerCache(tuple[Tensor, Tensor]):
 
 def extend(past: Past | None, key: Tensor, value: Tensor, config: ModelConfig) -> LayerCache:
     """The past followed by the new keys and values. The past stays as it is."""
-    old_key, old_value = (key[:0], value[:0]) if past is None else _checked(past, key.shape[1:])
+    old_key, old_value = (key[:0], value[:0]) if past is None else checked(past, key.shape[1:])
     start, stop = len(old_key), len(old_key) + len(key)
     if torch.is_grad_enabled():
         buffer = None
@@ -81,11 +81,11 @@ def store(inference_params: Any, layer_number: int, key: Tensor, value: Tensor) 
 def earlier(past: Past | None, inference_params: Any, layer_number: int, shape: tuple[int, int, int]) -> Past:
     """The keys and values before the new tokens, from either kind of cache, or `()`. `shape` is one token's."""
     if inference_params is None:
-        return () if past is None else _checked(past, shape)
+        return () if past is None else checked(past, shape)
     stop, first = inference_params.sequence_len_offset, inference_params.batch_size_offset
     if not stop:
         return ()
-    return _checked(
+    return checked(
         [tensor[:stop, first : first + shape[0]] for tensor in _memory(inference_params, layer_number)], shape
     )
 
@@ -106,7 +106,7 @@ def _can_append(buffer: _Buffer, start: int, key: Tensor) -> bool:
     )
 
 
-def _checked(past: Past, shape: Sequence[int]) -> Past:
+def checked(past: Past, shape: Sequence[int]) -> Past:
     wanted = (past_length(past), *shape)
     if any(tensor.shape != wanted for tensor in past):
         found = " and ".join(str(list(tensor.shape)) for tensor in past)

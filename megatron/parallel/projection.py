@@ -41,7 +41,10 @@ class QueryKeyValue(ColumnParallelLinear):
 
     def forward(self, hidden: Tensor, lengths: Lengths = None) -> Sequence[Tensor]:  # type: ignore[override]
         """q, k and v as [s, b, heads, d]: strided views of one product."""
-        projected = super().forward(hidden, lengths).unflatten(2, (-1, self.head_size))
+        return self.split(super().forward(hidden, lengths))
+
+    def split(self, product: Tensor) -> Sequence[Tensor]:
+        projected = product.unflatten(2, (-1, self.head_size))
         queries, owned = len(self.heads.queries), len(self.heads.owned_key_values)
         if not self.is_shared:
             return projected.split([queries, owned, owned], dim=2)

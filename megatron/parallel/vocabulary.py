@@ -7,6 +7,7 @@ from torch import Tensor
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
 from megatron.kernels import loss
+from megatron.kernels.decoding import linear
 from megatron.parallel import collectives
 from megatron.parallel.group import even_lengths, spans
 from megatron.parallel.layers import Lengths, enter, leave
@@ -63,7 +64,7 @@ class VocabParallelOutput(_WordTable):
         """Logits [s, b, vocabulary]; with `labels` the losses [s, b]; with `factors` too, their weighted sum."""
         hidden = enter(hidden, self.group, lengths)
         if labels is None:
-            logits = F.linear(hidden, self.weight)[..., : len(self.words)]
+            logits = linear(hidden, self.weight)[..., : len(self.words)]
             return collectives.join(logits.movedim(2, 0), self.group, self.counts).movedim(0, 2)
 
         self.check(labels, "the labels", loss.IGNORED)

@@ -1,0 +1,170 @@
+"""Decode attention: one call turns the new query and key, appends to the cache, and attends."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.errors import UsageError
+from megatron.kernels.decoding import native
+from megatron.kernels.decoding.native import Bound
+from megatron.kernels.elementwise import rotate
+
+# What --attention-backend means here. The CUDA op has not been measured, so "auto" leaves a GPU to torch.
+_VERSIONS = {
+    "auto": {"cpu": "cpp"},
+    "triton": {"cpu": "cpp", "cuda": "cuda"},
+    "torch": {},
+    "reference": {},
+    "cpp": {"cpu": "cpp"},
+    "cuda": {"cuda": "cuda"},
+}
+_KEYS_PER_SPLIT = 64  # at least, on a GPU
+
+
+def decode_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    length: int,
+    *,
+    rotation: tuple[Tensor, Tensor] | None = None,
+    visible: Tensor | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """`bind_attention`, run once, on a cache that holds `length` tokens. It gives [b, heads, d], and no gradients."""
+    if not 0 <= length < len(keys):
+        raise UsageError(f"the cache has room for {len(keys)} tokens, so it cannot take one after {length}")
+    output, held = query.new_empty(query.shape), torch.tensor([length], device=query.device)
+    tensors = query, key, value, keys[: length + 1], values[: length + 1], held, output
+    visible = None if visible is None else visible[:, : length + 1]
+    bind_attention(*tensors, rotation=rotation, visible=visible, window=window, scale=scale, backend=backend)()
+    return output
+
+
+def bind_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    length: Tensor,
+    output: Tensor,
+    *,
+    rotation: tuple[Tensor, Tensor] | None = None,
+    visible: Tensor | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+    backend: str = "auto",
+) -> Bound:
+    """The new token's `query` and `output` are [b, heads, d], and its `key` and `value` [b, K/V heads, d].
+
+    The cache, `keys` and `values`, is [capacity, b, K/V heads, d]. The new token goes to the place that the one int64
+    of `length` names. `rotation` is cos and sin in fp32, each [b or 1, rotating channels / 2], and `visible` is
+    boolean, [b, capacity]. torch's version reads the hidden places too, so they must be finite.
+    """
+    if query.dim() != 3 or keys.dim() != 4 or not keys.size(2) or query.size(1) % keys.size(2):
+        raise UsageError(
+            f"decode attention got a query of {list(query.shape)} and a cache of {list(keys.shape)}; it needs "
+            "[b, heads, d] and [capacity, b, K/V heads, d], with heads a multiple of K/V heads"
+        )
+    if backend not in _VERSIONS or (window is not None and window < 1):
+        raise UsageError(f"backend {backend!r} must be one of {', '.join(_VERSIONS)}, and window {window} positive")
+    cos, sin = (table.expand(len(query), -1) for table in rotation) if rotation else (None, None)
+    tensors = query, key, value, keys, values, length, output, cos, sin, visible
+    problem = _Problem(*tensors, window or len(keys), query.size(2) ** -0.5 if scale is None else scale)
+    problem.check()
+    version = _VERSIONS[backend].get(query.device.type, backend if backend in ("cpp", "cuda") else "torch")
+    if (reason := native.availability(query.device)[version]) and (backend == version or version == "cuda"):
+        raise UsageError(f"the {version} version of decode attention is not available: {reason}")
+    if version == "cpp" and problem.suits_ops:
+        return problem.call().on_cpu
+    if version == "cuda" and problem.suits_cuda_op:
+        processors = torch.cuda.get_device_properties(query.device).multi_processor_count
+        wanted = -(-4 * processors // (len(query) * key.size(1)))
+        return problem.call(splits=max(1, min(wanted, min(problem.window, len(keys)) // _KEYS_PER_SPLIT))).on_cuda
+    return problem.with_torch
+
+
+@dataclass(frozen=True)
+class _Problem:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    keys: Tensor
+    values: Tensor
+    length: Tensor
+    output: Tensor
+    cos: Tensor | None
+    sin: Tensor | None
+    visible: Tensor | None
+    window: int
+    scale: float
+
+    @property
+    def turned(self) -> int:
+        return 0 if self.cos is None else self.cos.size(1)
+
+    def check(self) -> None:
+        """The ops would write out of bounds rather than complain."""
+        (batch, _, size), (capacity, _, heads, _), dtype = self.query.shape, self.keys.shape, self.query.dtype
+        wanted = {
+            **dict.fromkeys(("key", "value"), ((batch, heads, size), dtype)),
+            **dict.fromkeys(("keys", "values"), ((capacity, batch, heads, size), dtype)),
+            **dict.fromkeys(("cos", "sin"), ((batch, min(self.turned, size // 2)), torch.float32)),
+            "output": (tuple(self.query.shape), dtype),
+            "visible": ((batch, capacity), torch.bool),
+            "length": ((1,), torch.int64),
+        }
+        for name, (shape, kind) in wanted.items():
+            given = getattr(self, name)
+            if given is not None and (given.shape, given.dtype, given.device) != (shape, kind, self.query.device):
+                raise UsageError(
+                    f"decode attention's {name} is {list(given.shape)} {given.dtype} on {given.device}, "
+                    f"not {list(shape)} {kind} on {self.query.device}"
+                )
+
+    @property
+    def suits_ops(self) -> bool:
+        tables = [table for table in (self.cos, self.sin, self.visible) if table is not None]
+        is_readable = native.reads(self.query, self.key, self.value, self.keys, self.values, self.output)
+        return is_readable and all(table.stride(1) == 1 for table in tables)
+
+    @property
+    def suits_cuda_op(self) -> bool:
+        """It reads the cache eight channels at a time."""
+        size, cache = self.query.size(2), (self.keys, self.values)
+        is_aligned = all(each.data_ptr() % 16 == 0 and not any(s % 8 for s in each.stride()[:3]) for each in cache)
+        return self.suits_ops and is_aligned and size % 8 == 0 and size <= 256
+
+    def call(self, splits: int = 0) -> native.Call:
+        (batch, heads, size), (capacity, _, key_value_heads, _) = self.query.shape, self.keys.shape
+        sizes = {"batch": batch, "heads": heads, "key_value_heads": key_value_heads, "size": size, "capacity": capacity}
+        partials = self.query.new_empty(batch, heads, splits, size + 2, dtype=torch.float32) if splits else None
+        return native.Call(
+            "Attention", self.query, **vars(self), **sizes, turned=self.turned, partials=partials, splits=splits
+        )
+
+    @torch.no_grad()
+    def with_torch(self) -> None:
+        query, key = self.query, self.key
+        if self.cos is not None and self.sin is not None:
+            query, key = (rotate(heads, self.cos[:, None], self.sin[:, None]) for heads in (query, key))
+        self.keys.index_copy_(0, self.length, key[None])
+        self.values.index_copy_(0, self.length, self.value[None])
+        # A GPU is not asked how far the cache is filled: a graph must have the same shapes in every step.
+        stop = int(self.length) + 1 if query.is_cpu else len(self.keys)
+        age = self.length - torch.arange(stop, device=query.device)
+        seen = ((age >= 0) & (age < self.window))[None, None, None]
+        if self.visible is not None:
+            seen = seen & self.visible[:, None, None, :stop]
+        # The queries that share a K/V head become rows of one matrix, so that the cache is not repeated.
+        grouped = query.contiguous().unflatten(1, (key.size(1), -1))
+        keys, values = (cache[:stop].permute(1, 2, 0, 3) for cache in (self.keys, self.values))
+        attended = F.scaled_dot_product_attention(grouped, keys, values, seen, scale=self.scale)
+        self.output.copy_(attended.where(seen.any(3, keepdim=True), 0).flatten(1, 2))

@@ -1,0 +1,90 @@
+"""A few rows times a matrix, with the elementwise work before and after it."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.errors import UsageError
+from megatron.kernels.decoding import native
+from megatron.kernels.decoding.native import Bound
+from megatron.kernels.elementwise import rms_norm
+
+MAX_ROWS = 32  # beyond this the product is bound by arithmetic, which is BLAS's trade
+
+
+class Prologue(NamedTuple):
+    """What happens to the rows first: "layernorm", "rmsnorm", "gelu", "gelu_tanh", "swiglu" or "none"."""
+
+    name: str = "none"
+    weight: Tensor | None = None  # a norm's
+    bias: Tensor | None = None
+    epsilon: float = 0.0
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        if self.weight is not None:
+            if self.name == "rmsnorm":
+                return rms_norm(rows, self.weight, self.epsilon)
+            return F.layer_norm(rows, self.weight.shape, self.weight, self.bias, self.epsilon)
+        if self.name == "swiglu":
+            gate, up = rows.chunk(2, dim=1)
+            return F.silu(gate).mul_(up)
+        return rows if self.name == "none" else F.gelu(rows, approximate="none" if self.name == "gelu" else "tanh")
+
+
+def bind_linear(
+    rows: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    output: Tensor,
+    prologue: Prologue = Prologue(),  # noqa: B008
+    *,
+    accumulates: bool = False,
+) -> Bound:
+    """`output` becomes, or with `accumulates` grows by, `prologue(rows) @ weight.T + bias`."""
+    outputs, inputs = weight.shape
+    shapes = [
+        (rows, (len(output), inputs * (2 if prologue.name == "swiglu" else 1))),
+        *((output, (len(rows), outputs)), (bias, (outputs,)), (prologue.weight, (inputs,)), (prologue.bias, (inputs,))),
+    ]
+    for tensor, shape in shapes:
+        if tensor is not None and tensor.shape != shape:
+            raise UsageError(f"a weight of shape {[outputs, inputs]} goes with {list(shape)}, not {list(tensor.shape)}")
+    if prologue.name.endswith("norm") != (prologue.weight is not None):
+        raise UsageError(f"the prologue is {prologue.name}; a norm needs a weight, and nothing else takes one")
+
+    if _suits_ops(rows, weight, bias, output, prologue.weight, prologue.bias):
+        tensors = {"input": rows, "weight": weight, "bias": bias, "output": output}
+        norm = {"norm_weight": prologue.weight, "norm_bias": prologue.bias, "epsilon": prologue.epsilon}
+        sizes = {"rows": len(rows), "inputs": inputs, "outputs": outputs}
+        kind = getattr(native.ops.Prologue, prologue.name)
+        return native.Call("Linear", rows, prologue=kind, accumulates=accumulates, **tensors, **norm, **sizes).on_cpu
+
+    def with_torch() -> None:
+        if accumulates:
+            output.addmm_(prologue(rows), weight.T)
+            if bias is not None:
+                output.add_(bias)
+        elif bias is None:
+            torch.mm(prologue(rows), weight.T, out=output)
+        else:
+            torch.addmm(bias, prologue(rows), weight.T, out=output)
+
+    return with_torch
+
+
+def linear(features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, and faster for a few rows on the CPU with gradients off."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return F.linear(features, weight, bias)
+    if not _suits_ops(features, weight, bias):
+        return F.linear(features, weight, bias)
+    rows = features.flatten(0, -2)
+    output = rows.new_empty(len(rows), len(weight))
+    bind_linear(rows, weight, bias, output)()
+    return output.view(*features.shape[:-1], len(weight))
+
+
+def _suits_ops(rows: Tensor, *others: Tensor | None) -> bool:
+    return rows.is_cpu and rows.dim() > 1 and rows.shape[:-1].numel() <= MAX_ROWS and native.reads(rows, *others)

@@ -1,0 +1,67 @@
+// megatron._ops. It includes no header of torch's, so it builds in seconds and outlives an upgrade of torch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "problems.h"
+
+namespace py = pybind11;
+using namespace lockstep;
+
+namespace {
+
+// From None, or from anything with torch's data_ptr() and stride().
+Array array(py::handle tensor) {
+  Array result;
+  if (tensor.is_none()) return result;
+  result.data = reinterpret_cast<void*>(tensor.attr("data_ptr")().cast<std::uintptr_t>());
+  const auto strides = tensor.attr("stride")().cast<std::vector<Index>>();
+  for (std::size_t i = 0; i + 1 < strides.size() && i < 3; ++i) result.strides[i] = strides[i];
+  return result;
+}
+
+#define NUMBER(name) problem.name = fields[#name].cast<decltype(problem.name)>()
+#define ARRAY(name) problem.name = array(fields[#name])
+
+Attention attention(const py::kwargs& fields) {
+  Attention problem;
+  NUMBER(dtype), NUMBER(batch), NUMBER(heads), NUMBER(key_value_heads), NUMBER(size), NUMBER(capacity);
+  NUMBER(turned), NUMBER(window), NUMBER(scale), NUMBER(splits);
+  ARRAY(query), ARRAY(key), ARRAY(value), ARRAY(output), ARRAY(keys), ARRAY(values);
+  ARRAY(cos), ARRAY(sin), ARRAY(visible), ARRAY(length), ARRAY(partials);
+  return problem;
+}
+
+Linear linear(const py::kwargs& fields) {
+  Linear problem;
+  NUMBER(dtype), NUMBER(rows), NUMBER(inputs), NUMBER(outputs), NUMBER(prologue), NUMBER(epsilon), NUMBER(accumulates);
+  ARRAY(input), ARRAY(weight), ARRAY(bias), ARRAY(output), ARRAY(norm_weight), ARRAY(norm_bias);
+  return problem;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_ops, module) {
+  py::enum_<Dtype>(module, "Dtype", py::module_local())
+      .value("float32", Dtype::float32)
+      .value("float16", Dtype::float16)
+      .value("bfloat16", Dtype::bfloat16);
+  py::enum_<Prologue>(module, "Prologue", py::module_local())
+      .value("none", Prologue::none)
+      .value("layernorm", Prologue::layernorm)
+      .value("rmsnorm", Prologue::rmsnorm)
+      .value("gelu", Prologue::gelu)
+      .value("gelu_tanh", Prologue::gelu_tanh)
+      .value("swiglu", Prologue::swiglu);
+
+  const py::call_guard<py::gil_scoped_release> unlocked;
+  module.def("instruction_sets", &instruction_sets);
+  py::class_<Linear>(module, "Linear", py::module_local())
+      .def(py::init(&linear))
+      .def("run_on_cpu", py::overload_cast<const Linear&, int, int>(&run_on_cpu), unlocked);
+  py::class_<Attention>(module, "Attention", py::module_local())
+      .def(py::init(&attention))
+#ifdef LOCKSTEP_CUDA
+      .def("run_on_cuda", &run_on_cuda, unlocked)
+#endif
+      .def("run_on_cpu", py::overload_cast<const Attention&, int, int>(&run_on_cpu), unlocked);
+}

@@ -1,0 +1,63 @@
+// What the ops compute, as plain addresses and sizes. megatron/kernels/decoding checks them and keeps them alive.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace lockstep {
+
+using Index = std::int64_t;
+
+enum class Dtype { float32, float16, bfloat16 };
+
+// A tensor whose last dimension is contiguous. The strides of the others count elements.
+struct Array {
+  void* data = nullptr;
+  Index strides[3] = {0, 0, 0};
+};
+
+#ifdef __CUDACC__
+__host__ __device__
+#endif
+inline Index offset(const Array& array, Index i, Index j = 0, Index k = 0) {
+  return i * array.strides[0] + j * array.strides[1] + k * array.strides[2];
+}
+
+// One new token for each row: rotate its query and key, append its key and value to the cache, and attend.
+struct Attention {
+  Dtype dtype;
+  Index batch, heads, key_value_heads, size, capacity;
+  Index turned;  // channel i < turned turns with channel i + turned
+  Index window;  // the new token sees this many, itself included
+  float scale;
+  Array query, key, value, output;  // [batch, heads or K/V heads, size]
+  Array keys, values;               // [capacity, batch, K/V heads, size]
+  Array cos, sin;                   // fp32, [batch, turned]
+  Array visible;                    // bytes, [batch, capacity]; without it, every key
+  Array length;                     // one int64, read when the op runs: the tokens that the cache already holds
+  Array partials;                   // CUDA only: fp32, [batch, heads, splits, size + 2]
+  Index splits;
+};
+
+// What happens to a row before it is multiplied. A gated row is twice as long: the gate, and then up.
+enum class Prologue { none, layernorm, rmsnorm, gelu, gelu_tanh, swiglu };
+
+// output (+)= prologue(input) @ weight.T + bias, for a few rows.
+struct Linear {
+  Dtype dtype;
+  Index rows, inputs, outputs;
+  Array input, weight, bias, output;
+  Prologue prologue;
+  Array norm_weight, norm_bias;
+  float epsilon;
+  bool accumulates;
+};
+
+// The instruction sets that this processor has, the widest first. `set` below indexes this list.
+std::vector<std::string> instruction_sets();
+void run_on_cpu(const Attention& problem, int threads, int set);
+void run_on_cpu(const Linear& problem, int threads, int set);
+void run_on_cuda(const Attention& problem, std::uintptr_t stream);
+
+}  // namespace lockstep
