@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from megatron.errors import UsageError
 from megatron.kernels import backends, tiles
-from megatron.kernels.backends import Backend, Options
+from megatron.kernels.backends import Backend, Options, Request
 from megatron.kernels.backends.base import Gradients, accumulation_dtype
 from megatron.kernels.dropout import Dropout
 from megatron.kernels.mask import Mask
@@ -29,8 +29,12 @@ def attention(
     dropout: Dropout | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Differentiable attention, shaped like `query`. With no mask it is causal, the last query at the last key."""
-    return _Attention.apply(query, key, value, mask or Mask(query_offset=len(key) - len(query)), scale, dropout)
+    """Differentiable attention, shaped like `query`. With no mask it is causal, the last query at the last key.
+
+    `backend` is "auto", "torch" or a name from `backends.availability`, which then serves whatever it supports.
+    """
+    mask = mask or Mask(query_offset=len(key) - len(query))
+    return _Attention.apply(query, key, value, {"mask": mask, "scale": scale, "dropout": dropout, "backend": backend})
 
 
 def attention_forward(
@@ -45,8 +49,12 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the logsumexp of each query's scores as [s, b, heads]: zeros and -inf if it sees nothing."""
     _check(query, key, value, mask)
-    work = _Work(query, key, mask, scale, dropout)
+    request = _request(query, mask, scale, dropout, backend)
     with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
+        if whole := backends.choose_whole(query, key, mask, backend):
+            return whole.forward(request, query, key, value)
+
+        work = _Work(query, key, request, backend)
         if work.is_one_call:
             ((tile, kernel, options),) = work
             output, lse = kernel.forward(options, *map(_heads_first, (query, key, value)))
@@ -78,11 +86,14 @@ def attention_backward(
     backend: str = "auto",
 ) -> Gradients:
     """These keys' share of the gradients of q, k and v, given the output and logsumexp over *all* keys."""
-    work = _Work(query, key, mask, scale, dropout)
+    request = _request(query, mask, scale, dropout, backend)
     with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
         # A row that sees nothing has only hidden scores, so any finite value gives it weights of zero.
         lse = lse.masked_fill(lse == -torch.inf, 0)
-        grads = []
+        if whole := backends.choose_whole(query, key, mask, backend):
+            return whole.backward(request, grad, query, key, value, output, lse)
+
+        work, grads = _Work(query, key, request, backend), []
         if not work.is_one_call:
             grads = [t.new_zeros(t.shape, dtype=work.sum_dtype) for t in (query, key, value)]
         for tile, kernel, options in work:
@@ -106,16 +117,20 @@ def merge(output: Tensor, lse: Tensor, other_output: Tensor, other_lse: Tensor) 
     lse.copy_(total)
 
 
+def _request(query: Tensor, mask: Mask, scale: float | None, dropout: Dropout | None, backend: str) -> Request:
+    backends.require(backend, query.device, query.dtype, query.size(3))
+    return Request(mask, query.size(3) ** -0.5 if scale is None else scale, dropout)
+
+
 class _Work:
     """The kernel calls that make up one attention call, the same in both directions."""
 
-    def __init__(self, query: Tensor, key: Tensor, mask: Mask, scale: float | None, dropout: Dropout | None) -> None:
-        self.query, self.mask, self.dropout = query, mask, dropout
-        self.scale = query.size(3) ** -0.5 if scale is None else scale
-        planned, overlapping = tiles.plan(mask, query.size(1), len(query), len(key), query.device)
+    def __init__(self, query: Tensor, key: Tensor, request: Request, name: str) -> None:
+        self.query, (self.mask, self.scale, self.dropout) = query, request
+        planned, overlapping = tiles.plan(self.mask, query.size(1), len(query), len(key), query.device)
         self.calls: list[tuple[Tile, Backend]] = []
         for tile in planned if query.size(2) else []:
-            backend = backends.choose(query, tile, dropout is not None)
+            backend = backends.choose(query, tile, self.dropout is not None, name)
             self.calls += [(part, backend) for part in (tiles.blocks(tile) if backend.holds_scores else [tile])]
         self.overlapping = overlapping or len(self.calls) > len(planned)
         whole = (slice(0, query.size(1)), slice(0, len(query)), slice(0, len(key)))
@@ -134,20 +149,18 @@ class _Work:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float | None, dropout: Dropout | None
-    ) -> Tensor:
-        output, lse = attention_forward(query, key, value, mask, scale=scale, dropout=dropout)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        output, lse = attention_forward(query, key, value, **options)
         # The output projection needs it this way and keeps it too, so one copy serves both.
         output = output.contiguous()
         ctx.save_for_backward(query, key, value, output, lse)
-        ctx.options = {"mask": mask, "scale": scale, "dropout": dropout}
+        ctx.options = options
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *attention_backward(grad, *ctx.saved_tensors, **ctx.options), None, None, None
+        return *attention_backward(grad, *ctx.saved_tensors, **ctx.options), None
 
 
 def _heads_first(tensor: Tensor) -> Tensor:

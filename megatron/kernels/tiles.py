@@ -45,12 +45,26 @@ class _Run(NamedTuple):
 def plan(mask: Mask, batch: int, queries: int, keys: int, device: torch.device) -> Plan:
     shape = (batch, queries, keys)
     if shape not in mask.plans:
-        tiles = _exact_tiles(mask, *shape) if all(shape) else []
+        tiles = exact(mask, *shape)
         if tiles is None:
             tiles = list(_block_tiles(mask, *shape, device))
         spans = sorted((tile.batch.start, tile.queries.start, tile.queries.stop) for tile in tiles)
         mask.plans[shape] = Plan(tiles, any(a[0] == b[0] and b[1] < a[2] for a, b in pairwise(spans)))
     return mask.plans[shape]
+
+
+def exact(mask: Mask, batch: int, queries: int, keys: int) -> list[Tile] | None:
+    """Tiles that need no bias, or None where there are none or too many."""
+    name = ("exact", batch, queries, keys)
+    if name not in mask.plans:
+        mask.plans[name] = _exact_tiles(mask, batch, queries, keys) if batch and queries and keys else []
+    return mask.plans[name]
+
+
+def hides_all(mask: Mask, batch: int, queries: int, keys: int, device: torch.device) -> bool:
+    """Stops at the first visible block, since a back end that takes the whole mask has no use for the rest."""
+    tiles = exact(mask, batch, queries, keys)
+    return not any(_block_tiles(mask, batch, queries, keys, device) if tiles is None else tiles)
 
 
 def blocks(tile: Tile) -> Iterator[Tile]:
@@ -86,7 +100,6 @@ def _runs(segments: Tensor | None, batch: int, length: int) -> list[list[_Run]]:
 
 
 def _exact_tiles(mask: Mask, batch: int, queries: int, keys: int) -> list[Tile] | None:
-    """Tiles that need no bias, or None where there are none or too many."""
     if mask.explicit is not None or (mask.window is not None and mask.window < queries + mask.query_offset):
         return None
     limit = max(2, batch * queries // _MIN_QUERIES_PER_TILE)

@@ -17,6 +17,7 @@ from tests.models import assert_matches
 def backend(request, monkeypatch):
     if request.param == "reference":
         monkeypatch.setattr(backends, "BACKENDS", backends.BACKENDS[-1:])
+        monkeypatch.setattr(backends, "choose_whole", lambda *arguments: None)
 
 
 def strided(rng, shape, dtype=torch.float32):
@@ -58,6 +59,23 @@ def results(function, tensors, grad):
     return output, *torch.autograd.grad(output, tensors, grad.to(output.dtype))
 
 
+def assert_all_match(ours, exact, name=""):
+    """Compared together: a gradient that is exactly zero, as with one key, has no size of its own."""
+    assert_matches(*(torch.cat([t.flatten() for t in side]) for side in (ours, exact)), name=name)
+
+
+def check_against_float64(q, k, v, grad, mask, visible, backend):
+    output, lse = attention_forward(q, k, v, mask, backend=backend)
+    ours = output, *attention_backward(grad, q, k, v, output, lse, mask, backend=backend)
+    q, k, v = q.double(), k.double(), v.double()
+    assert_all_match(ours, results(lambda *t: reference.attention(*t, visible), (q, k, v), grad))
+    scores = torch.einsum("qbhd,kbhd->bhqk", q, k.repeat_interleave(q.size(2) // k.size(2), 2)) * q.size(3) ** -0.5
+    exact = scores.masked_fill(~visible, -torch.inf).logsumexp(3).movedim(2, 0)
+    assert torch.equal(lse == -torch.inf, exact == -torch.inf)
+    assert not output[lse == -torch.inf].any()
+    assert_matches(lse[exact.isfinite()], exact[exact.isfinite()])
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_any_strides_and_any_mask_give_the_reference_output_and_gradients(seed, backend, device, monkeypatch):
     rng = random.Random(seed)
@@ -72,8 +90,7 @@ def test_any_strides_and_any_mask_give_the_reference_output_and_gradients(seed, 
 
         ours = results(lambda *t: attention(*t, mask, scale=scale), (q, k, v), grad)  # noqa: B023
         exact = results(lambda *t: reference.attention(*t, visible, bias, scale), [t.double() for t in (q, k, v)], grad)  # noqa: B023
-        # Compared together: a gradient that is exactly zero, as with one key, has no size of its own.
-        assert_matches(*(torch.cat([t.flatten() for t in side]) for side in (ours, exact)), name=f"case {case}")
+        assert_all_match(ours, exact, f"case {case}")
         assert all(map(torch.equal, before, (q, k, v, grad)))
 
 
@@ -182,7 +199,7 @@ def test_common_masks_need_no_bias_so_they_reach_every_fused_kernel(spelling):
     assert all(tile.kind is not tiles.Kind.BIASED for tile in planned)
 
 
-@pytest.mark.parametrize("kernel", backends.BACKENDS[:2], ids=lambda kernel: type(kernel).__name__)
+@pytest.mark.parametrize("kernel", backends.BACKENDS[:3], ids=lambda kernel: type(kernel).__name__)
 def test_the_private_cuda_operators_still_take_our_arguments(kernel):
     q, k, v = (torch.empty(2, heads, 256, 64, dtype=torch.bfloat16, device="meta") for heads in (4, 2, 2))
     options = Options(0.125, True, None, None)

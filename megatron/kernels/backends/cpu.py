@@ -10,7 +10,11 @@ _FEW_QUERIES = 64  # up to here, copying the keys and values would cost more tha
 
 
 class CpuFlash:
+    name = "cpu-flash"
     holds_scores = False
+
+    def unavailable(self, device: torch.device) -> str | None:
+        return None if device.type == "cpu" else f"it runs on the CPU, and the device is {device.type}"
 
     def supports(self, query: Tensor, tile: Tile, dropout: bool) -> bool:
         return query.device.type == "cpu" and not dropout

@@ -5,18 +5,22 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from megatron.kernels.backends.base import Gradients, Options, packed
+from megatron.kernels.backends.base import Gradients, Options, needs_gpu, packed
 from megatron.kernels.dropout import seeded
 from megatron.kernels.tiles import Kind, Tile
 
 
 class Cudnn:
+    name = "cudnn"
     holds_scores = False
+
+    def unavailable(self, device: torch.device) -> str | None:
+        return needs_gpu(device, 9) or (None if torch.backends.cudnn.is_available() else "torch was built without it")
 
     def supports(self, query: Tensor, tile: Tile, dropout: bool) -> bool:
         # cuDNN compiles a plan for each new shape, so the ragged tiles of documents and decoding go elsewhere.
         regular = all((span.stop - span.start) % 256 == 0 for span in (tile.queries, tile.keys))
-        if dropout or not regular or not _fits(query, tile, 128) or _generation(query) < 9:
+        if dropout or not regular or tile.kind is Kind.BIASED or not _fits(query, 128, 9):
             return False
         sample = query.new_empty(1, 1, 256, query.size(3))
         return torch.backends.cuda.can_use_cudnn_attention(
@@ -25,7 +29,7 @@ class Cudnn:
 
     def forward(self, options: Options, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         output, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-            *map(_aligned, (query, key, value)), None, True, 0.0, options.causal, False, scale=options.scale
+            *map(aligned, (query, key, value)), None, True, 0.0, options.causal, False, scale=options.scale
         )
         return output, lse.view(query.shape[:3])
 
@@ -36,7 +40,7 @@ class Cudnn:
         unused = query.new_zeros((), dtype=torch.int64)
         return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
             packed(grad),
-            *map(_aligned, (query, key, value)),
+            *map(aligned, (query, key, value)),
             packed(output),
             packed(lse[..., None]),
             philox_seed=unused,
@@ -53,16 +57,20 @@ class Cudnn:
 
 
 class CudaFlash:
+    name = "cuda-flash"
     holds_scores = False
 
+    def unavailable(self, device: torch.device) -> str | None:
+        return needs_gpu(device, 8)
+
     def supports(self, query: Tensor, tile: Tile, dropout: bool) -> bool:
-        return _fits(query, tile, 192) and _generation(query) >= 8
+        return tile.kind is not Kind.BIASED and fits_flash(query)
 
     def forward(self, options: Options, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         dropout = options.dropout
         with seeded(dropout.seed, query.device) if dropout else nullcontext():
             output, lse, _, _, _, _, *state, _ = torch.ops.aten._scaled_dot_product_flash_attention(
-                *map(_aligned, (query, key, value)),
+                *map(aligned, (query, key, value)),
                 dropout.probability if dropout else 0.0,
                 options.causal,
                 False,
@@ -78,7 +86,7 @@ class CudaFlash:
         dropout = options.dropout
         seed, offset = dropout.states[dropout.seed] if dropout else [query.new_empty(2, dtype=torch.uint64)] * 2
         return torch.ops.aten._scaled_dot_product_flash_attention_backward(
-            *map(_aligned, (grad, query, key, value, output)),
+            *map(aligned, (grad, query, key, value, output)),
             packed(lse),
             cum_seq_q=None,
             cum_seq_k=None,
@@ -92,22 +100,23 @@ class CudaFlash:
         )
 
 
-def _fits(query: Tensor, tile: Tile, largest_head: int) -> bool:
+def fits_flash(query: Tensor) -> bool:
+    # Above 192 the backward kernel needs the shared memory of an A100 or an H100.
+    is_large = query.is_cuda and torch.cuda.get_device_capability(query.device) in ((8, 0), (9, 0))
+    return _fits(query, 256 if is_large else 192, 8)
+
+
+def _fits(query: Tensor, largest_head: int, generation: int) -> bool:
     return (
-        query.is_cuda
+        needs_gpu(query.device, generation) is None
         and query.dtype in (torch.float16, torch.bfloat16)
-        and tile.kind is not Kind.BIASED
         and query.size(3) % 8 == 0
         and query.size(3) <= largest_head
     )
 
 
-def _generation(tensor: Tensor) -> int:
-    return torch.cuda.get_device_capability(tensor.device)[0]
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    """Both kernels load 16 bytes at a time. Slices of the fused projection pass as they are."""
+def aligned(tensor: Tensor) -> Tensor:
+    """torch's kernels load 16 bytes at a time. Slices of the fused projection pass as they are."""
     *outer, inner = tensor.stride()
     if inner == 1 and tensor.storage_offset() % 8 == 0 and all(stride and stride % 8 == 0 for stride in outer):
         return tensor

@@ -8,7 +8,11 @@ from megatron.kernels.tiles import Tile
 
 
 class Reference:
+    name = "reference"
     holds_scores = True
+
+    def unavailable(self, device: torch.device) -> str | None:
+        return None
 
     def supports(self, query: Tensor, tile: Tile, dropout: bool) -> bool:
         return True
