@@ -1,6 +1,10 @@
 """Training speed beside transformers: forward, backward, clipping and AdamW on the same model and the same tokens.
 
-usage: python benchmarks/train.py [--models gpt2 llama] [--workloads 4x1024 1x8192] [--rounds 5]
+usage: python benchmarks/train.py [--models gpt2 llama] [--workloads 4x1024 1x8192] [--rounds 5] [--compile]
+
+On an H100, whose peak is 989 TFLOP/s:
+    python benchmarks/train.py --size 1b --models llama --workloads 1x8192 --no-recompute --compile --peak 989
+    python benchmarks/train.py --size 124m --models gpt2 --workloads 32x1024 --compile --peak 989
 """
 
 import argparse
@@ -60,26 +64,30 @@ def require_agreement(one: tuple[float, float], other: tuple[float, float]) -> N
         raise SystemExit(f"two sides disagree on (loss, gradient norm): {one} and {other}")
 
 
-def compare(family: str, shape: Shape, batch: int, length: int, rounds: int) -> dict[str, str]:
-    device = launch.local_device()
-    config = our_config(family, shape, length, recompute=length >= RECOMPUTE_FROM, bf16=device.type == "cuda")
+def compare(family: str, batch: int, length: int, args: argparse.Namespace) -> dict[str, str]:
+    device, shape = launch.local_device(), Shape.NAMED[args.size]
+    recompute = length >= RECOMPUTE_FROM and not args.no_recompute
+    config = our_config(family, shape, length, recompute=recompute, bf16=device.type == "cuda", compile=args.compile)
     peer = peer_model(config).to(device)
     text = torch.randint(shape.words, (batch, length + 1), device=device)
     steps = [our_step(config, peer, text), peer_step(peer, text)]
     require_agreement(*(step() for step in steps))  # the warm-up
 
     ceiling = matmul_ceiling(config.params_dtype, device)
-    seconds = take_turns(steps, rounds)
+    seconds = take_turns(steps, args.rounds)
     speeds = [batch * length / statistics.median(side) for side in seconds]
-    share = speeds[0] * flops_per_token(config, length) / ceiling
-    return {
-        "Model": family,
+    flops = speeds[0] * flops_per_token(config, length)
+    row = {
+        "Model": family + f" {args.size}" * (args.size != "small") + ", compiled" * args.compile,
         "Tokens": f"{batch} x {length:,}" + ", full recomputation" * bool(config.recompute_granularity),
         "Lockstep, tokens/s": f"{speeds[0]:,.0f}",
         "transformers": f"{speeds[1]:,.0f}",
         "Ratio (range)": ratio_cell(*seconds),
-        "Share of ceiling": f"{share:.0%} of {ceiling / 1e9:,.0f} GFLOP/s",
+        "Share of ceiling": f"{flops / ceiling:.0%} of {ceiling / 1e9:,.0f} GFLOP/s",
     }
+    if args.peak:
+        row["Share of peak"] = f"{flops / 1e12 / args.peak:.0%} of {args.peak:,g} TFLOP/s"
+    return row
 
 
 def main() -> None:
@@ -88,14 +96,14 @@ def main() -> None:
     parser.add_argument("--size", choices=Shape.NAMED, default="small")
     parser.add_argument("--workloads", nargs="+", default=["4x1024", "1x8192"], metavar="BATCHxLENGTH")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--compile", action="store_true", help="compile Lockstep's layers; transformers runs eagerly")
+    parser.add_argument("--no-recompute", action="store_true", help="keep the activations of long sequences too")
+    parser.add_argument("--peak", type=float, metavar="TFLOPS", help="the maker's figure, to give a share of")
     args = parser.parse_args()
     launch.init_distributed()
     torch.manual_seed(0)
     workloads = [[int(number) for number in workload.split("x")] for workload in args.workloads]
-    shape = Shape.NAMED[args.size]
-    print_table(
-        [compare(family, shape, batch, length, args.rounds) for family in args.models for batch, length in workloads]
-    )
+    print_table([compare(family, batch, length, args) for family in args.models for batch, length in workloads])
     torch.distributed.destroy_process_group()
 
 

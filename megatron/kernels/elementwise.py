@@ -1,6 +1,7 @@
 """A Llama's elementwise steps with their derivatives written out.
 
-Autograd's own would keep more tensors and pass over memory about twice as often.
+Autograd's own would keep more tensors and pass over memory about twice as often. A compiler does better with the
+plain formulas, which it can fuse with their neighbours.
 """
 
 from typing import Any
@@ -15,10 +16,16 @@ from megatron.kernels.backends.base import accumulation_dtype
 
 def swiglu(features: Tensor) -> Tensor:
     """silu(gate) x up, where the last dimension holds the gate and then up."""
+    if torch.compiler.is_compiling():
+        gate, up = features.chunk(2, dim=-1)
+        return F.silu(gate) * up
     return _SwiGLU.apply(features)
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    if torch.compiler.is_compiling():
+        wide = hidden.to(accumulation_dtype(hidden))
+        return (wide * (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight).to(hidden.dtype)
     if hidden.is_cuda and hidden.dtype == weight.dtype:  # torch has a fused kernel for this case alone
         return F.rms_norm(hidden, weight.shape, weight, epsilon)
     return _RMSNorm.apply(hidden.contiguous(), weight, epsilon)
@@ -26,6 +33,10 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn channel i with channel i + n, where n is the last size of `cos`. Channels from 2n on stay."""
+    if torch.compiler.is_compiling():
+        half = cos.size(-1)
+        first, second, still = heads.split([half, half, heads.size(-1) - 2 * half], dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, still], dim=-1).to(heads.dtype)
     return _Rotate.apply(heads, cos, sin)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron.kernels.backends.base import accumulation_dtype
+from megatron.kernels.linear import linear, suits_onednn, weight_gradient
 
 IGNORED = -100
 # Logits in one chunk. The CPU wants them to stay in its cache; a GPU wants few, large products.
@@ -42,7 +43,7 @@ class _Chunk:
 
     def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary) -> None:
         words = vocabulary.words
-        logits = (hidden @ weight.T).to(accumulation_dtype(hidden))
+        logits = linear(hidden, weight).to(accumulation_dtype(hidden))
         logits[:, len(words) :] = -torch.inf
         self.live = labels != IGNORED
         self.is_here = (labels >= words.start) & (labels < words.stop)
@@ -85,11 +86,11 @@ class _Gradients:
             chunk = _Chunk(hidden[span], weight, labels[span], vocabulary)
             self.losses[span] = chunk.losses
             grad = chunk.grad_logits(factors[span] / self.unit).to(hidden.dtype)
-            torch.mm(grad, weight, out=self.hidden[span])
-            if hidden.dtype == dtype:
+            self.hidden[span] = linear(grad, weight.T)
+            if hidden.dtype == dtype and not suits_onednn(grad, weight.T):
                 self.weight.addmm_(grad.T, hidden[span])
             else:
-                self.weight += grad.T @ hidden[span]
+                self.weight += weight_gradient(grad, hidden[span])
 
 
 def _scaled(grad: Tensor, scale: Tensor) -> Tensor:

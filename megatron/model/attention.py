@@ -1,18 +1,19 @@
 """Self-attention: projections around the attention primitive."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megatron.config import ModelConfig
-from megatron.kernels import attention
 from megatron.model import cache
 from megatron.model.cache import Past
 from megatron.model.chunked import run_in_chunks
 from megatron.model.context import Call, Context
 from megatron.model.unsupported import refuse
+from megatron.parallel.heads import Run
 from megatron.parallel.layers import RowParallelLinear
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.projection import QueryKeyValue
@@ -64,21 +65,21 @@ class ParallelAttention(nn.Module):
         if context.needs_chunking:
             return run_in_chunks(self, self, hidden_states, layer_past, context)
 
-        query, key, value = self.project(hidden_states, context)
-        if context.attend:
-            output = context.attend(query, key, value)
+        attend, lengths = partial(self._attend, context), context.sp_lengths
+        present: Past = ()
+        if context.has_cache or context.is_chunk:  # these keep the keys, and so need all our heads at once
+            query, key, value = self.project(hidden_states, context)
+            if context.has_cache:
+                present = key, value = self.remember(key, value, layer_past, context)
+            output = self.ulysses.gather_heads(attend(self.runs, query, key, value), lengths)
         else:
-            known = self.remember(key, value, layer_past, context)
-            output = self._attend(query, *known, context)
-        output = self.ulysses.gather_heads(output, context.sp_lengths)  # [our tokens, b, heads, d]
-        return self.dense(output.flatten(2), context.tp_lengths), known if context.get_present else ()
+            output = self.ulysses.around(attend, *self._heads(hidden_states, context), lengths)
+        output = self.dense(output.flatten(2), context.tp_lengths)  # from [our tokens, b, heads, d]
+        return output, present if context.get_present else ()
 
     def project(self, hidden: Tensor, context: Context) -> Sequence[Tensor]:
         """q, k and v as [s, b, our heads, d], rotated."""
-        query, key, value = self.query_key_value(hidden, context.tp_lengths)  # [our tokens, b, heads, d]
-        if context.rotation:
-            query, key = context.rotation(query), context.rotation(key)
-        return self.ulysses.scatter_heads(query, key, value, context.sp_lengths)
+        return self.ulysses.scatter_heads(*self._heads(hidden, context), context.sp_lengths)
 
     def remember(self, key: Tensor, value: Tensor, past: Past | None, context: Context) -> tuple[Tensor, Tensor]:
         """The keys and values of all tokens so far."""
@@ -88,16 +89,18 @@ class ParallelAttention(nn.Module):
             return cache.extend(past, key, value, self.config)
         return key, value
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+    def _heads(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v as [our tokens, b, heads, d], rotated."""
+        query, key, value = self.query_key_value(hidden, context.tp_lengths)
+        if context.rotation is not None:
+            query, key = context.rotation(query), context.rotation(key)
+        return query, key, value
+
+    def _attend(self, context: Context, runs: Sequence[Run], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if context.is_chunk or len(runs) == 1:  # FPDT goes through the runs by itself
+            return context.kernel(self, range(runs[0].heads.start, runs[-1].heads.stop))(query, key, value)
         outputs = [
-            attention(
-                query[run.queries],
-                key[run.key_values],
-                value[run.key_values],
-                context.mask.with_window(self.window).for_heads(run.heads),
-                scale=self.config.score_scale,
-                dropout=context.attention_dropout(self.layer_number, "scores", run.heads.start),
-            )
-            for run in self.runs
+            context.kernel(self, run.heads)(query[run.queries], key[run.key_values], value[run.key_values])
+            for run in runs
         ]
-        return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
+        return torch.cat(outputs, dim=2)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron.kernels import backends
 from megatron.kernels.dropout import seeded
 from megatron.model import cache
 from megatron.model.cache import Past
@@ -18,6 +19,7 @@ def run_in_chunks(
 ) -> tuple[Tensor, Past]:
     """What `module.forward` returns. `attention` is the module's `ParallelAttention`."""
     config, number, batch = context.config, module.layer_number, hidden.size(1)
+    backends.require(config.attention_backend, hidden.device, head_size=config.kv_channels)
     heads = attention.ulysses.own
     known = cache.earlier(past, context.inference_params, number, (batch, len(heads.key_values), config.kv_channels))
     chunks = [sum(pieces) for pieces in context.sp_cut.pieces]
@@ -42,7 +44,9 @@ def run_in_chunks(
         # Asking for each by name is what makes ZeRO-3 hold them for the whole module, in both directions.
         parameters=[module.get_parameter(name) for name, found in module.named_parameters() if found.requires_grad],
         lengths=context.hidden_pieces,
-        pattern=Pattern(visible, heads, config.score_scale, context.attention_dropout(number, "scores")),
+        pattern=Pattern(
+            visible, heads, config.score_scale, context.attention_dropout(number, "scores"), config.attention_backend
+        ),
         looks_ahead=not context.mask.causal,
         keeps_attention=not config.recomputes(number - 1),
         returns_cache=context.get_present or context.inference_params is not None,

@@ -1,7 +1,7 @@
 """What all layers of one forward pass share. The outermost module works it out, once."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,9 @@ from megatron.config import ModelConfig
 from megatron.errors import UsageError
 from megatron.kernels import Dropout, Mask
 from megatron.kernels.dropout import derive_seed
+from megatron.kernels.opaque import Kernel
 from megatron.model.cache import Past, past_length
+from megatron.model.kernel import BoundAttention
 from megatron.model.masks import checked_positions, counted_positions, read_mask
 from megatron.model.rotary import Rotation
 from megatron.parallel.group import spans
@@ -43,7 +45,7 @@ class Context:
         # Under Megatron's sequence parallelism, this rank's part of them over the TP ranks.
         self.tp_cut, self.tp_lengths = tp_cut, tp_cut.lengths if tp_cut else None
         self.needs_chunking = self.config.ds_sequence_parallel_fpdt
-        self.attend: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # set within a chunk
+        self.attend: Kernel | None = None  # set within a chunk
 
         past = past_length(call.past)
         if call.inference_params is not None:
@@ -88,6 +90,15 @@ class Context:
         """How many tokens of each chunk this rank's hidden states hold."""
         return self.tp_cut.held_by(self.mesh.tp_rank) if self.tp_cut else self.sp_cut.held_by(self.mesh.sp_rank)
 
+    @property
+    def is_chunk(self) -> bool:
+        return self.attend is not None
+
+    @property
+    def has_cache(self) -> bool:
+        """Whether attention has keys to read or to keep. A chunk leaves that to FPDT."""
+        return not self.is_chunk and (self.get_present or self.inference_params is not None or self.past_length > 0)
+
     def by_tp_rank(self, tokens: Tensor) -> Tensor:
         """This Ulysses rank's tokens in the order in which gathering the TP ranks' hidden states gives them."""
         return self.tp_cut.by_rank(tokens) if self.tp_cut else tokens
@@ -95,7 +106,7 @@ class Context:
     def in_order(self, tokens: Tensor) -> Tensor:
         return self.tp_cut.in_order(tokens) if self.tp_cut else tokens
 
-    def chunk(self, index: int, attend: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None) -> "Context":
+    def chunk(self, index: int, attend: Kernel | None = None) -> "Context":
         """The context in which one of FPDT's chunks is an ordinary sequence, but for its attention."""
         chunk = copy.copy(self)
         chunk.needs_chunking, chunk.attend, chunk.get_present = False, attend, False
@@ -107,13 +118,25 @@ class Context:
             chunk.rotation = Rotation(*(table[own.start : own.stop] for table in self.rotation))
         return chunk
 
+    def kernel(self, attention: Any, heads: range) -> Kernel:
+        """What attends for these query heads of a `ParallelAttention`."""
+        return self.attend or BoundAttention(
+            mask=self.mask.with_window(attention.window).for_heads(heads),
+            scale=self.config.score_scale,
+            dropout=self.attention_dropout(attention.layer_number, "scores", heads.start),
+            backend=self.config.attention_backend,
+        )
+
     def attention_dropout(self, *site: int | str) -> Dropout | None:
         return self._dropout(self.config.attention_dropout, self.mesh.tp_rank, *site)
 
-    def drop_hidden(self, hidden: Tensor, *site: int | str, rate: float | None = None) -> Tensor:
+    def hidden_dropout(self, *site: int | str, rate: float | None = None) -> Dropout | None:
         """TP ranks that hold the same tokens must drop the same features."""
         rate = self.config.hidden_dropout if rate is None else rate
-        dropout = self._dropout(rate, self.mesh.tp_rank if self.tp_lengths else 0, *site)
+        return self._dropout(rate, self.mesh.tp_rank if self.tp_lengths else 0, *site)
+
+    def drop_hidden(self, hidden: Tensor, *site: int | str, rate: float | None = None) -> Tensor:
+        dropout = self.hidden_dropout(*site, rate=rate)
         return dropout(hidden) if dropout else hidden
 
     def _dropout(self, probability: float, *labels: int | str) -> Dropout | None:

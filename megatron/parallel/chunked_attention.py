@@ -29,7 +29,7 @@ def visible_chunks(
             {
                 index: block
                 for index, keys in columns.items()
-                if tiles.plan(block := mask.block(queries, keys), batch, len(queries), len(keys), device).tiles
+                if not tiles.hides_all(block := mask.block(queries, keys), batch, len(queries), len(keys), device)
             }
             for queries in spans(chunks)
         ]
@@ -43,6 +43,7 @@ class Pattern(NamedTuple):
     heads: Heads
     scale: float
     dropout: Dropout | None
+    backend: str = "auto"
 
 
 class ChunkedAttention:
@@ -77,9 +78,10 @@ class ChunkedAttention:
 
     def _calls(self, index: int, other: int) -> Iterator[tuple[Run, dict[str, Any]]]:
         mask, dropout = self.pattern.visible[index][other], self.pattern.dropout
+        shared = {"scale": self.pattern.scale, "backend": self.pattern.backend}
         for run in self.pattern.heads.runs():
             own_dropout = dropout and dropout.part(index, other, run.heads.start)
-            yield run, {"mask": mask.for_heads(run.heads), "scale": self.pattern.scale, "dropout": own_dropout}
+            yield run, {"mask": mask.for_heads(run.heads), "dropout": own_dropout, **shared}
 
     def forward(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if index not in self.keys:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron.parallel import functional
 from megatron.parallel.group import Group
 
 Step = Callable[[Tensor], Tensor]
@@ -57,6 +58,46 @@ def reduce_scatter(partial: Tensor, group: Group, lengths: Sequence[int]) -> Ten
 
 
 def all_to_all(tensor: Tensor, group: Group, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-    return _pair(
-        tensor, group, lambda x: group.all_to_all(x, sent, received), lambda x: group.all_to_all(x, received, sent)
-    )
+    return start_all_to_all(tensor, group, sent, received)()
+
+
+def start_all_to_all(
+    tensor: Tensor, group: Group, sent: Sequence[int], received: Sequence[int]
+) -> Callable[[], Tensor]:
+    """Sends at once, and gives a function that waits for the result; call it exactly once.
+
+    Backward mirrors this: the gradient leaves where forward waited, so the same work lies between in both directions.
+    """
+    if group.size == 1:
+        return lambda: tensor
+    receipt, in_flight = _Start.apply(tensor, group.name, sent, received)
+    return lambda: _Wait.apply(receipt, in_flight, group.name, sent, received)
+
+
+class _Start(torch.autograd.Function):
+    """The receipt has the shape of what was sent, so the gradient can come back through it while still in flight."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: str, sent: Sequence[int], received: Sequence[int]) -> Sequence[Tensor]:
+        in_flight = functional.all_to_all(tensor, group, sent, received)
+        ctx.mark_non_differentiable(in_flight)
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return tensor.new_empty(()).expand(tensor.shape), in_flight
+
+    @staticmethod
+    def backward(ctx: Any, in_flight: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        return functional.wait(in_flight), None, None, None
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, receipt: Tensor, in_flight: Tensor, group: str, sent: Sequence[int], received: Sequence[int]
+    ) -> Tensor:
+        ctx.way_back = group, received, sent
+        return functional.wait(in_flight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return functional.all_to_all(grad, *ctx.way_back), None, None, None, None

@@ -6,7 +6,7 @@ Forward keeps no graph. Backward runs the block's own code again on each chunk, 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,23 @@ from megatron.parallel import offload, replay
 from megatron.parallel.chunked_attention import ChunkedAttention, Pattern, zero_sums
 from megatron.parallel.offload import Bundle
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+class Attend(NamedTuple):
+    """One chunk's attention, as a `Kernel`. `known` is its output and logsumexp if they were kept."""
+
+    attention: ChunkedAttention
+    chunk: int
+    known: Bundle = ()
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self.attention.attend(self.chunk, self.known, query, key, value)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Bundle:
+        results = self.known or self.attention.forward(self.chunk, query, key, value)
+        return [tensor.clone() for tensor in results] if self.known or self.attention.keeps_outputs else results
+
+    def backward(self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor) -> Bundle:
+        return self.attention.backward(self.chunk, grad, query, (key, value), output, lse)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +72,7 @@ class _Chunks(torch.autograd.Function):
         saved, output, start = list(past), None, 0
         for index, chunk in enumerate(chunks):
             saved += input_shelf.park(chunk) if saves else ()
-            result = block.run(index, chunk, partial(attention.attend, index, ()))
+            result = block.run(index, chunk, Attend(attention, index))
             output = result.new_empty(hidden.shape) if output is None else output
             output[start : (start := start + len(result))] = result
             saved += (*attention.keys[index], *attention.outputs[index]) if keeps else ()
@@ -117,7 +133,7 @@ class _Backward:
         for index, (chunk,), known in zip(order, inputs, outputs, strict=True):
             with torch.enable_grad(), self.autocast():
                 leaf = chunk.detach().requires_grad_()
-                result = block.run(index, leaf, partial(attention.attend, index, known))
+                result = block.run(index, leaf, Attend(attention, index, known))
             self._differentiate(index, leaf, [result], [self.grads[index]])
             if not block.looks_ahead:
                 del attention.keys[index]

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron.parallel import functional
+
 
 def spans(lengths: Sequence[int]) -> list[range]:
     """Parts of these lengths, end to end."""
@@ -27,10 +29,12 @@ class Group:
     handle: Any = None
     rank: int = 0
     size: int = 1
+    name: str = ""  # by which the functional collectives know it
 
     @classmethod
     def of(cls, handle: Any) -> "Group":
-        return cls(handle, dist.get_rank(handle), dist.get_world_size(handle))
+        named: Any = handle or dist.group.WORLD
+        return cls(handle, dist.get_rank(handle), dist.get_world_size(handle), named.group_name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         return self
@@ -46,6 +50,8 @@ class Group:
         """The sum over the ranks. The argument is left as it is."""
         if self.size == 1:
             return tensor
+        if torch.compiler.is_compiling():
+            return functional.wait(functional.all_reduce(tensor, self.name))
         # gloo reduces a strided view wrongly and reports nothing.
         total = tensor.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=self.handle)
@@ -56,8 +62,11 @@ class Group:
         if self.size == 1:
             return part
         longest = max(lengths) if lengths else len(part)
-        whole = part.new_empty(self.size * longest, *part.shape[1:])
-        dist.all_gather(list(whole.tensor_split(self.size)), _padded(part, longest), group=self.handle)
+        if torch.compiler.is_compiling():
+            whole = functional.wait(functional.all_gather(_padded(part, longest), self.name, self.size))
+        else:
+            whole = part.new_empty(self.size * longest, *part.shape[1:])
+            dist.all_gather(list(whole.tensor_split(self.size)), _padded(part, longest), group=self.handle)
         if not lengths or min(lengths) == longest:
             return whole
         return torch.cat([whole.narrow(0, rank * longest, length) for rank, length in enumerate(lengths)])
@@ -67,18 +76,19 @@ class Group:
         if self.size == 1:
             return whole
         longest = max(lengths)
-        total = whole.new_empty(longest, *whole.shape[1:])
         parts = [_padded(part, longest) for part in whole.split(list(lengths))]
-        dist.reduce_scatter(total, parts, group=self.handle)
+        if torch.compiler.is_compiling():
+            total = functional.wait(functional.reduce_scatter(torch.cat(parts), self.name, self.size))
+        else:
+            total = whole.new_empty(longest, *whole.shape[1:])
+            dist.reduce_scatter(total, parts, group=self.handle)
         return total[: lengths[self.rank]]
 
     def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send `sent[r]` rows to each rank r in turn, and get `received[r]` rows from it."""
         if self.size == 1:
             return tensor
-        result = tensor.new_empty(sum(received), *tensor.shape[1:])
-        dist.all_to_all_single(result, tensor.contiguous(), list(received), list(sent), group=self.handle)
-        return result
+        return functional.wait(functional.all_to_all(tensor, self.name, sent, received))
 
     def own_part(self, whole: Tensor, lengths: Sequence[int]) -> Tensor:
         return whole.narrow(0, sum(lengths[: self.rank]), lengths[self.rank])

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.config import ModelConfig
+from megatron.kernels.linear import linear, weight_gradient
 from megatron.parallel import collectives
 from megatron.parallel.group import Group
 from megatron.parallel.mesh import Mesh
@@ -52,7 +52,7 @@ class ColumnParallelLinear(SlicedModule):
     def forward(self, hidden: Tensor, lengths: Lengths = None) -> Tensor:
         if lengths:
             return _GatheredLinear.apply(hidden, self.weight, self.bias, self.group, lengths)
-        return F.linear(collectives.fan_out(hidden, self.group), self.weight, self.bias)
+        return linear(collectives.fan_out(hidden, self.group), self.weight, self.bias)
 
 
 class RowParallelLinear(SlicedModule):
@@ -69,8 +69,8 @@ class RowParallelLinear(SlicedModule):
 
     def forward(self, features: Tensor, lengths: Lengths = None) -> Tensor:
         if self.group.size == 1:
-            return F.linear(features, self.weight, self.bias)
-        output = leave(F.linear(features, self.weight), self.group, lengths)
+            return linear(features, self.weight, self.bias)
+        output = leave(linear(features, self.weight), self.group, lengths)
         return output if self.bias is None else output + replicated(self.bias, self.group, lengths)
 
 
@@ -83,11 +83,11 @@ class _GatheredLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(part, weight)
         ctx.group, ctx.lengths, ctx.has_bias = group, lengths, bias is not None
-        return F.linear(group.all_gather(part, lengths), weight, bias)
+        return linear(group.all_gather(part, lengths), weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         part, weight = (tensor.to(grad.dtype) for tensor in ctx.saved_tensors)
-        grad_weight = grad.flatten(0, 1).T @ ctx.group.all_gather(part, ctx.lengths).flatten(0, 1)
-        grad_part = ctx.group.reduce_scatter(grad @ weight, ctx.lengths)
+        grad_weight = weight_gradient(grad.flatten(0, 1), ctx.group.all_gather(part, ctx.lengths).flatten(0, 1))
+        grad_part = ctx.group.reduce_scatter(linear(grad, weight.T), ctx.lengths)
         return grad_part, grad_weight, grad.sum((0, 1)) if ctx.has_bias else None, None, None

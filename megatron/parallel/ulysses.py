@@ -1,6 +1,6 @@
 """Ulysses: before attention the ranks trade their parts of the sequence for shares of the heads, and then back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,9 @@ from torch import Tensor
 
 from megatron.parallel import collectives
 from megatron.parallel.group import Group
-from megatron.parallel.heads import Heads
+from megatron.parallel.heads import Heads, Run
+
+Attend = Callable[[Sequence[Run], Tensor, Tensor, Tensor], Tensor]
 
 
 class Ulysses:
@@ -18,36 +20,80 @@ class Ulysses:
         self.group = group
         self.shares = heads.split(group.size)
         self.own = self.shares[group.rank]
-        # For each rank, where its heads lie in our q, k and v.
-        self._columns = [
-            [_within(share.queries, heads.queries), *[_within(share.key_values, heads.key_values)] * 2]
-            for share in self.shares
-        ]
+        self._whole = _Wave(group, heads, self.shares)
+        self._waves = [self._whole]
+        if group.size > 1 and all(len(share.queries) > 1 for share in self.shares):
+            first, second = zip(*(share.split(2) for share in self.shares), strict=True)
+            self._waves = [_Wave(group, heads, first), _Wave(group, heads, second, after=first)]
 
     def scatter_heads(self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
         """[our tokens, b, all heads, d] to [all tokens, b, our heads, d], in one message for each rank."""
         if self.group.size == 1:
             return query, key, value
-        _, batch, _, size = query.shape
-        counts = [[column.stop - column.start for column in columns] for columns in self._columns]
-        own = sum(counts[self.group.rank])
-        sent = [len(query) * batch * sum(count) for count in counts]
-        received = [length * batch * own for length in lengths]
-        message = _Pack.apply(self._columns, query, key, value)
-        heads = collectives.all_to_all(message, self.group, sent, received).view(sum(lengths), batch, own, size)
-        return heads.split(counts[self.group.rank], dim=2)
+        (message,) = _pack([self._whole.columns], query, key, value)
+        return self._whole.start_scatter(message, query.size(1), lengths)()
 
     def gather_heads(self, output: Tensor, lengths: Sequence[int]) -> Tensor:
         """[all tokens, b, our heads, d] to [our tokens, b, all heads, d]."""
         if self.group.size == 1:
             return output
+        return torch.cat(self._whole.start_gather(output, lengths)(), dim=2)
+
+    def around(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int]) -> Tensor:
+        """Scatter, attend and gather, with half of the heads on their way while the other half attend."""
+        if self.group.size == 1:
+            return attend(self._whole.runs, query, key, value)
+        messages = _pack([wave.columns for wave in self._waves], query, key, value)
+        arrivals = [
+            wave.start_scatter(message, query.size(1), lengths)
+            for wave, message in zip(self._waves, messages, strict=True)
+        ]
+        returns = []
+        for wave, arrive in zip(self._waves, arrivals, strict=True):
+            query, *pair = arrive()
+            key, value = map(_after_last_head, (key, value), pair) if wave.continues else pair
+            returns.append(wave.start_gather(attend(wave.runs, query, key, value), lengths))
+        by_wave = [come_back() for come_back in returns]
+        return torch.cat([parts[rank] for rank in range(self.group.size) for parts in by_wave], dim=2)
+
+
+class _Wave:
+    """Some heads for each rank, which travel together. A K/V head that went in the wave before is not sent again."""
+
+    def __init__(self, group: Group, heads: Heads, shares: Sequence[Heads], after: Sequence[Heads] = ()) -> None:
+        key_values = [share.key_values for share in shares]
+        for rank, earlier in enumerate(after):
+            key_values[rank] = range(earlier.key_values.stop, key_values[rank].stop)
+        self.group, self.runs = group, shares[group.rank].runs()
+        self.continues = key_values[group.rank] != shares[group.rank].key_values
+        # For each rank, where its heads lie in our q, k and v, and how many they are.
+        self.columns = [
+            [_within(share.queries, heads.queries), *[_within(new, heads.key_values)] * 2]
+            for share, new in zip(shares, key_values, strict=True)
+        ]
+        self.counts = [[column.stop - column.start for column in columns] for columns in self.columns]
+
+    def start_scatter(self, message: Tensor, batch: int, lengths: Sequence[int]) -> Callable[[], Sequence[Tensor]]:
+        own = self.counts[self.group.rank]
+        sent = [lengths[self.group.rank] * batch * sum(count) for count in self.counts]
+        received = [length * batch * sum(own) for length in lengths]
+        wait = collectives.start_all_to_all(message, self.group, sent, received)
+        return lambda: wait().view(sum(lengths), batch, sum(own), message.size(1)).split(own, dim=2)
+
+    def start_gather(self, output: Tensor, lengths: Sequence[int]) -> Callable[[], list[Tensor]]:
+        """The result is each rank's heads of our tokens."""
         _, batch, own, size = output.shape
-        tokens = lengths[self.group.rank]
-        counts = [len(share.queries) for share in self.shares]
+        tokens, counts = lengths[self.group.rank], [count[0] for count in self.counts]
         sent = [length * batch * own for length in lengths]
         received = [tokens * batch * count for count in counts]
-        parts = collectives.all_to_all(output.flatten(0, 2), self.group, sent, received).split(received)
-        return torch.cat([part.view(tokens, batch, count, size) for part, count in zip(parts, counts, strict=True)], 2)
+        wait = collectives.start_all_to_all(output.flatten(0, 2), self.group, sent, received)
+        return lambda: [
+            part.view(tokens, batch, count, size) for part, count in zip(wait().split(received), counts, strict=True)
+        ]
+
+
+def _after_last_head(earlier: Tensor, new: Tensor) -> Tensor:
+    return torch.cat([earlier[:, :, -1:], new], dim=2)
 
 
 def _within(part: range, whole: range) -> slice:
@@ -68,23 +114,33 @@ def _places(message: Tensor, shape: torch.Size, columns: list[list[slice]]) -> l
     return places
 
 
+def _pack(waves: list[list[list[slice]]], *tensors: Tensor) -> Sequence[Tensor]:
+    if not torch.compiler.is_compiling():
+        return _Pack.apply(waves, *tensors)
+    by_rank = [[torch.cat([tensors[i][:, :, span] for i, span in enumerate(own)], 2) for own in wave] for wave in waves]
+    return [torch.cat([part.flatten(0, 2) for part in parts]) for parts in by_rank]
+
+
 class _Pack(torch.autograd.Function):
-    """Lays out each rank's heads in turn. Autograd's own slices would each make a gradient of the full size."""
+    """Lays out each rank's heads in turn, for each wave. Autograd's own slices would each make a full-size gradient."""
 
     @staticmethod
-    def forward(ctx: Any, columns: list[list[slice]], *tensors: Tensor) -> Tensor:
-        ctx.columns, ctx.shapes = columns, [tensor.shape for tensor in tensors]
+    def forward(ctx: Any, waves: list[list[list[slice]]], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.waves, ctx.shapes = waves, [tensor.shape for tensor in tensors]
         tokens, batch, _, size = ctx.shapes[0]
-        heads = sum(span.stop - span.start for spans in columns for span in spans)
-        message = tensors[0].new_empty(tokens * batch * heads, size)
-        for index, span, place in _places(message, ctx.shapes[0], columns):
-            place.copy_(tensors[index][:, :, span])
-        return message
+        messages = []
+        for columns in waves:
+            heads = sum(span.stop - span.start for spans in columns for span in spans)
+            messages.append(tensors[0].new_empty(tokens * batch * heads, size))
+            for index, span, place in _places(messages[-1], ctx.shapes[0], columns):
+                place.copy_(tensors[index][:, :, span])
+        return tuple(messages)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [grad.new_zeros(shape) for shape in ctx.shapes]
+    def backward(ctx: Any, *messages: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [messages[0].new_zeros(shape) for shape in ctx.shapes]
         # A K/V head that went to two ranks gets both their gradients.
-        for index, span, place in _places(grad.contiguous(), ctx.shapes[0], ctx.columns):
-            grads[index][:, :, span].add_(place)
+        for message, columns in zip(messages, ctx.waves, strict=True):
+            for index, span, place in _places(message.contiguous(), ctx.shapes[0], columns):
+                grads[index][:, :, span].add_(place)
         return None, *grads

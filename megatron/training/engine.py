@@ -9,15 +9,19 @@ from typing import Any, NamedTuple
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor, nn
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
+from megatron.model.compiled import require_compiler
+from megatron.model.transformer import ParallelTransformerLayer
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import parameter_layouts
 from megatron.run_config import OptimizerConfig
 from megatron.training import zero
 from megatron.training.optimizer_state import OptimizerState
+from megatron.training.optimizers import build_optimizer, check_optimizer
 
 
 class Update(NamedTuple):
@@ -26,14 +30,22 @@ class Update(NamedTuple):
     loss_scale: float
 
 
+def check_supported(model_config: ModelConfig, config: OptimizerConfig) -> None:
+    """Refuse what this machine cannot run."""
+    if model_config.fp16 and not get_accelerator().is_fp16_supported():
+        raise UsageError("DeepSpeed cannot train with --fp16 on this processor; use --bf16, or neither for fp32")
+    if model_config.compile:
+        require_compiler()
+    check_optimizer(config)
+
+
 class Engine:
     """Call it and `backward` for each micro-batch, then `step` once."""
 
     def __init__(
         self, build: Callable[[], nn.Module], model_config: ModelConfig, config: OptimizerConfig, mesh: Mesh
     ) -> None:
-        if model_config.fp16 and not get_accelerator().is_fp16_supported():
-            raise UsageError("DeepSpeed cannot train with --fp16 on this processor; use --bf16, or neither for fp32")
+        check_supported(model_config, config)
         self.mesh, self._clip = mesh, config.clip_grad
         dtype = model_config.params_dtype
         options = deepspeed_config(config, dtype, mesh)
@@ -42,11 +54,14 @@ class Engine:
         construction = zero.partitioned_construction(mesh, options, dtype) if stage == 3 else nullcontext()
         with torch.device(launch.local_device()), construction:
             self.model = build()
+        if stage == 3 and model_config.compile:
+            # A graph cannot hold the hooks that gather each module's weights, so a layer's are gathered at once.
+            set_z3_leaf_modules(self.model, [ParallelTransformerLayer])
         for parameter, layout in parameter_layouts(self.model):
             # DeepSpeed's gradient norm counts an unmarked parameter on TP rank 0 only.
             parameter.tensor_model_parallel = layout.sharded  # type: ignore[attr-defined]
 
-        self._optimizer = _torch_optimizer(self.model, config)
+        self._optimizer = build_optimizer(self.model, config)
         self._engine, *_ = deepspeed.initialize(
             model=self.model, optimizer=self._optimizer, mpu=zero.mpu(mesh), config=options, dist_init_required=False
         )
@@ -130,16 +145,3 @@ def deepspeed_config(config: OptimizerConfig, dtype: torch.dtype, mesh: Mesh) ->
             "hysteresis": config.hysteresis,
         },
     }
-
-
-def _torch_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
-    """Biases and norms are not decayed. `Engine.step` sets the rates."""
-    layouts = list(parameter_layouts(model))
-    groups = [
-        {"params": [parameter for parameter, layout in layouts if (len(layout.shape) > 1) == decays], "decays": decays}
-        for decays in (True, False)
-    ]
-    if config.optimizer == "sgd":
-        return torch.optim.SGD(groups, lr=0.0, momentum=config.sgd_momentum)
-    betas = (config.adam_beta1, config.adam_beta2)
-    return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=config.adam_eps, fused=True)

@@ -22,7 +22,7 @@ class OptimizerState:
         self._optimizer, self._partitions, self._mesh = optimizer, partitions, mesh
         self._layouts = list(parameter_layouts(model))
         self.steps = 0
-        self.name = "adam" if isinstance(optimizer, torch.optim.AdamW) else "sgd"
+        self.name = "sgd" if isinstance(optimizer, torch.optim.SGD) else "adam"
         self.moments: Sequence[str] = ("exp_avg", "exp_avg_sq")
         if self.name == "sgd":
             self.moments = ("momentum_buffer",) if optimizer.defaults["momentum"] else ()
@@ -30,10 +30,17 @@ class OptimizerState:
         for master in partitions.masters():
             optimizer.state[master] = {moment: torch.zeros_like(master) for moment in self.moments}
         self._set_steps(0)
+        if not isinstance(optimizer, torch.optim.AdamW | torch.optim.SGD):
+            optimizer.register_step_pre_hook(self._set_group_steps)
+
+    def _set_group_steps(self, *_: Any) -> None:
+        """FusedAdam counts its calls in each group; ZeRO-3 makes several a step, and stage 0 one for a skipped step."""
+        for group in self._optimizer.param_groups:
+            group["step"] = self.steps
 
     def _set_steps(self, steps: int) -> None:
         self.steps = steps
-        for master in self._partitions.masters() if self.name == "adam" else []:
+        for master in self._partitions.masters() if isinstance(self._optimizer, torch.optim.AdamW) else []:
             self._optimizer.state[master]["step"] = master.new_tensor(steps, dtype=torch.float32)
 
     def _values(self, fragment: Fragment, kind: str) -> Tensor:

@@ -1,0 +1,87 @@
+"""Matrix products by the faster of torch's two CPU libraries.
+
+torch gives fp32 products to MKL, which on AMD's processors with AVX-512 runs at half of oneDNN's speed.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_SMALLEST_SIDE = 64  # below this, oneDNN's preparations cost more than it saves
+
+
+def _is_mkl_slow() -> bool:
+    processors = Path("/proc/cpuinfo")
+    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"):
+        return False
+    if not processors.exists():
+        return False
+    with processors.open() as text:
+        return "AuthenticAMD" in text.read(256)
+
+
+PREFERS_ONEDNN = _is_mkl_slow()
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """What `F.linear` gives."""
+    if suits_onednn(inputs, weight):
+        return _Linear.apply(inputs, weight, bias)
+    if torch.compiler.is_compiling():
+        return torch.ops.aten.linear(inputs, weight, bias)  # ZeRO-3 replaces F.linear with code that cannot be traced
+    return F.linear(inputs, weight, bias)
+
+
+def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    return (
+        PREFERS_ONEDNN
+        and inputs.device.type == "cpu"
+        and inputs.dtype == weight.dtype == torch.float32
+        and min(weight.shape) >= _SMALLEST_SIDE
+        and inputs.numel() >= _SMALLEST_SIDE * weight.size(1)
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+@torch.library.custom_op("lockstep::onednn_linear", mutates_args=())
+def _opaque_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _product(inputs, weight, bias)
+
+
+@_opaque_product.register_fake
+def _(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return inputs.new_empty(*inputs.shape[:-1], len(weight))
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # The operator is private; tests/kernels/test_linear.py fails if it moves. It is fast on a weight that is dense in
+    # either order, and ignores the stride of a bias.
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        needs_inputs, needs_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(inputs if needs_weight else None, weight if needs_inputs else None)
+        return (_opaque_product if torch.compiler.is_compiling() else _product)(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        rows = grad.reshape(-1, grad.size(-1))
+        return (
+            None if weight is None else linear(grad, weight.T),
+            None if inputs is None else weight_gradient(rows, inputs.reshape(-1, inputs.size(-1))),
+            rows.sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+def weight_gradient(grad: Tensor, inputs: Tensor) -> Tensor:
+    """`grad.T @ inputs`. oneDNN needs its first operand transposed in memory, so that is the narrower of the two."""
+    return linear(grad.T, inputs.T) if grad.size(1) <= inputs.size(1) else linear(inputs.T, grad.T).T
