@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from megatron.config import ModelConfig
+from megatron.kernels.linear import linear
 from megatron.parallel.slices import Reader, Slice
 
 
@@ -31,6 +32,7 @@ Shape.NAMED = {
     "small": Shape(4, 256, 4, 4, 640, 8192),
     "124m": Shape(12, 768, 12, 12, 2048, 50257),
     "1b": Shape(16, 2048, 32, 8, 8192, 128256),
+    "8b": Shape(32, 4096, 32, 8, 14336, 128256),
 }
 
 
@@ -120,10 +122,10 @@ def take_turns(functions: Sequence[Callable[[], object]], rounds: int) -> list[l
 
 
 def matmul_ceiling(dtype: torch.dtype, device: torch.device) -> float:
-    """FLOP/s of a large matrix product."""
+    """FLOP/s of a large matrix product, by the faster of the libraries that either side uses."""
     size = 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(size, size, dtype=dtype, device=device)
-    return 2 * size**3 / min(take_turns([lambda: matrix @ matrix], 5)[0])
+    return 2 * size**3 / min(map(min, take_turns([lambda: matrix @ matrix, lambda: linear(matrix, matrix)], 5)))
 
 
 def print_table(rows: Sequence[dict[str, str]]) -> None:

@@ -23,10 +23,14 @@ from megatron.checkpointing.source import Source, differences
 from megatron.config import ModelConfig, flag
 from megatron.data.tokenizer import Tokenizer, build_tokenizer
 from megatron.errors import UsageError
+from megatron.kernels import backends
 from megatron.parallel import Mesh, launch
 from megatron.run_config import TokenizerConfig
 
-_SHARED = ("load", "load_tag", "qkv_layout", "tensor_model_parallel_size", "seed", "fp16", "bf16", "micro_batch_size")
+_SHARED = (
+    *("load", "load_tag", "qkv_layout", "tensor_model_parallel_size"),
+    *("seed", "fp16", "bf16", "micro_batch_size", "attention_backend"),
+)
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +63,8 @@ def main(argv: Sequence[str]) -> None:
     source = open_checkpoint(path, qkv_layout=args.qkv_layout)
     tokenizer = _tokenizer(args, source)
     room = _room(args, source.config, prompts, tokenizer)
+    dtype = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else torch.float32
+    backends.require(args.attention_backend, launch.local_device(), dtype, source.config.kv_channels)
     # transformers takes seconds to import, which a mistyped flag should not wait for.
     from megatron.inference.completion import Transcript, complete
     from megatron.inference.generator import Generator
@@ -73,8 +79,8 @@ def main(argv: Sequence[str]) -> None:
             stack.enter_context(_appending(args.sample_output_file)) if args.sample_output_file and is_printer else None
         )
         with torch.device(launch.local_device()):
-            dtype = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else torch.float32
-            model = Generator(from_pretrained(path, dtype, mesh=mesh, qkv_layout=args.qkv_layout))
+            options = {"qkv_layout": args.qkv_layout, "attention_backend": args.attention_backend}
+            model = Generator(from_pretrained(path, dtype, mesh=mesh, **options))
         torch.manual_seed(args.seed)
         size = args.micro_batch_size or 8
         batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
@@ -100,6 +106,8 @@ def _check(args: argparse.Namespace) -> None:
         raise UsageError(f"generation is split by TP alone; give --tensor-model-parallel-size {args.world_size}")
     if args.ds_sequence_parallel_fpdt:
         raise UsageError("--ds-sequence-parallel-fpdt is for training; --prompt-chunk-size reads a prompt in chunks")
+    if args.compile:
+        raise UsageError("--compile is for training; generation runs a fused step of its own, so leave it out")
     if args.fp16 and args.bf16:
         raise UsageError("--fp16 and --bf16 exclude each other; keep one")
     for name in ("max_new_tokens", "prompt_chunk_size", "micro_batch_size", "temperature"):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
+from megatron.kernels import backends
 from megatron.model.compiled import require_compiler
 from megatron.model.transformer import ParallelTransformerLayer
 from megatron.parallel import Mesh, launch
@@ -37,6 +38,9 @@ def check_supported(model_config: ModelConfig, config: OptimizerConfig) -> None:
     if model_config.compile:
         require_compiler()
     check_optimizer(config)
+    backends.require(
+        model_config.attention_backend, launch.local_device(), model_config.params_dtype, model_config.kv_channels
+    )
 
 
 class Engine:

@@ -71,6 +71,7 @@ def test_prompts_are_read_as_people_save_or_type_them_and_a_seed_decides_the_sam
         ("--sample-input-file absent.txt", "cannot read absent.txt"),
         ("--prompt 1 --sample-output-file absent/out", "cannot write"),
         ("--ds-sequence-parallel-fpdt", "--ds-sequence-parallel-fpdt"),
+        ("--compile", "--compile is for training"),
     ],
 )
 def test_a_mistake_is_named(trained, words, message):
