@@ -64,13 +64,13 @@ def assert_all_match(ours, exact, name=""):
     assert_matches(*(torch.cat([t.flatten() for t in side]) for side in (ours, exact)), name=name)
 
 
-def check_against_float64(q, k, v, grad, mask, visible, backend):
+def check_against_float64(q, k, v, grad, mask, visible, backend, bias=0.0):
     output, lse = attention_forward(q, k, v, mask, backend=backend)
     ours = output, *attention_backward(grad, q, k, v, output, lse, mask, backend=backend)
     q, k, v = q.double(), k.double(), v.double()
-    assert_all_match(ours, results(lambda *t: reference.attention(*t, visible), (q, k, v), grad))
+    assert_all_match(ours, results(lambda *t: reference.attention(*t, visible, bias), (q, k, v), grad))
     scores = torch.einsum("qbhd,kbhd->bhqk", q, k.repeat_interleave(q.size(2) // k.size(2), 2)) * q.size(3) ** -0.5
-    exact = scores.masked_fill(~visible, -torch.inf).logsumexp(3).movedim(2, 0)
+    exact = (scores + bias).masked_fill(~visible, -torch.inf).logsumexp(3).movedim(2, 0)
     assert torch.equal(lse == -torch.inf, exact == -torch.inf)
     assert not output[lse == -torch.inf].any()
     assert_matches(lse[exact.isfinite()], exact[exact.isfinite()])

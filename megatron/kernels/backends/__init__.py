@@ -51,7 +51,7 @@ def choose_whole(query: Tensor, key: Tensor, mask: Mask, name: str = "auto") -> 
     for backend in (_TRITON, _VARLEN):
         if name == backend.name and backend.supports(query, key, mask):
             return backend
-    if name not in _AUTOMATIC or not query.is_cuda:
+    if name not in _AUTOMATIC or _VARLEN.unavailable(query.device):
         return None
     # A plain rectangle or square is better off with cuDNN, and is not copied.
     exact = tiles.exact(mask, query.size(1), len(query), len(key))

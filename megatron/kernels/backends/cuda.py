@@ -9,6 +9,8 @@ from megatron.kernels.backends.base import Gradients, Options, needs_gpu, packed
 from megatron.kernels.dropout import seeded
 from megatron.kernels.tiles import Kind, Tile
 
+_DTYPES = (torch.float16, torch.bfloat16)
+
 
 class Cudnn:
     name = "cudnn"
@@ -109,7 +111,7 @@ def fits_flash(query: Tensor) -> bool:
 def _fits(query: Tensor, largest_head: int, generation: int) -> bool:
     return (
         needs_gpu(query.device, generation) is None
-        and query.dtype in (torch.float16, torch.bfloat16)
+        and query.dtype in _DTYPES
         and query.size(3) % 8 == 0
         and query.size(3) <= largest_head
     )
