@@ -14,6 +14,7 @@ COMMANDS = {
     "convert": "convert a checkpoint to or from Hugging Face's or Megatron-DeepSpeed's format",
     "inspect": "check a checkpoint and say what it holds",
     "generate": "continue prompts with any checkpoint",
+    "report": "say which kernels this machine can run, and check them",
 }
 
 

@@ -1,0 +1,98 @@
+"""Say what this machine has and which kernels it can run, and check each of those against float64."""
+
+import argparse
+import platform
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from importlib import metadata
+
+import torch
+
+import megatron
+from megatron.errors import UsageError
+from megatron.kernels import backends, checks, decoding
+from megatron.kernels.decoding import native
+from megatron.model.compiled import require_compiler
+from megatron.parallel import launch
+from megatron.run_config import OptimizerConfig
+from megatron.training.optimizers import check_optimizer
+
+_PACKAGES = ("torch", "triton", "deepspeed", "megatron-core", "transformers")
+
+
+def main(argv: Sequence[str]) -> None:
+    argparse.ArgumentParser(prog="python -m megatron report", description=__doc__, allow_abbrev=False).parse_args(argv)
+    device = launch.local_device()
+    print("Machine")
+    for name, fact in _machine(device).items():
+        _say(name, fact)
+
+    failed = []
+    for title, reasons, checks_of in (
+        ("Attention, forward and backward", backends.availability(device), checks.attention_checks),
+        ("Decode attention", decoding.availability(device), checks.decode_checks),
+    ):
+        print(f"\n{title}")
+        for name, reason in reasons.items():
+            if reason:
+                _say(name, f"not available: {reason}")
+            elif not _passes(name, checks_of(name, device)):
+                failed.append(name)
+
+    print("\nOptions")
+    _say("apex", _verdict(lambda: check_optimizer(OptimizerConfig(optimizer_backend="apex"))))
+    _say("--compile", _verdict(require_compiler))
+    if failed:
+        sys.exit(f"error: these kernels do not match the float64 reference here: {', '.join(failed)}")
+
+
+def _machine(device: torch.device) -> dict[str, str]:
+    processor = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    facts = {"device": f"CPU ({processor})"}
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        kind = f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)"
+        facts = {"device": f"{torch.cuda.device_count()} x {kind}", "CPU": processor}
+        facts |= {"CUDA": str(torch.version.cuda), "cuDNN": str(torch.backends.cudnn.version())}
+    facts |= {"Python": platform.python_version(), "Lockstep": megatron.__version__}
+    for package in _PACKAGES:
+        try:
+            facts[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            facts[package] = "not installed"
+    return facts
+
+
+def _passes(name: str, cases: Iterable[checks.Check]) -> bool:
+    shares, faults = [], []
+    for case, run in cases:
+        try:
+            shares.append(run())
+        except Exception as error:  # one broken kernel should not hide the verdict on the others
+            faults.append(f"{case}: {type(error).__name__}: {error}")
+            continue
+        if not shares[-1] <= 1:
+            faults.append(f"{case}: the error is {shares[-1]:.3g} times what is allowed")
+
+    state = f"available ({native.ops.instruction_sets()[native.instruction_set]})" if name == "cpp" else "available"
+    if faults:
+        _say(name, f"{state}; FAILS")
+    elif shares:
+        _say(name, f"{state}; {len(shares)} cases match, at worst with {max(shares):.0%} of the allowed error")
+    else:
+        _say(name, f"{state}; not checked, since torch gives it none of the cases")
+    for fault in faults:
+        _say("", fault)
+    return not faults
+
+
+def _verdict(require: Callable[[], None]) -> str:
+    try:
+        require()
+    except UsageError as error:
+        return f"not available: {error}"
+    return "available"
+
+
+def _say(name: str, fact: str) -> None:
+    print(f"  {name:14} {fact}", flush=True)
