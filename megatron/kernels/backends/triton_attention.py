@@ -1,6 +1,7 @@
 """Our own fused attention: chooses a configuration of the Triton kernels and launches it."""
 
 import os
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -44,7 +45,9 @@ class Triton:
     def unavailable(self, device: torch.device) -> str | None:
         if find_spec("triton") is None:
             return "Triton is not installed (pip install triton)"
-        reason = None if _is_interpreted() else needs_gpu(device, 8)
+        if _is_interpreted():
+            return _interpreter_fault()
+        reason = needs_gpu(device, 8)
         return reason and f"{reason} (TRITON_INTERPRET=1 runs it on the CPU, slowly)"
 
     def refusal(self, dtype: torch.dtype | None, head_size: int | None) -> str | None:
@@ -81,6 +84,14 @@ class Triton:
 
 def _is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _interpreter_fault() -> str | None:
+    """It turns a loop's bound into an int in a way that NumPy no longer allows."""
+    triton, numpy = (tuple(map(int, import_module(name).__version__.split(".")[:2])) for name in ("triton", "numpy"))
+    if triton <= (3, 6) and numpy >= (2, 4):
+        return "the interpreter of Triton 3.6 fails with NumPy 2.4 and later (upgrade Triton, or install 'numpy<2.4')"
+    return None
 
 
 def _generation(tensor: Tensor) -> int:
