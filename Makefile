@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: env test lint demo
+.PHONY: env test lint demo bench gpu-check
 
 env: .venv/installed
 
@@ -20,3 +20,21 @@ lint: env
 
 demo: env
 	$(BIN)/python examples/demo.py runs/demo
+
+# PART names some parts of benchmarks/run.py; DRY_RUN=1 lists them with their commands.
+RUN = $(PART) $(if $(DRY_RUN),--dry-run)
+
+bench: env
+	$(BIN)/python benchmarks/run.py bench $(RUN)
+
+# With WHEELS=FOLDER it needs no network: $(PYTHON) has torch, and the folder has whatever else is missing.
+gpu-check:
+ifdef WHEELS
+	$(PYTHON) benchmarks/run.py gpu-check $(RUN) --wheels "$(WHEELS)"
+else
+ifndef DRY_RUN
+	@nvidia-smi -L 2>/dev/null || { echo "gpu-check needs a CUDA GPU, and nvidia-smi finds none" >&2; exit 1; }
+endif
+	$(MAKE) env
+	$(BIN)/python benchmarks/run.py gpu-check $(RUN)
+endif
