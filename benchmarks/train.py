@@ -33,7 +33,7 @@ def our_step(config: ModelConfig, peer: torch.nn.Module, text: Tensor) -> Step:
     """What pretrain_gpt.py runs, DeepSpeed engine included."""
     mesh = Mesh()
     engine = Engine(lambda: GPTModel(config, mesh=mesh), config, OptimizerConfig(), mesh)
-    engine.state.load({MASTER: weights_of(peer)})
+    engine.load({MASTER: weights_of(peer)})
 
     def step() -> tuple[float, float]:
         loss, _ = engine(text[:, :-1], labels=text[:, 1:], loss_mask=torch.ones_like(text[:, 1:]))

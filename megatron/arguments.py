@@ -56,10 +56,12 @@ def parse_args(
     *,
     extra_args_provider: ExtraArgsProvider | None = None,
     args_defaults: Mapping[str, Any] | None = None,
+    external_args: Mapping[str, Any] | None = None,
     ignore_unknown_args: bool = False,
 ) -> argparse.Namespace:
     """Every flag's value: as typed, else from the JSON, else its default, else (if that is None) `args_defaults`.
 
+    `external_args` count as typed, and replace what was.
     The result also has `world_size`, `data_parallel_size`, `deepspeed_options`, and the names that were `given`.
     """
     parser = build_parser()
@@ -67,6 +69,9 @@ def parse_args(
         parser = extra_args_provider(parser) or parser
     # argparse leaves an attribute that is already there alone, which tells typed flags from defaults.
     args, unknown = parser.parse_known_args(argv, argparse.Namespace(**dict.fromkeys(FLAGS, _UNTYPED)))
+    if strangers := [dest for dest in external_args or () if not hasattr(args, dest)]:
+        raise UsageError(f"external_args has {', '.join(strangers)}, which no flag sets; see --help")
+    vars(args).update(external_args or {})
     typed = {dest: getattr(args, dest) for dest in FLAGS if getattr(args, dest) is not _UNTYPED}
     given = _with_aliases(typed)
     document = _read_json(given)
@@ -95,6 +100,19 @@ def checkpoint_config(args: argparse.Namespace) -> CheckpointConfig:
 def section(config: Any, args: argparse.Namespace, **changes: Any) -> Any:
     """One config, from the flags that are named as its fields."""
     return _fill(config, vars(args) | changes)
+
+
+def padded_vocab_size(args: argparse.Namespace) -> int | None:
+    """Megatron-DeepSpeed's number of rows, over all TP ranks."""
+    words, unit = getattr(args, "true_vocab_size", None), args.make_vocab_size_divisible_by
+    return words and words + -words % (unit * args.tensor_model_parallel_size)
+
+
+def core_transformer_config_from_args(args: argparse.Namespace) -> ModelConfig:
+    """The model that the flags describe. A `padded_vocab_size` that the script has set itself is all words."""
+    padded = getattr(args, "padded_vocab_size", None)
+    is_derived = padded is not None and padded == padded_vocab_size(args)
+    return section(ModelConfig, args, vocab_size=args.true_vocab_size if is_derived else padded)
 
 
 def run_config_from_args(args: argparse.Namespace) -> RunConfig:
@@ -135,7 +153,7 @@ def show_only(parser: argparse.ArgumentParser, dests: Sequence[str]) -> None:
 
 
 def _help(flag: Flag) -> str:
-    default = "" if flag.type is None or flag.default is None else f" (default: {flag.default})"
+    default = "" if flag.type is None or flag.default in (None, "") else f" (default: {flag.default})"
     return {
         Kind.BUILT: f"{flag.note}{default}",
         Kind.NO_OP: f"No effect. {flag.note}",

@@ -238,6 +238,6 @@ class ModelConfig:
         return self.checkpoint_in_cpu or (self.ds_sequence_parallel_fpdt and self.ds_sequence_parallel_fpdt_offloading)
 
     def recomputes(self, layer_index: int) -> bool:
-        """Whether this layer keeps nothing but its input for backward."""
+        """Whether this layer, counted within its pipeline stage, keeps nothing but its input for backward."""
         is_spared = self.recompute_method == "block" and layer_index >= self.recompute_num_layers
         return self.recompute_granularity == "full" and not is_spared

@@ -146,10 +146,11 @@ class DeepSpeedJson:
     passed: dict[str, Any] = field(default_factory=dict)  # by dotted key
 
 
-def read_deepspeed_json(path: str) -> DeepSpeedJson:
-    """Reads the file, and reports every key in it that cannot be used."""
+def read_deepspeed_json(config: Mapping[str, Any] | str) -> DeepSpeedJson:
+    """Reads the file or dictionary, and reports every key in it that cannot be used."""
     result, problems = DeepSpeedJson(), []
-    for key, value in _entries(_load(path)):
+    path = "deepspeed_config" if isinstance(config, Mapping) else config
+    for key, value in _entries(load_document(config)):
         try:
             _take(result, key, value, source=f"{key} {json.dumps(value)} in {path}")
         except UsageError as problem:

@@ -90,14 +90,13 @@ LAZY_GROUPS = Feature("making process groups late")
 MOE = Feature("mixture of experts", "train a dense model, with --num-experts 1")
 PARAMETER_MEMORY = Feature("offloading or tiling parameters", "use --zero-stage 3 with --cpu-optimizer")
 PATH_PREFIX = Feature("a prefix for data paths", "give whole paths in --data-path")
-PIPELINE = Feature("pipeline parallelism", "use 1, and split with --tensor-model-parallel-size or --zero-stage 3")
 PRECISION = Feature("a precision for one part of the model", "remove the flag, or train in fp32")
-PROFILING = Feature("profiling and per-phase timers", "use --log-timers-to-tensorboard for the time per iteration")
+PROFILING = Feature("profiling", "use --timing-log-level for the time of each phase")
 RESET_ITERATION = Feature("restarting the count with the optimizer's state kept", "use --finetune")
 RETRIEVAL = Feature("Retro and the retrievers", "train a GPT or Llama model")
 T5 = Feature("T5", "use --num-layers and --seq-length for a GPT or Llama model")
 VISION = Feature("vision models", "train a GPT or Llama model")
-WANDB = Feature("Weights & Biases", "use --tensorboard-dir")
+ZERO_BUBBLE = Feature("the zero-bubble schedule", "use --num-layers-per-virtual-pipeline-stage for a smaller bubble")
 ZERO_COUNT = Feature("counting zeros in the gradient")
 
 _ATTENTION = "Attention is always fused; --attention-backend chooses the kernel"
@@ -218,15 +217,15 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         built("--ds-sequence-parallel-fpdt", False, "Run each layer a chunk of the sequence at a time (FPDT)"),
         built("--ds-sequence-parallel-fpdt-chunk-size", 65536, "Tokens in one of FPDT's chunks, over all SP ranks"),
         built("--ds-sequence-parallel-fpdt-offloading", False, "Keep FPDT's chunks and layer inputs in host memory"),
-        refused("--pipeline-model-parallel-size", 1, PIPELINE),
-        setting("--pipeline-model-parallel-split-rank", int, PIPELINE),
-        setting("--num-layers-per-virtual-pipeline-stage", int, PIPELINE),
-        setting("--overlap-p2p-communication", False, PIPELINE, dest="overlap_p2p_comm"),
-        setting("--no-scatter-gather-tensors-in-pipeline", True, PIPELINE),
-        setting("--use-ring-exchange-p2p", False, PIPELINE),
-        setting("--standalone-embedding-stage", False, PIPELINE),
-        setting("--enable-zbh1-pipeline", False, PIPELINE),
-        setting("--enable-zbh1-exact-semantics", False, PIPELINE),
+        built("--pipeline-model-parallel-size", 1, "Ranks that split the layers (PP), on the 1F1B schedule"),
+        built("--num-layers-per-virtual-pipeline-stage", int, "Interleave stages of at least this many layers"),
+        setting("--pipeline-model-parallel-split-rank", int, T5),
+        no_op("--overlap-p2p-communication", False, _BUFFERS, dest="overlap_p2p_comm"),
+        no_op("--no-scatter-gather-tensors-in-pipeline", True, _BUFFERS),
+        no_op("--use-ring-exchange-p2p", False, _BUFFERS),
+        no_op("--standalone-embedding-stage", False, _LAYOUT),
+        refused("--enable-zbh1-pipeline", False, ZERO_BUBBLE),
+        setting("--enable-zbh1-exact-semantics", False, ZERO_BUBBLE),
     ),
     "DeepSpeed and ZeRO": (
         built("--deepspeed", False, "Make ZeRO stage 1 the default"),
@@ -268,7 +267,7 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         built("--train-tokens", int, "Length of the run in tokens, or a limit on either length above"),
         refused("--batch-size", int, _renamed("--micro-batch-size")),
         refused("--train-data-exact-num-epochs", int, EPOCHS),
-        refused("--repeated-dataloader", False, EPOCHS),
+        no_op("--repeated-dataloader", False, "The data always repeats as needed"),
         refused("--random-ltd", False, CURRICULUM),
         refused("--data-efficiency-curriculum-learning", False, CURRICULUM),
     ),
@@ -376,16 +375,17 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
               dest="log_learning_rate_to_tensorboard"),
         built("--no-log-loss-scale-to-tensorboard", True, "Leave out fp16's loss scale"),
         refused("--log-num-zeros-in-grad", False, ZERO_COUNT),
-        refused("--timing-log-level", 0, PROFILING, choices=(0, 1, 2)),
+        built("--timing-log-level", 0, "Print the time of a step's phases (1) and their parts (2)", choices=(0, 1, 2)),
+        built("--timing-log-option", "minmax", "Which ranks' times to print", choices=("max", "minmax", "all")),
+        no_op("--no-barrier-with-level-1-timing", True, "The loop's timers never wait for other ranks",
+              dest="barrier_with_L1_time"),
         refused("--profile", str, PROFILING, choices=("pt", "pt-full")),
         refused("--profile-backward", False, PROFILING),
-        setting("--no-barrier-with-level-1-timing", True, PROFILING, dest="barrier_with_L1_time"),
-        setting("--timing-log-option", "minmax", PROFILING, choices=("max", "minmax", "all")),
         setting("--profile_steps", "2,3", PROFILING),
         setting("--profile-ranks", int, PROFILING, nargs="+"),
-        refused("--wandb-project", "", WANDB),
-        setting("--wandb-exp-name", "", WANDB),
-        setting("--wandb-save-dir", "", WANDB),
+        built("--wandb-project", "", "Send TensorBoard's scalars to this Weights & Biases project"),
+        built("--wandb-exp-name", "", "The run's name there"),
+        built("--wandb-save-dir", "", "Where it keeps its files, if not in --save or else the working folder"),
     ),
     "Other models and programs": (
         refused("--num-experts", [1], MOE, type=int, nargs="+"),

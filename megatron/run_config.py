@@ -48,11 +48,14 @@ class ParallelConfig:
     world_size: int = 1
     tensor_model_parallel_size: int = 1
     ds_sequence_parallel_size: int = 1
+    pipeline_model_parallel_size: int = 1
+    num_layers_per_virtual_pipeline_stage: int | None = None
     distributed_backend: str | None = None  # None: NCCL where there is CUDA, else gloo
     distributed_timeout_minutes: float = 10
 
     def __post_init__(self) -> None:
         _positive(self, "world_size tensor_model_parallel_size ds_sequence_parallel_size distributed_timeout_minutes")
+        _positive(self, "pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage")
         _one_of(self, "distributed_backend", "nccl", "gloo")
         if self.world_size % self.ranks_per_replica:
             raise UsageError(
@@ -62,11 +65,24 @@ class ParallelConfig:
             )
 
     @property
-    def ranks_per_replica(self) -> int:
+    def ranks_per_stage(self) -> int:
         return self.tensor_model_parallel_size * self.ds_sequence_parallel_size
 
-    def describe_replica(self) -> str:
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.ranks_per_stage * self.pipeline_model_parallel_size
+
+    def describe_stage(self) -> str:
         return " x ".join(_given(self, "tensor_model_parallel_size ds_sequence_parallel_size"))
+
+    def describe_replica(self) -> str:
+        stages = self.pipeline_model_parallel_size
+        return self.describe_stage() + f" x --pipeline-model-parallel-size {stages}" * (stages > 1)
+
+    def stages_per_rank(self, num_layers: int) -> int:
+        """Layers that are left over lengthen the first stages."""
+        ranks, length = self.pipeline_model_parallel_size, self.num_layers_per_virtual_pipeline_stage
+        return max(1, num_layers // (ranks * length)) if length and ranks > 1 else 1
 
     @property
     def data_parallel_size(self) -> int:
@@ -351,8 +367,23 @@ class LoggingConfig:
     log_optimizer_states_to_tensorboard: bool = False
     log_memory_to_tensorboard: bool = False
     log_world_size_to_tensorboard: bool = False
+    timing_log_level: int = 0
+    timing_log_option: str = "minmax"
+    wandb_project: str = ""
+    wandb_exp_name: str = ""
+    wandb_save_dir: str = ""
+
+    @property
+    def uses_wandb(self) -> bool:
+        return bool(self.wandb_project or self.wandb_exp_name)
+
+    @property
+    def draws(self) -> bool:
+        return bool(self.tensorboard_dir) or self.uses_wandb
 
     def __post_init__(self) -> None:
+        _one_of(self, "timing_log_level", 0, 1, 2)
+        _one_of(self, "timing_log_option", "max", "minmax", "all")
         _positive(self, "log_interval tensorboard_log_interval tensorboard_queue_size")
 
 
@@ -370,9 +401,14 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         model, seq_length = self.model, self.data.seq_length
-        if self.parallel.ranks_per_replica > model.num_attention_heads:
+        if self.parallel.pipeline_model_parallel_size > model.num_layers:
             raise UsageError(
-                f"{self.parallel.describe_replica()} is {self.parallel.ranks_per_replica} ranks, more than "
+                f"--pipeline-model-parallel-size {self.parallel.pipeline_model_parallel_size} is more than "
+                f"--num-layers {model.num_layers}; each stage needs a layer, so lower it"
+            )
+        if self.parallel.ranks_per_stage > model.num_attention_heads:
+            raise UsageError(
+                f"{self.parallel.describe_stage()} is {self.parallel.ranks_per_stage} ranks, more than "
                 f"--num-attention-heads {model.num_attention_heads}; each rank needs a head, so lower those sizes"
             )
         if model.max_position_embeddings and seq_length > model.max_position_embeddings:

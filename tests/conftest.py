@@ -2,12 +2,14 @@ import json
 import os
 import random
 import sys
+from functools import cache
 
 import pytest
 import torch
 
 from megatron.cli import preprocess
 from tests import ranks
+from tests.training.runs import pretrain
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 torch.set_num_threads(1)  # the tensors are tiny, and the ranks need the cores
@@ -34,6 +36,18 @@ def corpus(tmp_path_factory):
     options = f"--input {folder}/text.jsonl --output-prefix {folder}/c --tokenizer-type NullTokenizer --vocab-size 100"
     preprocess.main([*options.split(), "--append-eod", "--workers", "1"])
     return folder / "c_text_document"
+
+
+@pytest.fixture(scope="session")
+def one_process(corpus, tmp_path_factory):
+    """The result and the saved folder of a run with these flags."""
+
+    @cache
+    def run(*flags):
+        folder = tmp_path_factory.mktemp("one")
+        return pretrain(1, corpus, *flags, f"--save {folder}"), folder
+
+    return run
 
 
 def pytest_sessionfinish():

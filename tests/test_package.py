@@ -8,7 +8,8 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["__main__"],
     ["cli"],
-    ["initialize"],
+    ["initialize", "utils", "global_vars"],
+    ["compat"],
     ["inference"],
     ["training"],
     ["checkpointing"],
@@ -18,7 +19,7 @@ LAYERS = [
     ["kernels"],
     ["arguments", "flags", "deepspeed_json", "run_config"],
     ["config", "text_files"],
-    ["errors", "__init__", "core"],
+    ["errors", "lazy", "__init__", "core"],
 ]
 
 
@@ -32,7 +33,11 @@ def test_imports_point_down():
                 assert not getattr(node, "level", 0), f"{path} has a relative import"
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 names = [(prefix + alias.name).split(".") for alias in node.names]
-                upward += [(path, name) for name in names if name[0] == "megatron" and depth[name[1]] < depth[own]]
+                upward += [
+                    (path, name)
+                    for name in names
+                    if name[0] == "megatron" and depth[[*name, "__init__"][1]] < depth[own]
+                ]
     assert not upward
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.checkpointing import folders
+from megatron.checkpointing.source import Source
 from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
 from megatron.run_config import TokenizerConfig
@@ -58,6 +59,12 @@ def gather(inherited: Mapping[str, Path], tokenizer: TokenizerConfig | None) -> 
             settings = {key: value for key, value in read_json(path).items() if not _OF_TOKENIZER.fullmatch(key)}
             files[name] = json.dumps(settings | ids, indent=2).encode()
     return files | (own or {})
+
+
+def of_run(start: Source | None, tokenizer: TokenizerConfig | None) -> dict[str, bytes]:
+    """What the checkpoints of a run carry, given the one that it started from."""
+    is_inherited = start and start.tokenizer == tokenizer and start.companions
+    return gather(start.companions if start else {}, None if is_inherited else tokenizer)
 
 
 def special_ids(config: TokenizerConfig) -> dict[str, int | None]:

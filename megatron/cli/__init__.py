@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from megatron.errors import UsageError
+from megatron.errors import UsageError, message_once
 
 COMMANDS = {
     "pretrain": "train a GPT or Llama model",
@@ -23,7 +23,7 @@ def run(command: str, argv: Sequence[str] | None = None) -> None:
     try:
         importlib.import_module(f"megatron.cli.{command}").main(sys.argv[1:] if argv is None else argv)
     except UsageError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(message_once(error))
 
 
 def main() -> None:

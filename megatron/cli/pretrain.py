@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch.distributed as dist
 
 from megatron import arguments
-from megatron.initialize import start_ranks
-from megatron.parallel import launch
+from megatron.parallel import Mesh, launch
 from megatron.training.starting_point import find_checkpoint
 
 
@@ -20,7 +19,7 @@ def main(argv: Sequence[str]) -> None:
     from megatron.training.loop import Trainer
 
     was_running = dist.is_initialized()
-    trainer = Trainer(run, start_ranks(run.parallel), checkpoint)
+    trainer = Trainer(run, Mesh.for_run(run.parallel), checkpoint)
     trainer.fit()
     trainer.engine.close()
     if not was_running:

@@ -19,15 +19,23 @@ class Batch(NamedTuple):
 
 
 def make_batch(text: Tensor, config: DataConfig, eod: int) -> Batch:
-    """`text` is `[b, s + 1]`. An end-of-document token belongs to the document that it ends."""
+    """`text` is `[b, s + 1]`."""
     tokens, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
+    options = config.reset_position_ids, config.reset_attention_mask, config.eod_mask_loss
+    return Batch(tokens, labels, *document_marks(tokens, eod, *options))
+
+
+def document_marks(
+    tokens: Tensor, eod: int, reset_position_ids: bool, reset_attention_mask: bool, eod_mask_loss: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """A batch's last three tensors. An end-of-document token belongs to the document that it ends."""
     ends = tokens == eod
-    loss_mask = (~ends).float() if config.eod_mask_loss else torch.ones_like(tokens, dtype=torch.float32)
+    loss_mask = (~ends).float() if eod_mask_loss else torch.ones_like(tokens, dtype=torch.float32)
     position_ids = documents = None
-    if config.reset_position_ids:
+    if reset_position_ids:
         places = torch.arange(tokens.shape[1], device=tokens.device)
         # What rolls around from the last place lands on place 0 and so counts for nothing.
         position_ids = places - (places * ends.roll(1, dims=1)).cummax(dim=1).values
-    if config.reset_attention_mask:
+    if reset_attention_mask:
         documents = 1 + ends.cumsum(dim=1) - ends.long()
-    return Batch(tokens, labels, loss_mask, position_ids, documents)
+    return loss_mask, position_ids, documents

@@ -1,16 +1,14 @@
 """The datasets of a run, and the stream of micro-batches that one data-parallel rank reads from each."""
 
 import os
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
-from megatron.data.gpt_dataset import SPLITS, Datasets, SampleDataset, SplitBuilder
+from megatron.data.gpt_dataset import SPLITS, Datasets, SplitBuilder
 from megatron.data.samplers import in_order, reshuffled
-from megatron.data.windows import Sample
 from megatron.errors import UsageError
 from megatron.run_config import DataConfig
 
@@ -32,15 +30,15 @@ def build_datasets(config: DataConfig, samples: tuple[int, int, int], seed: int)
 
 
 def micro_batches(
-    dataset: SampleDataset,
+    dataset: Any,
     config: DataConfig,
     *,
     consumed_samples: int,
     micro_batch_size: int,
     dp_rank: int,
     dp_size: int,
-) -> Generator[Tensor, None, None]:
-    """Endless int64 `[b, s + 1]` batches on the CPU. Workers start with the first one and stop on `close()`."""
+) -> Generator[Any, None, None]:
+    """Endless batches of stacked samples, on the CPU. Workers start with the first one and stop on `close()`."""
     place = (len(dataset), consumed_samples, micro_batch_size, dp_rank, dp_size)
     cyclic = config.dataloader_type == "cyclic"
     sampler = reshuffled(*place, sharded=config.data_sharding) if cyclic else in_order(*place)
@@ -48,7 +46,6 @@ def micro_batches(
         dataset,
         batch_sampler=sampler,
         num_workers=config.num_workers,
-        collate_fn=_stack,
         worker_init_fn=_leave_process_group,
         # Otherwise it seeds its workers from the global generator, and a resumed run gets other dropout masks.
         generator=torch.Generator(),
@@ -56,12 +53,8 @@ def micro_batches(
     return _read(loader)
 
 
-def _read(loader: Iterable[Tensor]) -> Generator[Tensor, None, None]:
+def _read(loader: Iterable[Any]) -> Generator[Any, None, None]:
     yield from loader
-
-
-def _stack(samples: Sequence[Sample]) -> Tensor:
-    return torch.from_numpy(np.stack([sample["text"] for sample in samples]))
 
 
 def _leave_process_group(worker: int) -> None:

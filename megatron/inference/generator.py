@@ -7,6 +7,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from megatron.errors import UsageError
 from megatron.inference.agreement import one_generation
 from megatron.inference.body import Body, Head
 from megatron.inference.step import generating
@@ -17,6 +18,8 @@ class Shell(PreTrainedModel, GenerationMixin):
     """What `generate` needs to know of a model. A subclass supplies `forward`."""
 
     def __init__(self, gpt: GPTModel) -> None:
+        if gpt.mesh.pp > 1:
+            raise UsageError(f"generation is split by TP alone, but the model is on {gpt.mesh}")
         sizes = {name: getattr(gpt.config, name) for name in ("vocab_size", "hidden_size", "num_attention_heads")}
         if gpt.config.learned_positions:
             sizes["max_position_embeddings"] = gpt.config.max_position_embeddings

@@ -12,6 +12,7 @@ from megatron.model import cache
 from megatron.model.cache import Past
 from megatron.model.chunked import run_in_chunks
 from megatron.model.context import Call, Context
+from megatron.model.core_config import admitted
 from megatron.model.unsupported import refuse
 from megatron.parallel.heads import Run
 from megatron.parallel.layers import RowParallelLinear
@@ -32,7 +33,8 @@ class ParallelAttention(nn.Module):
     ) -> None:
         super().__init__()
         refuse(attention_type=attention_type, attn_mask_type=attn_mask_type)
-        self.config, self.mesh, self.layer_number = config, (mesh or Mesh.default()).admit(config), layer_number
+        self.mesh, self.layer_number = mesh or Mesh.default(), layer_number
+        self.config = config = admitted(config, self.mesh)
         name, size = f"layers.{layer_number - 1}.attention", config.kv_channels
         self.query_key_value = QueryKeyValue(config, self.mesh, name)
         heads = self.query_key_value.heads
@@ -41,6 +43,7 @@ class ParallelAttention(nn.Module):
         self.ulysses = Ulysses(self.mesh.sp_group, heads)
         self.runs = self.ulysses.own.runs()
         self.window = config.window(layer_number - 1)
+        self.is_recomputed = config.recomputes(layer_number - 1)
 
     def forward(
         self,

@@ -48,7 +48,7 @@ def run_in_chunks(
             visible, heads, config.score_scale, context.attention_dropout(number, "scores"), config.attention_backend
         ),
         looks_ahead=not context.mask.causal,
-        keeps_attention=not config.recomputes(number - 1),
+        keeps_attention=not attention.is_recomputed,
         returns_cache=context.get_present or context.inference_params is not None,
         parks_inputs=config.parks_layer_inputs,
         parks_chunks=config.ds_sequence_parallel_fpdt_offloading,

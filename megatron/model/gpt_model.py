@@ -10,16 +10,22 @@ from megatron.config import ModelConfig
 from megatron.errors import UsageError
 from megatron.model.cache import Past
 from megatron.model.context import Call, Context
+from megatron.model.core_config import admitted
 from megatron.model.embedding import Embedding
 from megatron.model.transformer import ParallelTransformer
 from megatron.model.unsupported import refuse
 from megatron.parallel import collectives
 from megatron.parallel.mesh import Mesh
+from megatron.parallel.slices import one_seed
+from megatron.parallel.stage import Stage
 from megatron.parallel.vocabulary import VocabParallelOutput
 
 
 class GPTModel(nn.Module):
-    """Whatever `parallel_output` and `return_moe_loss` say, logits are whole over TP and a call returns a pair."""
+    """Whatever `parallel_output` and `return_moe_loss` say, logits are whole over TP and a call returns a pair.
+
+    In a pipeline, only the first stage has `embedding` and only the last `output_layer`.
+    """
 
     def __init__(
         self,
@@ -33,12 +39,24 @@ class GPTModel(nn.Module):
         mesh: Mesh | None = None,
     ) -> None:
         super().__init__()
-        refuse(num_tokentypes=num_tokentypes, pre_process=pre_process, post_process=post_process)
-        self.config, self.mesh = config, (mesh or Mesh.default()).admit(config)
-        self.embedding = Embedding(config, self.mesh)
-        self.encoder = ParallelTransformer(config, mesh=self.mesh)
-        tied_to = None if config.untie_embeddings_and_output_weights else self.embedding.word_embeddings
-        self.output_layer = VocabParallelOutput(config, self.mesh, "output_layer", tied_to)
+        self.mesh = mesh = mesh or Mesh.default()
+        self.config = config = admitted(config, mesh)
+        self.stage = stage = Stage.on(mesh)
+        refuse(pre_process=pre_process or not stage.is_first, post_process=post_process or not stage.is_last)
+        refuse(num_tokentypes=num_tokentypes)
+        with one_seed(mesh):
+            if stage.is_first:
+                self.embedding = Embedding(config, mesh)
+            self.encoder = ParallelTransformer(config, mesh=mesh)
+            if stage.is_last:
+                self.output_layer = self._output_layer()
+
+    def _output_layer(self) -> VocabParallelOutput:
+        if self.config.untie_embeddings_and_output_weights:
+            return VocabParallelOutput(self.config, self.mesh, "output_layer")
+        if self.stage.is_first:
+            return VocabParallelOutput(self.config, self.mesh, "word_embeddings", self.embedding.word_embeddings)
+        return VocabParallelOutput(self.config, self.mesh, "word_embeddings", is_copy=True)
 
     def forward(
         self,
@@ -72,11 +90,18 @@ class GPTModel(nn.Module):
         context = Context.for_ids(self, call, input_ids)
         _check_targets(input_ids, labels, loss_mask, sum(context.sp_lengths))
 
-        hidden, presents = self.encoder(self.embedding(input_ids, context), layer_past=layer_past, context=context)
-        if labels is None:
-            logits = context.in_order(self.output_layer(hidden, context.tp_lengths))
-            return logits.transpose(0, 1).contiguous(), presents
-        return self._loss(hidden, labels, loss_mask, context), presents
+        hidden = self.embedding(input_ids, context) if self.stage.is_first else self._like_hidden(input_ids, context)
+        result, presents = self.encoder(hidden, layer_past=layer_past, context=context)
+        if self.stage.is_last and labels is None:
+            result = context.in_order(self.output_layer(result, context.tp_lengths)).transpose(0, 1).contiguous()
+        elif self.stage.is_last and labels is not None:
+            result = self._loss(result, labels, loss_mask, context)
+        return self.stage.share(result), presents
+
+    def _like_hidden(self, input_ids: Tensor, context: Context) -> Tensor:
+        """Tells a later stage what it is about to receive."""
+        shape = sum(context.hidden_pieces), len(input_ids), self.config.hidden_size
+        return input_ids.new_empty((), dtype=next(self.encoder.parameters()).dtype).expand(shape)
 
     def _loss(self, hidden: Tensor, labels: Tensor, loss_mask: Tensor | None, context: Context) -> Tensor:
         ranks, labels = self.mesh.sp_group, context.by_tp_rank(labels.T)
@@ -89,6 +114,15 @@ class GPTModel(nn.Module):
         )
         count = factors.sum()
         return collectives.reduce(partial, ranks) / count.where(count != 0, 1)
+
+
+class GPTModelPipe(GPTModel):
+    """A GPTModel that `pretrain` feeds through its `_megatron_batch_fn`, and not through the script's forward step."""
+
+    def __init__(
+        self, config: ModelConfig, num_tokentypes: int = 0, parallel_output: bool = True, *, mesh: Mesh | None = None
+    ) -> None:
+        super().__init__(config, num_tokentypes, parallel_output, mesh=mesh)
 
 
 def _check_targets(input_ids: Tensor, labels: Tensor | None, loss_mask: Tensor | None, tokens: int) -> None:

@@ -1,6 +1,7 @@
 """Reads the masks and positions that callers pass."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.config import ModelConfig
@@ -31,6 +32,9 @@ def read_mask(
             raise UsageError(f"a 4-D attention mask must be boolean (True hides) or float (added), not {mask.dtype}")
         # Megatron's generation loops pass one square mask for the longest sequence.
         if shape[2] == shape[3] >= total:
+            # A 4-D mask replaces a window, which the compact form would add.
+            if not past and not config.attention_window and (compact := _compact(mask[:, :, :total, :total], batch)):
+                return compact
             return Mask(causal=False, explicit=mask[:, :, past:total, :total])
         if shape[2:] in ([new, total], [1, total]):
             return Mask(causal=False, explicit=mask.expand(-1, -1, new, -1))
@@ -38,6 +42,19 @@ def read_mask(
         f"the attention mask has shape {shape}; for {past} cached and {new} new tokens, over all ranks, it must be "
         f"[{batch}, {total}] or [{batch} or 1, {heads} or 1, {new} or 1, {total}]"
     )
+
+
+def _compact(hidden: Tensor, batch: int) -> Mask | None:
+    """Megatron's scripts spell out causality and documents pair by pair, which no fused kernel reads."""
+    if hidden.dtype != torch.bool or hidden.size(1) != 1 or not hidden.numel():
+        return None
+    hidden = hidden[:, 0]
+    starts = hidden.diagonal(-1, 1, 2)  # of documents: a token that does not see the one before it
+    segments = F.pad(starts.cumsum(1), (1, 0)) + 1
+    if not torch.equal(hidden, ~(segments[:, :, None] == segments[:, None]).tril_()):
+        return None
+    segments = segments.expand(batch, -1)
+    return Mask(query_segments=segments, key_segments=segments) if starts.any() else Mask()
 
 
 def checked_positions(position_ids: Tensor, batch: int, tokens: int) -> Tensor:

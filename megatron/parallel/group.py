@@ -90,6 +90,14 @@ class Group:
             return tensor
         return functional.wait(functional.all_to_all(tensor, self.name, sent, received))
 
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        """The source's tensor. The others give one like it, which may be overwritten."""
+        if self.size == 1:
+            return tensor
+        message = tensor.to(self.device).contiguous()
+        dist.broadcast(message, group=self.handle, group_src=source)
+        return message.to(tensor.device)
+
     def own_part(self, whole: Tensor, lengths: Sequence[int]) -> Tensor:
         return whole.narrow(0, sum(lengths[: self.rank]), lengths[self.rank])
 

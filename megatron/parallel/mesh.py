@@ -14,11 +14,13 @@ from megatron.errors import UsageError
 from megatron.parallel import collectives, launch
 from megatron.parallel.group import Group
 from megatron.parallel.heads import key_value_heads_by_rank
+from megatron.parallel.links import Links
 from megatron.parallel.sequence import Cut, chunk_lengths
+from megatron.run_config import ParallelConfig
 
 
 class Mesh:
-    """Tensor-parallel ranks are neighbours, Ulysses ranks come next, and the remaining ranks are data parallel.
+    """Tensor-parallel ranks are neighbours, then come Ulysses ranks, the data-parallel ones, and pipeline stages.
 
     Every rank must build the same meshes in the same order.
     """
@@ -28,40 +30,52 @@ class Mesh:
     def __init__(self, tp: int = 1, sp: int = 1, pp: int = 1, *, timeout_minutes: float = 10) -> None:
         if not all(isinstance(size, int) and size > 0 for size in (tp, sp, pp)):
             raise UsageError(f"a mesh's sizes must be positive whole numbers, not tp={tp!r}, sp={sp!r}, pp={pp!r}")
-        if pp != 1:
-            raise UsageError(f"pipeline parallelism is not built, so pp={pp} must be 1; use tp, sp or ZeRO")
-        ranks = launch.world_size()
-        if ranks % (tp * sp):
+        ranks, replica = launch.world_size(), tp * sp * pp
+        if ranks % replica:
             raise UsageError(
-                f"tp={tp} x sp={sp} needs a multiple of {tp * sp} ranks, but {ranks} are running; "
-                f"start them with torchrun --nproc-per-node {tp * sp}"
+                f"tp={tp} x sp={sp} x pp={pp} needs a multiple of {replica} ranks, but {ranks} are running; "
+                f"start them with torchrun --nproc-per-node {replica}"
             )
         if ranks > 1 and not dist.is_initialized():
             launch.init_distributed(timeout_minutes=timeout_minutes)
-        self._arrange(ranks // (tp * sp), sp, tp, timedelta(minutes=timeout_minutes) if dist.is_initialized() else None)
+        timeout = timedelta(minutes=timeout_minutes) if dist.is_initialized() else None
+        self._arrange(pp, ranks // replica, sp, tp, timeout)
 
-    def _arrange(self, dp: int, sp: int, tp: int, timeout: timedelta | None) -> None:
-        def along(*axes: int) -> Group:
+    def _arrange(self, pp: int, dp: int, sp: int, tp: int, timeout: timedelta | None) -> None:
+        def along(*axes: int, label: str = "") -> Group:
             if timeout is None:
                 return Group()
-            grid = torch.arange(dp * sp * tp, device="cpu").view(dp, sp, tp)
+            grid = torch.arange(pp * dp * sp * tp, device="cpu").view(pp, dp, sp, tp)
             members = grid.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1)
-            return _group(dist.group.WORLD, tuple(map(tuple, members.reshape(len(members), -1).T.tolist())), timeout)
+            partition = tuple(map(tuple, members.reshape(len(members), -1).T.tolist()))
+            return _group(dist.group.WORLD, partition, timeout, label)
 
-        self.tp, self.sp, self.pp, self.dp = tp, sp, 1, dp
+        self.tp, self.sp, self.pp, self.dp = tp, sp, pp, dp
         self._chunk_sizes: set[int | None] = set()  # of the modules built on this mesh
         self._has_split_blindly = False
-        self.dp_group, self.sp_group, self.tp_group = along(0), along(1), along(2)
-        self.model_group = along(1, 2)  # the ranks that work on one sample
-        self.replica_group = along(0, 1)  # the ranks that hold the same weights
-        self.world = along(0, 1, 2)
+        self.pp_group, self.dp_group, self.sp_group, self.tp_group = along(0), along(1), along(2), along(3)
+        self.model_group = along(2, 3)  # the ranks that work on one sample at the same time
+        self.sample_group = along(0, 2, 3)  # those of all stages
+        self.replica_group = along(1, 2)  # the ranks that hold the same weights
+        self.weights_group = along(0, 3)  # the ranks that together hold all weights
+        self.world = along(0, 1, 2, 3)
+        self.pp_rank = self.pp_group.rank
+        if pp > 1:
+            self.links = Links(self.pp_group, lambda label: along(0, label=label))
         self.dp_rank, self.sp_rank, self.tp_rank = self.dp_group.rank, self.sp_group.rank, self.tp_group.rank
+
+    @classmethod
+    def for_run(cls, config: ParallelConfig) -> "Mesh":
+        """Starts torch.distributed even for one process, since DeepSpeed needs it."""
+        launch.init_distributed(config.distributed_backend, config.distributed_timeout_minutes)
+        sizes = config.tensor_model_parallel_size, config.ds_sequence_parallel_size, config.pipeline_model_parallel_size
+        return cls(*sizes, timeout_minutes=config.distributed_timeout_minutes)
 
     @classmethod
     def single(cls) -> "Mesh":
         """This process alone, even if others are running."""
         mesh = cls.__new__(cls)
-        mesh._arrange(1, 1, 1, None)
+        mesh._arrange(1, 1, 1, 1, None)
         return mesh
 
     @classmethod
@@ -69,15 +83,20 @@ class Mesh:
         """The mesh that `initialize_megatron` made, else this process alone."""
         return cls._default or cls.single()
 
+    @classmethod
+    def has_default(cls) -> bool:
+        return cls._default is not None
+
     def make_default(self) -> None:
         Mesh._default = self
 
     def __repr__(self) -> str:
         return f"Mesh(tp={self.tp}, sp={self.sp}, pp={self.pp}) x {self.dp} data parallel"
 
-    def draw_seed(self) -> int:
+    def draw_seed(self, all_stages: bool = False) -> int:
         """A seed from torch's generator that the ranks working on one sample agree on, however they were seeded."""
-        return self.model_group.gather_ints(int(torch.randint(2**62, (), device="cpu")))[0]
+        ranks = self.sample_group if all_stages else self.model_group
+        return ranks.gather_ints(int(torch.randint(2**62, (), device="cpu")))[0]
 
     def admit(self, config: ModelConfig) -> "Mesh":
         """Modules call this as they are built, so that `split` and `join` can cut the sequence as they expect it."""
@@ -139,11 +158,16 @@ class Mesh:
     def join_cache(
         self, presents: Sequence[Sequence[Tensor]], config: ModelConfig | None = None
     ) -> tuple[tuple[Tensor, Tensor], ...]:
-        """A stack's cache with every K/V head, as one process would hold it.
+        """A stack's cache with every layer and K/V head, as one process would hold it.
 
         Ranks may share a head. A cache that a module returned knows which; one of plain tensors needs `config`.
         """
-        return tuple(self._join_layer(layer, config or getattr(layer, "config", None)) for layer in presents)
+        own = [self._join_layer(layer, config or getattr(layer, "config", None)) for layer in presents]
+        if self.pp == 1 or not own:
+            return tuple(own)
+        stacked = torch.stack([torch.stack(layer).detach() for layer in own])
+        layers = self.pp_group.all_gather(stacked, self.pp_group.gather_ints(len(own)))
+        return tuple((key, value) for key, value in layers)
 
     def _join_layer(self, layer: Sequence[Tensor], config: ModelConfig | None) -> tuple[Tensor, Tensor]:
         key, value = layer
@@ -161,16 +185,24 @@ class Mesh:
         return key, value
 
     def reduce_gradients(self, module: nn.Module) -> None:
-        """Sum the gradients over Ulysses ranks and average them over data-parallel ones, as the engine does."""
+        """Sum the gradients over Ulysses ranks and average them over data-parallel ones, as the engine does.
+
+        Tied embeddings get the sum over the first stage and the last.
+        """
+        for table in module.modules():
+            if getattr(table, "is_tied_across_stages", False):
+                grad = table.get_parameter("weight").grad
+                if grad is not None:
+                    grad.copy_(self.links.sum_over_ends(grad))
         for parameter in module.parameters():
             if parameter.grad is not None and self.replica_group.size > 1:
                 parameter.grad.copy_(self.replica_group.all_reduce(parameter.grad / self.dp))
 
 
 @cache
-def _group(world: Any, partition: tuple[tuple[int, ...], ...], timeout: timedelta) -> Group:
-    """This rank's group among `partition`. Groups hold sockets or GPU memory, so meshes share them."""
-    if len(partition) == 1:
+def _group(world: Any, partition: tuple[tuple[int, ...], ...], timeout: timedelta, label: str) -> Group:
+    """This rank's group among `partition`. Groups hold sockets or GPU memory, so meshes share them by label."""
+    if len(partition) == 1 and not label:
         return Group.of(world)
     handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout=timeout)
     return Group.of(handle)

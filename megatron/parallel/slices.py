@@ -16,6 +16,7 @@ from megatron.parallel.mesh import Mesh
 
 _RANDOM_ROWS = 256  # a logical tensor is drawn in blocks of this many rows, so a rank draws little beyond its own
 _initializes = ContextVar("initializes", default=True)
+_seed: ContextVar[int | None] = ContextVar("seed", default=None)
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Layout:
     slices: Sequence[Slice]
     sharded: bool  # False: every TP rank holds the same. True: no two hold the same element.
     length: int = 0
+    is_copy: bool = False  # of a parameter that another pipeline stage holds
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -93,6 +95,17 @@ def uninitialized() -> Iterator[None]:
         _initializes.reset(token)
 
 
+@contextmanager
+def one_seed(mesh: Mesh) -> Iterator[None]:
+    """Modules built within share a seed, so that a stage's weights do not depend on what it builds before them."""
+    draws = _seed.get() is None and _initializes.get()
+    token = _seed.set(mesh.draw_seed(all_stages=True) if draws else _seed.get())
+    try:
+        yield
+    finally:
+        _seed.reset(token)
+
+
 def parameter_layouts(model: nn.Module) -> Iterator[tuple[nn.Parameter, Layout]]:
     """Every parameter once, in the same order on every rank."""
     for module in model.modules():
@@ -106,7 +119,8 @@ def constant(value: float) -> Reader:
 
 def normal(std: float, mesh: Mesh) -> Reader:
     """Random values that depend on the seed and on their place in the logical tensor, not on the layout or device."""
-    seed = mesh.draw_seed() if _initializes.get() else 0
+    with one_seed(mesh):
+        seed = _seed.get() or 0
 
     def read(part: Slice) -> Tensor:
         blocks = []

@@ -18,8 +18,11 @@ from megatron.parallel.slices import Layout, Slice, SlicedModule, normal
 class _WordTable(SlicedModule):
     """An even share of the true vocabulary, padded to a size that matrix products like."""
 
-    def __init__(self, config: ModelConfig, mesh: Mesh, name: str, tied_to: "_WordTable | None" = None) -> None:
+    def __init__(
+        self, config: ModelConfig, mesh: Mesh, name: str, tied_to: "_WordTable | None" = None, is_copy: bool = False
+    ) -> None:
         super().__init__()
+        self.is_tied_across_stages = mesh.pp > 1 and not config.untie_embeddings_and_output_weights
         if not config.vocab_size:
             raise UsageError("a model with embeddings needs the config's vocab_size")
         self.group, self.vocab_size = mesh.tp_group, config.vocab_size
@@ -30,7 +33,7 @@ class _WordTable(SlicedModule):
             return
         multiple = config.make_vocab_size_divisible_by
         rows = Slice(f"{name}.weight", (config.vocab_size, config.hidden_size), 0, self.words)
-        layout = Layout([rows], sharded=True, length=-(-self.counts[0] // multiple) * multiple)
+        layout = Layout([rows], sharded=True, length=-(-self.counts[0] // multiple) * multiple, is_copy=is_copy)
         self.weight = self.new_parameter("weight", layout, normal(config.init_method_std, mesh), config.params_dtype)
 
     def check(self, ids: Tensor, name: str, ignored: int = 0) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -18,11 +18,12 @@ from megatron.kernels import backends
 from megatron.model.compiled import require_compiler
 from megatron.model.transformer import ParallelTransformerLayer
 from megatron.parallel import Mesh, launch
-from megatron.parallel.slices import parameter_layouts
+from megatron.parallel.slices import Reader, parameter_layouts
 from megatron.run_config import OptimizerConfig
 from megatron.training import zero
 from megatron.training.optimizer_state import OptimizerState
 from megatron.training.optimizers import build_optimizer, check_optimizer
+from megatron.training.tied import TiedEmbeddings
 
 
 class Update(NamedTuple):
@@ -61,9 +62,11 @@ class Engine:
         if stage == 3 and model_config.compile:
             # A graph cannot hold the hooks that gather each module's weights, so a layer's are gathered at once.
             set_z3_leaf_modules(self.model, [ParallelTransformerLayer])
+        self._tied = TiedEmbeddings(self.model, mesh)
+        _check_parameters(self.model)
         for parameter, layout in parameter_layouts(self.model):
-            # DeepSpeed's gradient norm counts an unmarked parameter on TP rank 0 only.
-            parameter.tensor_model_parallel = layout.sharded  # type: ignore[attr-defined]
+            # DeepSpeed's gradient norm counts an unmarked parameter on the first rank of the first stage only.
+            parameter.tensor_model_parallel = layout.sharded or mesh.tp_rank == 0  # type: ignore[attr-defined]
 
         self._optimizer = build_optimizer(self.model, config)
         self._engine, *_ = deepspeed.initialize(
@@ -74,17 +77,29 @@ class Engine:
         self._plain_norm = math.nan
         if stage == 0:
             self._optimizer.register_step_pre_hook(self._clip_or_skip)
+        self._tied.update_copy()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._engine(*args, **kwargs)
 
-    def backward(self, loss: Tensor, micro_batches: int) -> None:
+    def load(self, readers: Mapping[str, Reader]) -> None:
+        """Set the kinds of tensor that `readers` has."""
+        self.state.load(readers)
+        self._tied.update_copy()
+
+    def backward(self, loss: Tensor, micro_batches: int, is_last: bool = False) -> None:
+        """A pipeline says which call is this rank's last before the step."""
+        if is_last:
+            self._tied.before_last_backward()
         self._engine.backward(loss / micro_batches, scale_wrt_gas=False)
+        if is_last:
+            self._tied.after_last_backward()
 
     def step(self, learning_rate: float, weight_decay: float) -> Update:
         for group in self._optimizer.param_groups:
             group["lr"], group["weight_decay"] = learning_rate, weight_decay * group["decays"]
         self._engine.step()
+        self._tied.update_copy()
         if self._partitions.stage == 0:
             norm = self._plain_norm
         else:
@@ -102,12 +117,21 @@ class Engine:
         norms = torch.stack([torch.linalg.vector_norm(grad, dtype=torch.float64) for grad in grads])
         # A copy counts 0 times, which still lets its NaN through.
         counts = norms.new_tensor([layout.sharded or self.mesh.tp_rank == 0 for layout in layouts])
-        self._plain_norm = math.sqrt(self.mesh.tp_group.all_reduce((norms.square() * counts).sum()).item())
+        self._plain_norm = math.sqrt(self.mesh.weights_group.all_reduce((norms.square() * counts).sum()).item())
         if not math.isfinite(self._plain_norm):
             self.model.zero_grad(set_to_none=True)
         elif 0 < self._clip < self._plain_norm + 1e-6:
             for grad in grads:
                 grad.mul_(self._clip / (self._plain_norm + 1e-6))
+
+
+def _check_parameters(model: nn.Module) -> None:
+    """The optimizer and the checkpoints know a parameter by its layout, and would leave out any other."""
+    known = {id(parameter) for parameter, _ in parameter_layouts(model)}
+    for name, parameter in model.named_parameters():
+        if id(parameter) not in known or not parameter.requires_grad:
+            problem = "is frozen" if id(parameter) in known else "belongs to none of Lockstep's modules"
+            raise UsageError(f"the parameter {name} {problem}; the loop trains a whole GPTModel and nothing else")
 
 
 def deepspeed_config(config: OptimizerConfig, dtype: torch.dtype, mesh: Mesh) -> dict[str, Any]:
@@ -126,8 +150,8 @@ def deepspeed_config(config: OptimizerConfig, dtype: torch.dtype, mesh: Mesh) ->
         partitioning["overlap_comm"] = False  # there is nothing to overlap: gradients are reduced in the step
     else:
         options.pop("prescale_gradients", None)  # it only orders a division, and these stages refuse it
-    if stage == 3 and mesh.tp > 1:
-        partitioning["sub_group_size"] = 2**62  # TP ranks with different numbers of sub-groups would hang
+    if stage == 3 and mesh.weights_group.size > 1:
+        partitioning["sub_group_size"] = 2**62  # ranks with different numbers of sub-groups would hang
     if fp32_gradients:
         options |= {"data_types": {"grad_accum_dtype": "fp32"}, "communication_data_type": "fp32"}
     return options | {

@@ -1,20 +1,19 @@
-"""The log lines and TensorBoard scalars of a run, in Megatron-DeepSpeed's formats."""
+"""The log lines and the charts of a run, in Megatron-DeepSpeed's formats."""
 
 import math
 import resource
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
-from megatron.run_config import LoggingConfig, RunConfig
+from megatron.run_config import RunConfig
+from megatron.training.charts import Charts
 
-if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
+LOSS = "lm loss"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +31,13 @@ class StepReport:
     skipped: bool
     seconds: float
     params_norm: float | None = None
-    optimizer_stats: Mapping[str, float] = field(
-        default_factory=dict
-    )  # "variance_l2" is drawn as optimizer/variance_l2
+    # "variance_l2" is drawn as optimizer/variance_l2.
+    optimizer_stats: Mapping[str, float] = field(default_factory=dict)
+    named_losses: Mapping[str, float] = field(default_factory=dict)  # what a script logs in place of `loss`
+
+    @property
+    def losses(self) -> Mapping[str, float]:
+        return self.named_losses or {LOSS: self.loss}
 
 
 def flops_per_token(model: ModelConfig, seq_length: int) -> int:
@@ -59,7 +62,7 @@ class TrainingLog:
         self._active = active
         self._flops_per_token = flops_per_token(run.model, run.data.seq_length)
         self._interval: list[StepReport] = []
-        self._writer = _open_writer(run.logging) if active and run.logging.tensorboard_dir else None
+        self.charts = Charts(run, active)
 
     def step(self, report: StepReport) -> None:
         if not self._active:
@@ -67,19 +70,19 @@ class TrainingLog:
         options = self._run.logging
         self._interval.append(report)
         position = (report.iteration, report.consumed_samples, report.consumed_tokens)
-        if self._writer and report.iteration % options.tensorboard_log_interval == 0:
-            self._draw(self._step_scalars(report), *position)
-            self._draw_extras(self._writer, report)
+        if options.draws and report.iteration % options.tensorboard_log_interval == 0:
+            self.charts.draw(self._step_scalars(report), *position)
+            self._draw_extras(report)
         if report.iteration % options.log_interval == 0:
             seconds = sum(step.seconds for step in self._interval)
             print(self._line(report, seconds), flush=True)
             if options.log_timers_to_tensorboard:
-                self._draw({"iteration-time/iteration-time": seconds / len(self._interval)}, *position)
+                self.charts.draw({"iteration-time/iteration-time": seconds / len(self._interval)}, *position)
             self._interval.clear()
 
     def validation(
         self,
-        loss: float,
+        loss: float | Mapping[str, float],
         *,
         iteration: int,
         consumed_samples: int,
@@ -90,27 +93,24 @@ class TrainingLog:
         """`split` is "validation" or "test". Without `samples` the line does not name the draw."""
         if not self._active:
             return
-        perplexity = math.exp(min(loss, 20))
         draw = "" if samples is None else f" on {samples}-sample draw from {split} set"
-        print(
-            f" validation loss at iteration {iteration}{draw} | lm loss value: {loss:.6E} | "
-            f"lm loss PPL: {perplexity:.6E} | ",
-            flush=True,
-        )
-        scalars = {f"lm-loss-validation/lm loss {split}": loss}
-        if self._run.logging.log_validation_ppl_to_tensorboard:
-            scalars[f"lm-loss-validation/lm loss {split} ppl"] = perplexity
-        self._draw(scalars, iteration, consumed_samples, consumed_tokens)
+        line, scalars = f" validation loss at iteration {iteration}{draw} | ", {}
+        for name, value in (loss if isinstance(loss, Mapping) else {LOSS: loss}).items():
+            perplexity = math.exp(min(value, 20))
+            line += f"{name} value: {value:.6E} | {name} PPL: {perplexity:.6E} | "
+            scalars[f"lm-loss-validation/{name} {split}"] = value
+            if self._run.logging.log_validation_ppl_to_tensorboard:
+                scalars[f"lm-loss-validation/{name} {split} ppl"] = perplexity
+        print(line, flush=True)
+        self.charts.draw(scalars, iteration, consumed_samples, consumed_tokens)
 
     def close(self) -> None:
-        if self._writer:
-            self._writer.close()
-            self._writer = None
+        self.charts.close()
 
     def _line(self, last: StepReport, seconds: float) -> str:
         steps, seq_length = self._interval, self._run.data.seq_length
-        losses = [step.loss for step in steps if not step.skipped]
-        loss = sum(losses) / max(1, len(losses))
+        losses = [step.losses for step in steps if not step.skipped]
+        means = {name: sum(each.get(name, 0) for each in losses) / max(1, len(losses)) for name in last.losses}
         samples_per_second = sum(step.batch_size for step in steps) / seconds if seconds else math.inf
         tokens_per_rank_second = samples_per_second * seq_length / self._run.parallel.world_size
         fields = [
@@ -120,7 +120,7 @@ class TrainingLog:
             f"elapsed time per iteration (ms): {1000 * seconds / len(steps):.1f}",
             f"learning rate: {last.learning_rate:.3E}",
             f"global batch size: {last.batch_size:5d}",
-            f"lm loss: {loss:.6E}" if loss > 0 else "",
+            *(f"{name}: {mean:.6E}" for name, mean in means.items() if mean > 0),
             f"loss scale: {last.loss_scale:.1f}",
             f"grad norm: {last.grad_norm:.3f}",
             "" if last.params_norm is None else f"params norm: {last.params_norm:.3f}",
@@ -136,7 +136,7 @@ class TrainingLog:
     def _step_scalars(self, report: StepReport) -> dict[str, float]:
         run, options = self._run, self._run.logging
         scalars = {
-            "lm-loss-training/lm loss": report.loss,
+            **{f"lm-loss-training/{name}": value for name, value in report.losses.items()},
             "grad-norm/grad-norm": report.grad_norm,
             "seqlen/actual_seq_length": run.data.seq_length,
         }
@@ -151,34 +151,17 @@ class TrainingLog:
                 scalars[f"{name}/{name}"] = value
         return scalars
 
-    def _draw(self, scalars: Mapping[str, float], iteration: int, samples: int, tokens: int) -> None:
-        """Draws each scalar against all three measures of progress."""
-        if self._writer:
-            for tag, value in scalars.items():
-                for suffix, position in (("", iteration), (" vs samples", samples), (" vs tokens", tokens)):
-                    self._writer.add_scalar(tag + suffix, value, position)
-
-    def _draw_extras(self, writer: "SummaryWriter", report: StepReport) -> None:
+    def _draw_extras(self, report: StepReport) -> None:
         """The scalars that do not have all three axes."""
+        charts, options = self.charts, self._run.logging
         for unit, count in (("samples", report.consumed_samples), ("tokens", report.consumed_tokens)):
-            writer.add_scalar(f"steps-vs-{unit}/y=steps,x={unit}", report.iteration, count)
-            writer.add_scalar(f"steps-vs-{unit}/y={unit},x=steps", count, report.iteration)
-        if self._run.logging.log_optimizer_states_to_tensorboard:
-            for name, value in report.optimizer_stats.items():
-                writer.add_scalar(f"optimizer/{name}", value, report.iteration)
-                writer.add_scalar(f"optimizer/{name} vs tokens", value, report.consumed_tokens)
-        if self._run.logging.log_memory_to_tensorboard:
-            for tag, value in _memory().items():
-                writer.add_scalar(tag, value, report.iteration)
-
-
-def _open_writer(options: LoggingConfig) -> "SummaryWriter":
-    from torch.utils.tensorboard import SummaryWriter  # slow to import
-
-    try:
-        return SummaryWriter(options.tensorboard_dir, max_queue=options.tensorboard_queue_size)
-    except OSError as error:
-        raise UsageError(f"--tensorboard-dir {options.tensorboard_dir} cannot be written: {error}") from error
+            charts.draw_against({f"steps-vs-{unit}/y=steps,x={unit}": report.iteration}, count)
+            charts.draw({f"steps-vs-{unit}/y={unit},x=steps": count}, report.iteration)
+        if options.log_optimizer_states_to_tensorboard:
+            statistics = {f"optimizer/{name}": value for name, value in report.optimizer_stats.items()}
+            charts.draw(statistics, report.iteration, tokens=report.consumed_tokens)
+        if options.log_memory_to_tensorboard:
+            charts.draw(_memory(), report.iteration)
 
 
 def _memory() -> dict[str, int]:

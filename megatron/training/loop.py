@@ -1,31 +1,35 @@
 """The training loop."""
 
+import re
 import time
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
+from itertools import tee
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from megatron.checkpointing import companions
 from megatron.checkpointing.source import Source
-from megatron.data.batch import make_batch
-from megatron.data.gpt_dataset import SampleDataset
-from megatron.data.loader import build_datasets, micro_batches
+from megatron.data.loader import micro_batches
 from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
 from megatron.kernels.dropout import derive_seed
-from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import uninitialized
 from megatron.run_config import RunConfig
 from megatron.training import resume
 from megatron.training.engine import Engine
 from megatron.training.logs import StepReport, TrainingLog
+from megatron.training.pipeline import Batches, Stages, run_passes
 from megatron.training.schedule import Schedule
-from megatron.training.starting_point import fitted_model
+from megatron.training.starting_point import built_model, fitted_model
 from megatron.training.stopping import EarlyExit
+from megatron.training.task import Task
+from megatron.training.timers import Timers
 
 MAX_SKIPS = 10  # in a row
 
@@ -33,28 +37,33 @@ MAX_SKIPS = 10  # in a row
 class Trainer:
     """One run on one rank. Everything that can be refused is refused before the model is built."""
 
-    def __init__(self, run: RunConfig, mesh: Mesh, checkpoint: Source | None = None) -> None:
+    def __init__(self, run: RunConfig, mesh: Mesh, checkpoint: Source | None = None, task: Task | None = None) -> None:
         self.mesh, self.device = mesh, launch.local_device()
         self.early_exit = EarlyExit(run.loop, mesh.world)
-        self.tokenizer = build_tokenizer(run.tokenizer)
+        self.task = task or Task(
+            run,
+            build_tokenizer(run.tokenizer),
+            Timers(run.logging.timing_log_level, run.logging.timing_log_option, mesh.world),
+        )
+        self.tokenizer, self.timers = self.task.tokenizer, self.task.timers
         self.run = run = replace(run, model=fitted_model(run, self.tokenizer.vocab_size, checkpoint))
         self.schedule = Schedule(run.schedule, run.data.seq_length, mesh.dp)
         self.progress = resume.restore_progress(checkpoint, run, self.schedule)
         resume.check_destination(run.checkpoint, self.progress.iteration, mesh.world)
-        self.train_data, self.valid_data, self.test_data = build_datasets(
-            run.data, self._sample_counts(), run.loop.seed
-        )
-        self._report_missing_data()
-        self.files: companions.Files = {}
-        if run.checkpoint.save and mesh.world.rank == 0:
-            is_inherited = checkpoint and checkpoint.tokenizer == run.tokenizer and checkpoint.companions
-            own = None if is_inherited else run.tokenizer
-            self.files = companions.gather(checkpoint.companions if checkpoint else {}, own)
         self.log = TrainingLog(run, train_iters=self.schedule.train_iters, active=self._is_printer)
+        self.task.observe(self)
+        self.train_data, self.valid_data, self.test_data = self.task.datasets(self._sample_counts())
+        self._report_missing_data()
+        is_writer = run.checkpoint.save and mesh.world.rank == 0
+        self.files = companions.of_run(checkpoint, run.tokenizer) if is_writer else {}
 
         torch.manual_seed(run.loop.seed)
+        count = run.parallel.stages_per_rank(run.model.num_layers)
+        build = partial(Stages.build, partial(self.task.model, run.model), mesh, count)
         with uninitialized() if checkpoint else nullcontext():
-            self.engine = Engine(lambda: GPTModel(run.model, mesh=mesh), run.model, run.optimizer, mesh)
+            self.engine = Engine(build, run.model, run.optimizer, mesh)
+        self.stages = list(self.engine.model.children())
+        self.run = run = replace(run, model=built_model(self.stages[0], run, checkpoint))
         if checkpoint:
             resume.restore_tensors(checkpoint, run, self.engine)
             self._say(f"loaded {checkpoint.folder}; starting at iteration {self.progress.iteration}")
@@ -68,6 +77,8 @@ class Trainer:
                 self._say(f"warning: the order of the samples may have changed: {'; '.join(changes)}")
         elif run.checkpoint.load:
             self._say(f"--load {run.checkpoint.load} holds no checkpoint yet; starting from random weights")
+            if re.fullmatch(r"[\w.-]+/[\w.-]+", run.checkpoint.load) and not Path(run.checkpoint.load).parent.exists():
+                self._say("if that names a model on the hub, add --finetune")
         self._say(f"training on {self.device.type} with {mesh}")
 
     @property
@@ -91,8 +102,8 @@ class Trainer:
         if self.run.loop.eval_iters and self.valid_data is None:
             self._say("there is no validation data, so no validation loss is reported")
 
-    def fit(self) -> None:
-        """Train to the end and evaluate, or train to an early exit."""
+    def fit(self) -> bool:
+        """Train to the end and evaluate, or train to an early exit and say False."""
         with ExitStack() as stack:
             stack.callback(self.log.close)
             valid = None
@@ -104,20 +115,24 @@ class Trainer:
                 peak = max(self.mesh.world.gather_ints(launch.peak_memory()))
                 self._say(f"peak memory: {peak / 2**20:.0f} MiB on the fullest rank")
                 if not is_finished:
-                    return
+                    return False
             if valid:
                 self._evaluate(valid, "validation", final=True)
             if self.test_data is not None:
                 self._evaluate(stack.enter_context(self._batches(self.test_data, 0)), "test", final=True)
+        return True
 
-    def _train(self, train: Iterator[Tensor], valid: Iterator[Tensor] | None) -> bool:
+    def _train(self, train: Batches, valid: Batches | None) -> bool:
         """Whether the run reached its end."""
-        progress, loop, saving = self.progress, self.run.loop, self.run.checkpoint
+        progress, loop, saving, logging = self.progress, self.run.loop, self.run.checkpoint, self.run.logging
         # A dynamic loss scale falls with each skip, and DeepSpeed gives up when it reaches its minimum.
         can_recover, skips = self.run.model.fp16 and not self.run.optimizer.loss_scale, 0
         while not self._is_finished:
             report = self.step(train)
             self.log.step(report)
+            self.task.observe(self)
+            if logging.timing_log_level and progress.iteration % logging.log_interval == 0:
+                self.timers.log(normalizer=logging.log_interval)
             skips = skips + 1 if report.skipped else 0
             if skips == MAX_SKIPS and not can_recover:
                 raise UsageError(
@@ -139,19 +154,15 @@ class Trainer:
     def _is_finished(self) -> bool:
         return self.schedule.finished(self.progress.iteration, self.progress.consumed_tokens)
 
-    def step(self, batches: Iterator[Tensor]) -> StepReport:
+    def step(self, batches: Batches) -> StepReport:
         """One update, on a global batch."""
         start, progress, schedule = time.perf_counter(), self.progress, self.schedule
         batch_size = schedule.batch_size(progress.consumed_samples)
-        count = batch_size // (self.run.schedule.micro_batch_size * self.mesh.dp)
         torch.manual_seed(derive_seed(progress.dropout_seed, "iteration", progress.iteration))
-        self.engine.model.train()
-        losses = []
-        for _ in range(count):
-            loss = self._loss(next(batches))
-            self.engine.backward(loss, count)
-            losses.append(loss.detach())
-        update = self.engine.step(schedule.learning_rate, schedule.weight_decay)
+        with self.timers("forward-backward", log_level=1):
+            loss, named_losses = self._run_batch(batches, batch_size, trains=True)
+        with self.timers("optimizer", log_level=1):
+            update = self.engine.step(schedule.learning_rate, schedule.weight_decay)
 
         if not update.skipped:
             schedule.advance(batch_size, progress.consumed_tokens)
@@ -159,14 +170,15 @@ class Trainer:
         progress.consumed_samples += batch_size
         progress.consumed_tokens += batch_size * self.run.data.seq_length
         logging = self.run.logging
-        is_drawn = logging.tensorboard_dir and progress.iteration % logging.tensorboard_log_interval == 0
+        is_drawn = logging.draws and progress.iteration % logging.tensorboard_log_interval == 0
         wants_statistics = is_drawn and logging.log_optimizer_states_to_tensorboard
         return StepReport(
             iteration=progress.iteration,
             consumed_samples=progress.consumed_samples,
             consumed_tokens=progress.consumed_tokens,
             batch_size=batch_size,
-            loss=self._mean(losses),
+            loss=loss,
+            named_losses=named_losses,
             learning_rate=schedule.learning_rate,
             **update._asdict(),
             seconds=time.perf_counter() - start,
@@ -175,13 +187,12 @@ class Trainer:
         )
 
     @torch.no_grad()
-    def _evaluate(self, batches: Iterator[Tensor], split: str, final: bool) -> None:
+    def _evaluate(self, batches: Batches, split: str, final: bool) -> None:
         progress = self.progress
         samples = self.run.loop.eval_iters * self.run.schedule.global_batch_size
-        self.engine.model.eval()
-        count = samples // (self.run.schedule.micro_batch_size * self.mesh.dp)
+        loss, named_losses = self._run_batch(batches, samples, trains=False)
         self.log.validation(
-            self._mean([self._loss(next(batches)) for _ in range(count)]),
+            named_losses or loss,
             iteration=progress.iteration,
             consumed_samples=progress.consumed_samples,
             consumed_tokens=progress.consumed_tokens,
@@ -190,22 +201,22 @@ class Trainer:
         )
         if split == "validation":
             progress.consumed_valid_samples += samples
+            self.task.observe(self)
 
-    def _batches(self, dataset: SampleDataset, consumed: int) -> closing[Generator[Tensor, None, None]]:
-        """Ranks that work on one sample each read it for themselves."""
+    @contextmanager
+    def _batches(self, dataset: Any, consumed: int) -> Iterator[Batches]:
+        """Ranks that work on one sample each read it for themselves, so every stage has its masks and positions."""
         place = {"dp_rank": self.mesh.dp_rank, "dp_size": self.mesh.dp, "consumed_samples": consumed}
-        return closing(
-            micro_batches(dataset, self.run.data, micro_batch_size=self.run.schedule.micro_batch_size, **place)
-        )
+        size = self.run.schedule.micro_batch_size
+        with closing(micro_batches(dataset, self.run.data, micro_batch_size=size, **place)) as batches:
+            yield tee(batches, len(self.stages)) if len(self.stages) > 1 else [batches]
 
-    def _loss(self, text: Tensor) -> Tensor:
-        batch = make_batch(text.to(self.device), self.run.data, self.tokenizer.eod)
-        tokens, positions, labels = (
-            None if whole is None else self.mesh.split(whole, dim=1, config=self.run.model)
-            for whole in (batch.tokens, batch.position_ids, batch.labels)
-        )
-        loss, _ = self.engine(tokens, positions, batch.attention_mask, labels=labels, loss_mask=batch.loss_mask)
-        return loss
-
-    def _mean(self, losses: list[Tensor]) -> float:
-        return self.mesh.dp_group.all_reduce(torch.stack(losses).mean()).item() / self.mesh.dp
+    def _run_batch(self, batches: Batches, samples: int, trains: bool) -> tuple[float, dict[str, float]]:
+        """The mean loss and the means of the task's named ones, which only the last stage knows."""
+        self.engine.model.train(trains)
+        mesh, count = self.mesh, samples // (self.run.schedule.micro_batch_size * self.mesh.dp)
+        results = run_passes(self.engine, self.task, batches, count, trains)
+        rows = [[loss, *named.values()] for loss, named in results]
+        values = torch.stack([torch.as_tensor(value, device=self.device).reshape(()) for row in rows for value in row])
+        loss, *named = (mesh.dp_group.all_reduce(values.float().view(count, -1).mean(0)) / mesh.dp).tolist()
+        return loss, dict(zip(results[0][1], named, strict=True))

@@ -1,6 +1,6 @@
 """The weights and the optimizer's moments as logical tensors, whatever the ZeRO stage."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -90,21 +90,17 @@ class OptimizerState:
                     self._values(fragment, kind).copy_(whole.view(-1)[fragment.span])
         self._partitions.publish()
 
-    def _reduce(self, kind: str, measure: Callable[[Tensor], Tensor]) -> Tensor:
-        """`measure` of every stretch of one kind, each stretch once, from all ranks."""
-        device = launch.local_device()
+    def norm(self, kind: str = MASTER, order: float = 2, root: bool = False) -> float:
+        """Over the whole model, each stretch once; with `root`, of the values' square roots."""
         is_holder = self._partitions.stage or self._mesh.replica_group.rank == 0
-        results = torch.zeros(len(self._layouts), dtype=torch.float64, device=device)
+        parts = torch.zeros(len(self._layouts), dtype=torch.float64, device=launch.local_device())
         for index, (parameter, layout) in enumerate(self._layouts):
             fragment = self._partitions.fragment(parameter)
             if fragment and is_holder and self._is_counted(layout):
-                results[index] = measure(self._values(fragment, kind))
-        return self._mesh.world.all_gather(results.to(self._mesh.world.device))
-
-    def norm(self, kind: str = MASTER, order: float = 2, root: bool = False) -> float:
-        """Over the whole model; with `root`, of the values' square roots."""
-        parts = self._reduce(kind, lambda x: torch.linalg.vector_norm(x.sqrt() if root else x, order))
-        return torch.linalg.vector_norm(parts, order).item()
+                values = self._values(fragment, kind)
+                parts[index] = torch.linalg.vector_norm(values.sqrt() if root else values, order)
+        own = torch.linalg.vector_norm(parts, order, keepdim=True).to(self._mesh.world.device)
+        return torch.linalg.vector_norm(self._mesh.world.all_gather(own), order).item()
 
     def statistics(self) -> dict[str, float]:
         """The norms that --log-optimizer-states-to-tensorboard draws."""

@@ -77,14 +77,14 @@ def order_changes(checkpoint: Source, run: RunConfig, schedule: Schedule) -> lis
 def restore_tensors(checkpoint: Source, run: RunConfig, engine: Engine) -> None:
     if not isinstance(checkpoint, NativeCheckpoint):
         checkpoint.verify_weights(engine.mesh.world)
-        engine.state.load({MASTER: checkpoint.read})
+        engine.load({MASTER: checkpoint.read})
         return
     kinds = {MASTER: MASTER if MASTER in checkpoint.tensors else WEIGHTS}
     if _wants_optimizer(run):
         kinds |= {moment: moment for moment in engine.state.moments if moment in checkpoint.tensors}
         engine.state.load_state_dict(checkpoint.manifest["training"]["optimizer"])
     checkpoint.verify(kinds.values(), engine.mesh.world)
-    engine.state.load({kind: checkpoint.reader(stored) for kind, stored in kinds.items()})
+    engine.load({kind: checkpoint.reader(stored) for kind, stored in kinds.items()})
 
 
 def check_destination(options: CheckpointConfig, iteration: int, ranks: Group) -> None:

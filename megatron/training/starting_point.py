@@ -3,18 +3,21 @@
 from dataclasses import replace
 from pathlib import Path
 
+from torch import nn
+
 from megatron.checkpointing.formats import format_of, open_checkpoint
 from megatron.checkpointing.native import NativeCheckpoint
 from megatron.checkpointing.source import Source, differences
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
+from megatron.model import GPTModel
 from megatron.run_config import CheckpointConfig, RunConfig
 
 _TUNABLE = ("layernorm_epsilon", "rope_theta")  # --finetune may change these
 
 
 def find_checkpoint(options: CheckpointConfig, only_evaluates: bool) -> Source | None:
-    """None without --load, and on the first start of a run that resumes itself."""
+    """None without --load, and if nothing has been saved there yet."""
     if not options.load:
         return None
     root, weights_suffice = Path(options.load), options.finetune or only_evaluates
@@ -23,12 +26,12 @@ def find_checkpoint(options: CheckpointConfig, only_evaluates: bool) -> Source |
         if saved := sorted([*root.glob("iter_*"), *root.glob("global_step*")]):
             raise UsageError(f"--load {root} names no latest save; choose with --load-tag, such as {saved[-1].name}")
         resumes_itself = options.save and root.resolve() == Path(options.save).resolve()
-        if resumes_itself and not (weights_suffice or options.exit_on_missing_checkpoint):
+        is_unused = not root.is_file() and not any(root.glob("[!.]*"))
+        if (resumes_itself or is_unused) and not (weights_suffice or options.exit_on_missing_checkpoint):
             return None
     # Only weights can come from the hub.
     if not path.exists() and (options.load_tag or not weights_suffice):
-        hint = "" if weights_suffice else ". A model from the hub needs --finetune"
-        raise UsageError(f"--load {path} holds no checkpoint; correct it, or leave it out to start afresh{hint}")
+        raise UsageError(f"--load {path} holds no checkpoint; correct it, or leave it out to start afresh")
     checkpoint = open_checkpoint(path, qkv_layout=options.qkv_layout)
     if not isinstance(checkpoint, NativeCheckpoint) and not weights_suffice:
         raise UsageError(
@@ -40,16 +43,39 @@ def find_checkpoint(options: CheckpointConfig, only_evaluates: bool) -> Source |
 
 def fitted_model(run: RunConfig, tokenizer_size: int, checkpoint: Source | None) -> ModelConfig:
     """The run's model with its vocabulary, which a checkpoint may have made larger than the tokenizer's."""
-    size = max(tokenizer_size, checkpoint.config.vocab_size or 0) if checkpoint else tokenizer_size
-    model = replace(run.model, vocab_size=size)
+    model = replace(run.model, vocab_size=vocabulary_size(tokenizer_size, checkpoint))
+    check_same_model(model, checkpoint, run.checkpoint.finetune)
+    return model
+
+
+def vocabulary_size(tokenizer_size: int, checkpoint: Source | None) -> int:
+    return max(tokenizer_size, checkpoint.config.vocab_size or 0) if checkpoint else tokenizer_size
+
+
+def built_model(module: nn.Module, run: RunConfig, checkpoint: Source | None) -> ModelConfig:
+    """What the task really built, which is what checkpoints must describe. A script may have changed the config."""
+    model = find_gpt(module).config
+    if model.params_dtype != run.model.params_dtype:
+        raise UsageError(f"the model is in {model.params_dtype} and the run in {run.model.params_dtype}; use the flags")
+    check_same_model(model, checkpoint, run.checkpoint.finetune)
+    return model
+
+
+def find_gpt(module: nn.Module) -> GPTModel:
+    found = [each for each in module.modules() if isinstance(each, GPTModel)]
+    if len(found) != 1:
+        raise UsageError(f"the model must be or hold one GPTModel, but {type(module).__name__} holds {len(found)}")
+    return found[0]
+
+
+def check_same_model(model: ModelConfig, checkpoint: Source | None, finetunes: bool) -> None:
     changed = [
         f"{name} is {there} there but {here} here"
         + {"vocab_size": " (from the tokenizer)", **dict.fromkeys(_TUNABLE, " (allowed with --finetune)")}.get(name, "")
         for name, (there, here) in (differences(checkpoint.config, model) if checkpoint else {}).items()
-        if not (run.checkpoint.finetune and name in _TUNABLE)
+        if not (finetunes and name in _TUNABLE)
     ]
     if checkpoint and changed:
         raise UsageError(
             f"{checkpoint.folder} holds another model: {'; '.join(changed)}. Flags that you leave out come from it"
         )
-    return model

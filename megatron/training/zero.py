@@ -1,13 +1,15 @@
 """Every private part of DeepSpeed that Lockstep touches. tests/training/test_resume.py fails if one moves."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero import partitioned_param_coordinator
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor
 
@@ -25,25 +27,34 @@ def connect() -> None:
     """Let DeepSpeed use the running process group."""
     # Otherwise it spends two minutes compiling a shared-memory all-reduce on the CPU.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # ZeRO-3 would have all ranks confirm that they ran the same modules, which pipeline stages do not.
+    partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda _: None
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
 
 
-def mpu(mesh: Mesh) -> Any:
-    """The mesh as DeepSpeed asks about it. Without the sequence-and-data group its results are silently wrong."""
+def accessors(mesh: Callable[[], Mesh]) -> dict[str, Callable[..., Any]]:
+    """The mesh as Megatron's `mpu` gives it. Without the sequence-and-data group DeepSpeed is silently wrong."""
     groups = {
-        "model": mesh.tp_group,
-        "tensor_model": mesh.tp_group,
-        "data": mesh.dp_group,
-        "sequence": mesh.sp_group,
-        "sequence_data": mesh.replica_group,
+        "model": "weights_group",
+        "tensor_model": "tp_group",
+        "pipeline_model": "pp_group",
+        "data": "dp_group",
+        "sequence": "sp_group",
+        "sequence_data": "replica_group",
     }
-    return SimpleNamespace(
-        **{
-            f"get_{name}_parallel_{what}": lambda value=value: value
-            for name, group in groups.items()
-            for what, value in (("group", group.handle), ("rank", group.rank), ("world_size", group.size))
-        }
-    )
+
+    def accessor(path: str) -> Callable[..., Any]:
+        return lambda *_, **__: attrgetter(path)(mesh())
+
+    return {
+        f"get_{name}_parallel_{what}": accessor(f"{group}.{attribute}")
+        for name, group in groups.items()
+        for what, attribute in (("group", "handle"), ("rank", "rank"), ("world_size", "size"))
+    }
+
+
+def mpu(mesh: Mesh) -> Any:
+    return SimpleNamespace(**accessors(lambda: mesh))
 
 
 def partitioned_construction(mesh: Mesh, config: dict[str, Any], dtype: torch.dtype) -> AbstractContextManager[None]:
@@ -52,10 +63,10 @@ def partitioned_construction(mesh: Mesh, config: dict[str, Any], dtype: torch.dt
     return deepspeed.zero.Init(data_parallel_group=group, config_dict_or_path=config, mpu=mpu(mesh), dtype=dtype)
 
 
-def gathered(parameters: Iterable[Any]) -> AbstractContextManager[None]:
+def gathered(parameters: Iterable[Any], modifies: bool = False) -> AbstractContextManager[None]:
     """Stage 3's parameters, whole for a while. Those that the caller or the engine has gathered stay so."""
     absent = [each for each in parameters if getattr(each, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE]
-    return deepspeed.zero.GatheredParameters(absent)
+    return deepspeed.zero.GatheredParameters(absent, modifier_rank=0 if modifies else None)
 
 
 class Fragment(NamedTuple):

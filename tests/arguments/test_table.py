@@ -81,7 +81,7 @@ def test_all_flags_that_are_not_built_are_refused_at_once_with_a_way_out():
 
 
 def test_flags_that_are_not_built_accept_their_neutral_value():
-    neutral = "--pipeline-model-parallel-size 1 --num-experts 1 1 --remote-device none --wandb-project ''"
+    neutral = "--num-experts 1 1 --remote-device none"
     assert parse(neutral) == parse()
 
 

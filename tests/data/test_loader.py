@@ -23,7 +23,7 @@ def stream(size=11, *, consumed=0, batch=2, rank=0, ranks=2, num_workers=0, **op
 
 
 def positions(steps, **options):
-    return [batch[:, 0].tolist() for batch in islice(stream(**options), steps)]
+    return [batch["text"][:, 0].tolist() for batch in islice(stream(**options), steps)]
 
 
 def permutation(size, epoch):
@@ -64,7 +64,7 @@ def test_workers_give_the_same_batches_escape_group_signals_and_stop_on_close(tm
     dataset = build_datasets(config, (12, 0, 0), seed=1)[0]
     others = set(multiprocessing.active_children())
     batches = micro_batches(dataset, config, consumed_samples=0, micro_batch_size=3, dp_rank=0, dp_size=1)
-    read = torch.cat(list(islice(batches, 4)))
+    read = torch.cat([batch["text"] for batch in islice(batches, 4)])
     assert read.dtype == torch.int64
     assert read.tolist() == [dataset[index]["text"].tolist() for index in range(12)]
     workers = set(multiprocessing.active_children()) - others

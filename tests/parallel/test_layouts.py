@@ -211,5 +211,5 @@ def test_impossible_layouts_are_refused_on_every_rank():
     in_layout(check_refusal, with_heads(3, 3), 2, 2)
     with pytest.raises(UsageError, match="but 1 are running"):
         Mesh(tp=2)
-    with pytest.raises(UsageError, match="pipeline"):
+    with pytest.raises(UsageError, match="pp=2 needs a multiple of 2 ranks"):
         Mesh(pp=2)

@@ -36,8 +36,12 @@ FPDT = "--ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-chunk-size 6"
 PARKED = f"{FPDT} --ds-sequence-parallel-fpdt-offloading"
 
 
-def layout(tp=1, sp=1, zero=0):
-    return f"--tensor-model-parallel-size {tp} --ds-sequence-parallel-size {sp} --zero-stage {zero}"
+INTERLEAVED = "--num-layers-per-virtual-pipeline-stage 1"
+
+
+def layout(tp=1, sp=1, zero=0, pp=1):
+    stages = f" --pipeline-model-parallel-size {pp}" * (pp > 1)
+    return f"--tensor-model-parallel-size {tp} --ds-sequence-parallel-size {sp} --zero-stage {zero}{stages}"
 
 
 @dataclass
@@ -71,7 +75,7 @@ def refusal(ranks, corpus, *flags):
     return message
 
 
-def _pretrain(argv):
+def _pretrain(argv, main=None):
     from deepspeed.accelerator import get_accelerator
 
     from megatron.cli import pretrain
@@ -83,7 +87,7 @@ def _pretrain(argv):
         # DeepSpeed refuses fp16 on processors where it is merely slow.
         mock.patch.object(get_accelerator(), "is_fp16_supported", return_value=True),
     ):
-        pretrain.main(argv)
+        (main or pretrain.main)(argv)
     return Result([call.args[1] for call in step.call_args_list], output.getvalue())
 
 

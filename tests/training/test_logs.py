@@ -153,3 +153,26 @@ def test_a_tensorboard_folder_that_cannot_be_made_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match="--tensorboard-dir"):
         make_log(f"--tensorboard-dir {tmp_path}/file/events")
+
+
+def test_weights_and_biases_gets_the_scalars_offline(tmp_path, monkeypatch):
+    import wandb
+
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off", "CACHE_DIR": tmp_path}.items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    monkeypatch.chdir(tmp_path)
+    log = make_log(f"--wandb-project tests --wandb-exp-name first --wandb-save-dir {tmp_path}/w")
+    log.step(report(1))
+    log.validation(1.5, **POSITION, samples=4, split="validation")
+    assert (wandb.run.project, wandb.run.name, wandb.run.config["data"]["seq_length"]) == ("tests", "first", 16)
+    log.close()
+    wandb.teardown()
+    (record,) = tmp_path.glob("w/wandb/offline-run-*/*.wandb")
+    for written in (b"lm-loss-training/lm loss", b"5.25", b"lm-loss-validation/lm loss validation", b"1.5"):
+        assert written in record.read_bytes()
+
+
+def test_weights_and_biases_is_refused_on_every_rank_where_it_is_missing(monkeypatch):
+    monkeypatch.setattr("megatron.training.charts.find_spec", lambda name: None)
+    with pytest.raises(UsageError, match="pip install wandb"):
+        make_log("--wandb-project tests", active=False)

@@ -1,7 +1,6 @@
 """Every layout trains as one process does, and one process as a plain float64 loop does."""
 
 from dataclasses import replace
-from functools import cache
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from tests.models import assert_matches
 from tests.training.runs import (
     ADAM,
     FPDT,
+    INTERLEAVED,
     MODELS,
     PARKED,
     SGD,
@@ -50,17 +50,8 @@ MATRIX = [
 def short(value):
     for long, brief in (("--tensor-model-parallel-size ", "tp"), ("--ds-sequence-parallel-size ", "sp")):
         value = str(value).replace(long, brief).replace("--zero-stage ", "zero")
+    value = value.replace("--pipeline-model-parallel-size ", "pp").replace(INTERLEAVED, "interleaved")
     return value.replace(PARKED, "fpdt offloading").replace(FPDT, "fpdt")
-
-
-@pytest.fixture(scope="module")
-def one_process(corpus, tmp_path_factory):
-    @cache
-    def run(*flags):
-        folder = tmp_path_factory.mktemp("one")
-        return pretrain(1, corpus, *flags, f"--save {folder}"), folder
-
-    return run
 
 
 def assert_same_run(result, expected, tolerance=1e-5):

@@ -1,0 +1,154 @@
+"""`save_checkpoint` and `load_checkpoint`, for the model of `pretrain` or of a script's own loop."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron import arguments
+from megatron.checkpointing import companions, native
+from megatron.checkpointing.native import MASTER, WEIGHTS, NativeCheckpoint
+from megatron.compat.global_vars import get_args, get_globals
+from megatron.compat.utils import own_parameters, print_rank_0, unwrap_model
+from megatron.errors import UsageError
+from megatron.parallel import Mesh
+from megatron.parallel.slices import Slice, parameter_layouts
+from megatron.run_config import TokenizerConfig
+from megatron.training import resume, zero
+from megatron.training.starting_point import check_same_model, find_checkpoint, find_gpt
+
+Model = nn.Module | Sequence[nn.Module]
+_COUNTS = {
+    "consumed_train_samples": "consumed_samples",
+    "consumed_train_tokens": "consumed_tokens",
+    "consumed_valid_samples": "consumed_valid_samples",
+}
+
+
+def save_checkpoint(iteration: int, model: Model, optimizer: Any = None, opt_param_scheduler: Any = None) -> None:
+    """To --save. `pretrain`'s model is saved with its whole run; another with the optimizer and scheduler given."""
+    args, stages, mesh = get_args(), _stages(model), Mesh.default()
+    if not args.save:
+        raise UsageError("save_checkpoint has nowhere to write; give --save")
+    tokenizer = arguments.section(TokenizerConfig, args) if args.tokenizer_type else None
+    files = companions.of_run(get_globals().checkpoint, tokenizer) if mesh.world.rank == 0 else {}
+    if trainer := _trainer_of(stages, optimizer, opt_param_scheduler):
+        run = replace(trainer.run, checkpoint=arguments.checkpoint_config(args))
+        progress = replace(trainer.progress, iteration=iteration)
+        print_rank_0(f"> saved {resume.save(run, progress, trainer.schedule, trainer.engine, files)}")
+        return
+
+    optimizer = None if args.no_save_optim else _checked(optimizer, stages)
+    script = {name: getattr(args, attribute) for attribute, name in _COUNTS.items()} | {
+        "optimizer": optimizer and _settings(optimizer),
+        "scheduler": opt_param_scheduler and opt_param_scheduler.state_dict(),
+    }
+    try:
+        json.dumps(script)
+    except TypeError as error:
+        raise UsageError(f"the optimizer's settings and the scheduler's state must be plain values: {error}") from error
+    state = {"tokenizer": tokenizer and asdict(tokenizer), "script": script}
+    config, tensors = find_gpt(stages[0]).config, _tensors(stages, optimizer)
+    print_rank_0(f"> saved {native.save(Path(args.save), iteration, config, tensors, state, mesh.world, files)}")
+
+
+def load_checkpoint(
+    model: Model,
+    optimizer: Any = None,
+    opt_param_scheduler: Any = None,
+    load_arg: str = "load",
+    strict: bool = True,
+    load_only_weights: bool = False,
+) -> int:
+    """From --load, in any format and layout. It gives the iteration, which is 0 if only weights were taken."""
+    args, stages, mesh = get_args(), _stages(model), Mesh.default()
+    trainer = _trainer_of(stages, optimizer, opt_param_scheduler)
+    options = replace(arguments.checkpoint_config(args), load=getattr(args, load_arg))
+    takes_weights = options.finetune or load_only_weights
+    is_there = options.load and Path(options.load).exists() and any(Path(options.load).iterdir())
+    checkpoint = find_checkpoint(options, only_evaluates=bool(is_there) and (takes_weights or optimizer is None))
+    if checkpoint is None:
+        print_rank_0(f"> {options.load} holds no checkpoint yet; starting from random weights")
+        return 0
+    check_same_model(find_gpt(stages[0]).config, checkpoint, options.finetune)
+    checkpoint.verify_weights(mesh.world)
+    if trainer:
+        trainer.engine.load({MASTER: checkpoint.read})
+    for parameter, layout in () if trainer else parameter_layouts(stages):
+        with zero.gathered([parameter], modifies=True):
+            parameter.data.copy_(layout.assemble(checkpoint.read, parameter.dtype, parameter.device))
+    if takes_weights or not isinstance(checkpoint, NativeCheckpoint):
+        return 0
+
+    state = checkpoint.manifest.get("script") or checkpoint.manifest.get("training") or {}
+    vars(args).update({attribute: state.get(name, 0) for attribute, name in _COUNTS.items()})
+    if optimizer is not None and not options.no_load_optim:
+        _restore(_checked(optimizer, stages), stages, checkpoint, state.get("optimizer"))
+    if opt_param_scheduler is not None and not options.no_load_lr_state:
+        if not state.get("scheduler"):
+            raise UsageError(f"{checkpoint.folder} has no state of such a scheduler; add --no-load-lr-state")
+        opt_param_scheduler.load_state_dict(state["scheduler"])
+    return checkpoint.iteration
+
+
+def _stages(model: Model) -> nn.ModuleList:
+    return nn.ModuleList(unwrap_model([model] if isinstance(model, nn.Module) else list(model)))
+
+
+def _trainer_of(stages: nn.ModuleList, *others: Any) -> Any:
+    trainer = get_globals().trainer
+    if trainer is None or list(stages) != trainer.stages:
+        return None
+    if any(other is not None for other in others):
+        raise UsageError("the model of `pretrain` has its own optimizer and schedule; pass None for both")
+    return trainer
+
+
+def _checked(optimizer: Any, stages: nn.ModuleList) -> Any:
+    own = {id(parameter) for parameter in stages.parameters()}
+    if optimizer is not None and not (
+        isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW | torch.optim.SGD)
+        and all(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"])
+    ):
+        raise UsageError("the optimizer must be torch's Adam, AdamW or SGD over the model's parameters; or pass None")
+    return optimizer
+
+
+def _name(optimizer: Any) -> str:
+    return "sgd" if isinstance(optimizer, torch.optim.SGD) else "adam"
+
+
+def _settings(optimizer: Any) -> dict[str, Any]:
+    groups = [{name: value for name, value in group.items() if name != "params"} for group in optimizer.param_groups]
+    steps = max((int(state.get("step", 0)) for state in optimizer.state.values()), default=0)
+    return {"name": _name(optimizer), "steps": steps, "groups": groups}
+
+
+def _tensors(stages: nn.ModuleList, optimizer: Any) -> Iterator[tuple[str, Slice, Tensor]]:
+    states, is_writer = optimizer.state if optimizer else {}, Mesh.default().replica_group.rank == 0
+    kinds = sorted({kind for state in states.values() for kind in state} - {"step"})
+    for parameter, layout in own_parameters(stages):
+        with zero.gathered([parameter]):
+            moments = {kind: states.get(parameter, {}).get(kind, torch.zeros_like(parameter)) for kind in kinds}
+            for kind, whole in ({WEIGHTS: parameter} | moments).items() if is_writer else ():
+                yield from ((kind, part, values) for part, values in layout.views(whole))
+
+
+def _restore(optimizer: Any, stages: nn.ModuleList, checkpoint: NativeCheckpoint, settings: Any) -> None:
+    if not settings or settings["name"] != _name(optimizer):
+        raise UsageError(f"{checkpoint.folder} has no state of this optimizer; add --no-load-optim to start it afresh")
+    kinds = set(checkpoint.tensors) - {WEIGHTS, MASTER}
+    checkpoint.verify(kinds, Mesh.default().world)
+    for group, values in zip(optimizer.param_groups, settings.get("groups", ()), strict=False):
+        group.update(values)
+    layouts = {id(parameter): layout for parameter, layout in parameter_layouts(stages)}
+    for group in optimizer.param_groups if kinds else ():
+        for parameter in group["params"]:
+            assemble = layouts[id(parameter)].assemble
+            state = {kind: assemble(checkpoint.reader(kind), parameter.dtype, parameter.device) for kind in kinds}
+            place = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
+            optimizer.state[parameter] = state | {"step": torch.tensor(float(settings["steps"]), device=place)}

@@ -1,0 +1,71 @@
+"""What a script's `get_` functions return."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.checkpointing.source import Source
+from megatron.data.tokenizer import Tokenizer
+from megatron.errors import UsageError
+from megatron.training.timers import Timers
+
+
+@dataclass
+class Globals:
+    args: Namespace
+    timers: Timers
+    tokenizer: Tokenizer | None
+    checkpoint: Source | None  # what --load names
+    trainer: Any = None  # once `pretrain` runs
+
+
+_globals: Globals | None = None
+
+
+def set_globals(values: Globals) -> None:
+    global _globals
+    _globals = values
+
+
+def get_globals() -> Globals:
+    if _globals is None:
+        raise UsageError("the command line has not been read yet; call initialize_megatron or pretrain first")
+    return _globals
+
+
+def get_args() -> Namespace:
+    return get_globals().args
+
+
+def get_timers() -> Timers:
+    return get_globals().timers
+
+
+def get_tokenizer() -> Tokenizer:
+    if (tokenizer := get_globals().tokenizer) is None:
+        raise UsageError("there is no tokenizer; give --tokenizer-type")
+    return tokenizer
+
+
+def get_tensorboard_writer() -> Any:
+    """None except on the last rank of a `pretrain` with --tensorboard-dir."""
+    return (trainer := get_globals().trainer) and trainer.log.charts.tensorboard
+
+
+def get_wandb_writer() -> Any:
+    """None except on the last rank of a `pretrain` with --wandb-project."""
+    return (trainer := get_globals().trainer) and trainer.log.charts.wandb
+
+
+def get_current_global_batch_size() -> int:
+    args, trainer = get_args(), get_globals().trainer
+    return trainer.schedule.batch_size(args.consumed_train_samples) if trainer else args.global_batch_size
+
+
+def get_num_microbatches() -> int:
+    return get_current_global_batch_size() // (get_args().micro_batch_size * get_args().data_parallel_size)
+
+
+def update_num_microbatches(consumed_samples: int, consistency_check: bool = True) -> None:
+    """The number follows from `args.consumed_train_samples`, which the loop keeps."""
+    get_args().consumed_train_samples = consumed_samples

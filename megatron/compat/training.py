@@ -1,0 +1,158 @@
+"""`pretrain`: a script's providers as a task of the one training loop."""
+
+import atexit
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from megatron import arguments
+from megatron.compat import initialize
+from megatron.compat.global_vars import get_args, get_globals, get_timers, get_tokenizer
+from megatron.config import ModelConfig
+from megatron.data.batch import Batch
+from megatron.errors import UsageError
+from megatron.model import GPTModel, GPTModelPipe
+from megatron.model.unsupported import refuse
+from megatron.parallel import Mesh, launch
+from megatron.parallel.stage import Stage
+from megatron.run_config import RunConfig
+from megatron.training.loop import Trainer
+from megatron.training.starting_point import find_checkpoint, find_gpt
+from megatron.training.task import Loss, Task, mean_loss
+
+ModelProvider = Callable[..., nn.Module]
+
+
+def pretrain(
+    train_valid_test_dataset_provider: Callable[[list[int]], Sequence[Any]],
+    model_provider: ModelProvider,
+    model_type: Any,
+    forward_step_func: Callable[[Iterator[Any], nn.Module], tuple[Any, Callable[[Any], Loss]]],
+    process_non_loss_data_func: None = None,
+    extra_args_provider: arguments.ExtraArgsProvider | None = None,
+    args_defaults: Mapping[str, Any] | None = None,
+    data_post_process: Any = None,
+    external_args: Mapping[str, Any] | None = None,
+) -> list[nn.Module]:
+    """Train, and give this rank's stages. An early exit ends the program.
+
+    `data_post_process` belongs to curriculum learning, whose flags are refused.
+    """
+    args = initialize.parse(extra_args_provider, args_defaults, external_args)
+    refuse(model_type=model_type)
+    if process_non_loss_data_func is not None:
+        raise UsageError("process_non_loss_data_func is not built; draw from the loss function, and leave it out")
+    checkpoint = find_checkpoint(arguments.checkpoint_config(args), args.skip_train)
+    if not dist.is_initialized():
+        atexit.register(_leave)
+    mesh = initialize.start(args, checkpoint)
+    # The file may be partial, and some scripts hand this to DeepSpeed.
+    args.model_type, args.deepspeed_config = model_type, args.deepspeed_config_dict
+    run = arguments.run_config_from_args(args)
+    providers = _Providers(train_valid_test_dataset_provider, model_provider, forward_step_func)
+    trainer = Trainer(run, mesh, checkpoint, _ScriptTask(run, providers))
+    is_finished = trainer.fit()
+    dist.barrier()
+    if not is_finished:
+        sys.exit(0)
+    return trainer.stages
+
+
+def _leave() -> None:
+    if dist.is_initialized() and not hasattr(sys, "last_value"):  # after a failure, NCCL would wait for the others
+        dist.destroy_process_group()
+
+
+def get_model(
+    model_provider_func: ModelProvider, model_type: Any = None, wrap_with_ddp: bool = False
+) -> list[nn.Module]:
+    """This rank's model, on its device, for a script with a loop of its own."""
+    refuse(model_type=model_type)
+    if wrap_with_ddp:
+        raise UsageError("get_model does not wrap; call Mesh.default().reduce_gradients(model) after backward")
+    with torch.device(launch.local_device()):
+        return [_provided(model_provider_func, Stage.on(Mesh.default()))]
+
+
+def _provided(provider: ModelProvider, stage: Stage) -> nn.Module:
+    model = provider(pre_process=stage.is_first, post_process=stage.is_last)
+    gpt, mesh = find_gpt(model), stage.mesh
+    if gpt.config.sequence_parallel and mesh.tp > 1 and not isinstance(gpt, GPTModelPipe):
+        if mesh.sp > 1 and not gpt.config.chunk_size:
+            raise UsageError(
+                "--sequence-parallel with --ds-sequence-parallel-size makes Megatron-DeepSpeed's get_batch take the "
+                "wrong tokens; remove one, or use GPTModelPipe or `python -m megatron pretrain`, which cut their own"
+            )
+        if mesh.sp == 1:
+            gpt.register_forward_pre_hook(_gather_ids, with_kwargs=True)
+    return model
+
+
+def _gather_ids(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Under --sequence-parallel, scripts cut the ids and positions by TP rank. The model does that itself."""
+    call = inspect.signature(model.forward).bind(*args, **kwargs)
+    given, ranks = call.arguments, model.mesh.tp_group
+    whole = get_args().seq_length if given.get("labels") is None else given["labels"].size(-1)
+    for name in ("input_ids", "position_ids"):
+        if given.get(name) is not None and given[name].size(-1) * ranks.size == whole:
+            given[name] = ranks.all_gather(given[name].T).T
+    return call.args, call.kwargs
+
+
+@dataclass(frozen=True)
+class _Providers:
+    datasets: Callable[[list[int]], Sequence[Any]]
+    model: ModelProvider
+    forward_step: Callable[[Iterator[Any], nn.Module], tuple[Any, Callable[[Any], Loss]]]
+
+
+class _ScriptTask(Task):
+    def __init__(self, run: RunConfig, providers: _Providers) -> None:
+        super().__init__(run, get_tokenizer(), get_timers())
+        self._providers = providers
+        self._gpts: dict[nn.Module, GPTModel] = {}
+
+    def datasets(self, samples: tuple[int, int, int]) -> Sequence[Any]:
+        provided = self._providers.datasets(list(samples))
+        found = [
+            data if count and data is not None and len(data) else None
+            for data, count in zip(provided, samples, strict=True)
+        ]
+        if samples[0] and found[0] is None:
+            raise UsageError("the script's dataset provider gave no training data; check --data-path and --split")
+        args = get_args()
+        args.do_train, args.do_valid, args.do_test = (data is not None for data in found)
+        return found
+
+    def model(self, config: ModelConfig, stage: Stage) -> nn.Module:
+        model = _provided(self._providers.model, stage)
+        self._gpts[model] = find_gpt(model)
+        return model
+
+    def loss(self, batches: Iterator[Any], model: Any) -> Loss:
+        stage = self._gpts[model].stage
+        with stage.active():
+            if isinstance(model, GPTModelPipe):
+                prepare = getattr(model, "_megatron_batch_fn", lambda batch: batch)
+                (tokens, positions, mask), (labels, loss_mask) = prepare(next(batches))
+                tokens, labels = tokens.to(launch.local_device()), labels.to(launch.local_device())
+                return mean_loss(model, Batch(tokens, labels, loss_mask, positions, mask)), {}
+            output, loss_func = self._providers.forward_step(batches, model)
+            return loss_func(output) if stage.is_last else (output, {})
+
+    def observe(self, trainer: Trainer) -> None:
+        get_globals().trainer, progress = trainer, trainer.progress
+        vars(get_args()).update(
+            train_iters=trainer.schedule.train_iters,
+            iteration=progress.iteration,
+            curr_iteration=progress.iteration,
+            consumed_train_samples=progress.consumed_samples,
+            consumed_train_tokens=progress.consumed_tokens,
+            consumed_valid_samples=progress.consumed_valid_samples,
+        )

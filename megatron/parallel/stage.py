@@ -1,0 +1,118 @@
+"""A model's place in the pipeline. Hidden states and their gradients pass between stages inside autograd."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.errors import UsageError
+from megatron.parallel.group import even_lengths, spans
+from megatron.parallel.links import BACKWARD, FORWARD
+from megatron.parallel.mesh import Mesh
+
+_active: ContextVar["Stage | None"] = ContextVar("active", default=None)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Stage i runs on pipeline rank i modulo their number.
+
+    Under a schedule, only the last stage has the model's result. Without one, a call runs the stages in turn and all
+    get the result.
+    """
+
+    mesh: Mesh
+    index: int
+    count: int
+    is_scheduled: bool = False
+
+    @classmethod
+    def on(cls, mesh: Mesh) -> "Stage":
+        """The stage that a schedule is building or running on this mesh, or else this rank's only one."""
+        stage = _active.get()
+        return stage if stage and stage.mesh is mesh else cls(mesh, mesh.pp_rank, mesh.pp)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.count - 1
+
+    def layers(self, total: int) -> range:
+        if total < self.count:
+            raise UsageError(f"{self.count} pipeline stages need as many layers, but the model has {total}")
+        return spans(even_lengths(total, self.count))[self.index]
+
+    def receive(self, hidden: Tensor) -> Tensor:
+        """The stage's input: `hidden` on the first, and elsewhere a tensor like it from the stage before."""
+        return hidden if self.is_first else _Receive.apply(hidden.detach().requires_grad_(), self)
+
+    def pass_on(self, hidden: Tensor) -> Tensor:
+        """Send the stage's output. Backward from the scalar that this gives waits for the next stage's gradient."""
+        return _PassOn.apply(hidden, self)
+
+    def share(self, result: Tensor) -> Tensor:
+        """What a call returns, given the last stage's result or another's scalar."""
+        if self.is_scheduled or self.count == 1:
+            return result
+        ranks = self.mesh.pp_group
+        shape, dtype = ranks.gather_objects((result.shape, result.dtype))[-1]
+        if self.is_last:
+            ranks.broadcast(result.detach(), ranks.size - 1)
+            return result
+        return _StandIn.apply(result, ranks.broadcast(result.new_empty(shape, dtype=dtype), ranks.size - 1))
+
+    def send(self, tensor: Tensor, step: int) -> None:
+        # No schedule has more micro-batches under way than this, so the send never waits.
+        self.mesh.links.send(tensor, step, backlog=2 * self.count if self.is_scheduled else 0)
+
+
+class _Receive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, like: Tensor, stage: Stage) -> Tensor:
+        ctx.stage = stage
+        return stage.mesh.links.receive(like, FORWARD)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        ctx.stage.send(grad, BACKWARD)
+        return None, None
+
+
+class _PassOn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, stage: Stage) -> Tensor:
+        ctx.stage, ctx.like = stage, hidden.new_empty(()).expand(hidden.shape)
+        stage.send(hidden, FORWARD)
+        return hidden.new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        # The last stage has applied the loss scale and every other factor.
+        return ctx.stage.mesh.links.receive(ctx.like, BACKWARD), None
+
+
+class _StandIn(torch.autograd.Function):
+    """Has the last stage's value, and starts this stage's backward."""
+
+    @staticmethod
+    def forward(ctx: Any, scalar: Tensor, value: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.new_zeros((), dtype=torch.float32), None

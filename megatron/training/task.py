@@ -1,0 +1,50 @@
+"""What a run trains: its data, its model and its loss. A script brings a task of its own to the same loop."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from megatron.config import ModelConfig
+from megatron.data.batch import Batch, make_batch
+from megatron.data.loader import build_datasets
+from megatron.data.tokenizer import Tokenizer
+from megatron.model import GPTModel
+from megatron.parallel import launch
+from megatron.parallel.stage import Stage
+from megatron.run_config import RunConfig
+from megatron.training.timers import Timers
+
+Loss = tuple[Tensor, Mapping[str, Any]]  # what is minimised, and what is logged in its place, by name
+
+
+class Task:
+    """Next-token prediction on indexed datasets."""
+
+    def __init__(self, run: RunConfig, tokenizer: Tokenizer, timers: Timers) -> None:
+        self.run, self.tokenizer, self.timers = run, tokenizer, timers
+
+    def datasets(self, samples: tuple[int, int, int]) -> Sequence[Any]:
+        """For training, validation and test; None where there is none."""
+        return build_datasets(self.run.data, samples, self.run.loop.seed)
+
+    def model(self, config: ModelConfig, stage: Stage) -> nn.Module:
+        return GPTModel(config, mesh=stage.mesh)
+
+    def loss(self, batches: Iterator[Any], model: Any) -> Loss:
+        """Of the next micro-batch. A stage before the last gives what its model returns."""
+        with self.timers("batch-generator", log_level=2):
+            batch = make_batch(next(batches)["text"].to(launch.local_device()), self.run.data, self.tokenizer.eod)
+        return mean_loss(model, batch), {}
+
+    def observe(self, trainer: Any) -> None:
+        """Called before the providers above, and whenever the run's counts have moved."""
+
+
+def mean_loss(model: Any, batch: Batch) -> Tensor:
+    """The batch holds whole sequences."""
+    tokens, positions, labels = (
+        None if whole is None else model.mesh.split(whole, dim=1, config=model.config)
+        for whole in (batch.tokens, batch.position_ids, batch.labels)
+    )
+    return model(tokens, positions, batch.attention_mask, labels=labels, loss_mask=batch.loss_mask)[0]

@@ -1,0 +1,64 @@
+"""Embeddings that are tied across pipeline stages.
+
+Only the first stage trains them. The last holds a plain tensor that DeepSpeed does not see: it hands over its gradient
+before the step and gets the new values after it. So the table counts once in the norm and cannot drift apart.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron.parallel import Mesh, launch
+from megatron.parallel.links import BACKWARD, FORWARD
+from megatron.training import zero
+
+
+class TiedEmbeddings:
+    """Does nothing on a rank that holds no such table."""
+
+    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._trained: Any = None
+        self._copy: Tensor | None = None
+        self._grad: Tensor | None = None
+        self._is_due = False
+        tables: list[Any] = [module for module in model.modules() if getattr(module, "is_tied_across_stages", False)]
+        for table in tables:
+            if table.layouts["weight"].is_copy:
+                shape, dtype = table.layouts.pop("weight").shape, table.weight.dtype
+                del table.weight
+                table.weight = self._copy = torch.empty(shape, dtype=dtype, device=launch.local_device())
+                self._copy.requires_grad_().register_post_accumulate_grad_hook(self._collect)
+            else:
+                self._trained = table.weight
+                self._trained.register_hook(self._add_the_copys)
+
+    def _collect(self, copy: Tensor) -> None:
+        """The micro-batches are summed in fp32."""
+        assert copy.grad is not None
+        self._grad = copy.grad.float() if self._grad is None else self._grad.add_(copy.grad)
+        copy.grad = None
+
+    def _add_the_copys(self, grad: Tensor) -> Tensor:
+        if not self._is_due:
+            return grad
+        self._is_due = False
+        return grad + self._mesh.links.receive(grad, FORWARD)
+
+    def before_last_backward(self) -> None:
+        """The first stage's last backward pass ends after the last stage's, so the gradient is whole by then."""
+        self._is_due = True
+
+    def after_last_backward(self) -> None:
+        if self._copy is not None and self._grad is not None:
+            self._mesh.links.send(self._grad.to(self._copy.dtype), FORWARD)
+            self._grad = None
+
+    @torch.no_grad()
+    def update_copy(self) -> None:
+        if self._trained is not None:
+            with zero.gathered([self._trained]):
+                self._mesh.links.send(self._trained, BACKWARD)
+        elif self._copy is not None:
+            self._copy.copy_(self._mesh.links.receive(self._copy, BACKWARD))

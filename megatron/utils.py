@@ -1,0 +1,3 @@
+"""Megatron-DeepSpeed's path to its helpers."""
+
+from megatron.compat.utils import *  # noqa: F403

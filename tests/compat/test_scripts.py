@@ -1,0 +1,241 @@
+"""Scripts that were written for Megatron-DeepSpeed."""
+
+import json
+import runpy
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import megatron
+from megatron.errors import UsageError
+from megatron.model import GPTModel
+from megatron.parallel import Mesh
+from tests.checkpointing.test_upstream_files import UPSTREAM
+from tests.models import assert_matches, sample
+from tests.ranks import on_ranks
+from tests.training.runs import (
+    ADAM,
+    INTERLEAVED,
+    MODELS,
+    SGD,
+    _pretrain,
+    assert_same_tensors,
+    latest,
+    layout,
+    saved_tensors,
+    words,
+)
+from tests.training.test_matrix import SEQUENCE, assert_same_run, short
+
+EXAMPLE = Path(__file__).parents[2] / "examples/own_script/pretrain.py"
+PIPE, CHUNKED = "--deepspeed", "--ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-chunk-size 8"
+EVEN = "--num-layers 4 --seq-length 16"
+
+
+@contextmanager
+def command_line(argv):
+    """The kept ranks go on to run other tests."""
+    from megatron.model import core_config
+
+    with (
+        mock.patch.object(sys, "argv", ["script", *map(str, argv)]),
+        mock.patch.object(Mesh, "_default", None),
+        mock.patch.object(core_config, "flags_config", core_config.flags_config),
+    ):
+        yield runpy.run_path(str(EXAMPLE))
+
+
+def run_example(argv):
+    with command_line(argv) as example:
+        return _pretrain(argv, lambda _: example["main"]())
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "flags"),
+    [
+        ("gpt", 1, ""),
+        ("llama", 2, "--use-flash-attn"),
+        ("gpt", 2, f"{layout(2)} {SEQUENCE}"),
+        ("llama", 4, f"{layout(2, pp=2)} {SEQUENCE} {INTERLEAVED}"),
+        ("gpt", 4, f"{layout(1, 2, 3, pp=2)} {PIPE} --no-pipeline-parallel"),
+        ("llama", 4, f"{layout(2, 2, 2)} {SEQUENCE} {CHUNKED} --use-flash-attn-v2"),
+        ("gpt", 4, f"{layout(pp=2, zero=3)} {PIPE} {INTERLEAVED}"),
+        ("llama", 4, f"{layout(2, 2, 1)} {PIPE} {SEQUENCE}"),
+        ("llama", 4, f"{layout(1, 2, 2, pp=2)} {PIPE} {CHUNKED}"),
+    ],
+    ids=short,
+)
+def test_a_script_trains_as_our_own_program_does(model, ranks, flags, corpus, one_process, tmp_path):
+    expected, folder = one_process(MODELS[model], SGD, EVEN)
+    argv = words(corpus, MODELS[model], SGD, EVEN, flags, f"--save {tmp_path}")
+    assert_same_run(on_ranks(ranks, run_example, argv)[-1], expected)
+    assert_same_tensors(tmp_path, folder)
+
+
+@pytest.mark.skipif(not UPSTREAM.exists(), reason="needs files recorded from Megatron-DeepSpeed")
+@pytest.mark.parametrize(
+    "flags",
+    ["", layout(2), f"{layout(pp=2)} {PIPE}", layout(zero=3), layout(sp=2), f"{layout(sp=2)} {CHUNKED}"],
+    ids=short,
+)
+@pytest.mark.parametrize("name", ["gpt", "llama"])
+def test_a_script_reproduces_upstreams_curves(name, flags):
+    folder = UPSTREAM / "curves" / name
+    curve = json.loads((folder / "curve.json").read_text())
+    argv = [*curve["flags"].split(), *flags.split(), "--load", f"{folder}/start", "--data-path", f"{folder}/corpus"]
+    result = on_ranks(2 if flags else 1, run_example, argv)[-1]
+    assert result.column("loss").tolist() == pytest.approx([step["lm_loss"] for step in curve["steps"]], abs=1e-5)
+    assert result.column("grad_norm").tolist() == pytest.approx([s["grad_norm"] for s in curve["steps"]], abs=5.1e-4)
+
+
+def test_a_scripts_own_flags_losses_and_timers_are_logged(corpus):
+    argv = words(corpus, MODELS["gpt"], SGD, layout(pp=2), "--log-easy-tokens 1e9 --timing-log-level 2")
+    output = on_ranks(2, run_example, argv)[-1].output
+    assert output.count("| easy tokens: 1.000000E+00 | loss scale") == 3
+    assert output.count("| easy tokens value: 1.000000E+00 |") == 3
+    assert [output.count(f"    {name} ...") for name in ("batch-generator", "forward-backward", "optimizer")] == [3] * 3
+
+
+def refused_example(argv, change):
+    from megatron.training import pretrain
+
+    def provide_model(**stage):
+        model = example["provide_model"](**stage)
+        if change == "extra":
+            model.gate = torch.nn.Linear(2, 2)
+        elif change == "frozen":
+            model.encoder.final_layernorm.requires_grad_(False)
+        return model
+
+    with command_line(argv) as example, pytest.raises(UsageError) as raised:
+        pretrain(example["provide_datasets"], provide_model, None, example["forward_step"])
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags", "change", "message"),
+    [
+        (4, f"{layout(2, 2)} {SEQUENCE}", None, "--sequence-parallel with --ds-sequence-parallel-size"),
+        (1, "", "extra", "gate.weight belongs to none"),
+        (1, "", "frozen", "final_layernorm.weight is frozen"),
+        (1, "--enable-zbh1-pipeline", None, "zero-bubble"),
+    ],
+    ids=short,
+)
+def test_what_would_train_wrongly_is_refused(ranks, flags, change, message, corpus):
+    argv = words(corpus, MODELS["gpt"], SGD, flags)
+    assert all(message in said for said in on_ranks(ranks, refused_example, argv, change))
+
+
+def watch_globals(argv, folder):
+    import deepspeed
+    from megatron.core import mpu
+
+    from megatron.checkpointing import save_checkpoint
+    from megatron.training import pretrain
+    from megatron.utils import calc_params_l2_norm
+
+    seen = []
+
+    def provide_model(pre_process, post_process):
+        args = megatron.get_args()
+        assert deepspeed.comm.is_initialized()
+        assert (pre_process, post_process) == (mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage())
+        assert (args.padded_vocab_size, args.params_dtype, args.train_iters, args.seed) == (104, torch.float32, 3, 5)
+        assert args.deepspeed_config_dict["train_batch_size"] == 8
+        assert args.deepspeed_config_dict["zero_optimization"]["stage"] == args.zero_stage == 2
+        args.layernorm_epsilon = 0.5
+        return example["provide_model"](pre_process, post_process)
+
+    def forward_step(batches, model):
+        seen.append((megatron.get_args().consumed_train_samples, megatron.get_num_microbatches()))
+        return example["forward_step"](batches, model)
+
+    with command_line(argv) as example:
+        given = {"seed": 5, "deepspeed_config": {"zero_optimization": {"stage": 2}}}
+        stages = pretrain(
+            example["provide_datasets"],
+            provide_model,
+            None,
+            forward_step,
+            None,
+            example["add_flags"],
+            external_args=given,
+        )
+        megatron.get_args().save = folder
+        save_checkpoint(7, stages, None, None)
+        return sorted(set(seen)), calc_params_l2_norm(stages)
+
+
+def test_the_globals_follow_the_run_and_the_checkpoint_describes_the_model_that_was_built(corpus, tmp_path):
+    argv = words(corpus, MODELS["gpt"], SGD, EVEN, INTERLEAVED, "--pipeline-model-parallel-size 2 --eval-iters 0")
+    argv += [*["--train-samples", "20", "--rampup-batch-size", "4", "4", "4"]]
+    argv[argv.index("--train-iters") : argv.index("--train-iters") + 2] = []
+    seen, norm = on_ranks(2, watch_globals, argv, str(tmp_path))[0]
+    assert seen == [(0, 2), (4, 4), (12, 4)]
+    assert latest(tmp_path).name == "iter_0000007"
+    assert megatron.from_pretrained(tmp_path).config.layernorm_epsilon == 0.5
+    weights = [tensor for (kind, _), tensor in saved_tensors(tmp_path).items() if kind == "weights"]
+    assert norm == pytest.approx(torch.nn.utils.get_total_norm(weights).item(), rel=1e-5)
+
+
+def own_loop(argv, steps):
+    from megatron.checkpointing import load_checkpoint, save_checkpoint
+    from megatron.training import get_model
+
+    with command_line(argv) as example:
+        megatron.initialize_megatron()
+        (model,) = stages = get_model(example["provide_model"])
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        start = load_checkpoint(stages, optimizer, scheduler)
+        for step in range(start, start + steps):
+            ids, labels, mask, counted = (t.to(next(model.parameters()).device) for t in sample(seed=step))
+            model(ids, None, mask, labels=labels, loss_mask=counted)[0].backward()
+            Mesh.default().reduce_gradients(model)
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+        save_checkpoint(start + steps, stages, optimizer, scheduler)
+    return start
+
+
+def test_a_loop_of_the_scripts_own_resumes_in_another_layout(corpus, tmp_path):
+    def run(ranks, flags, name, steps):
+        folders = f"--save {tmp_path}/{name} --load {tmp_path}/{name}"
+        return on_ranks(ranks, own_loop, words(corpus, MODELS["gpt"], ADAM, flags, folders), steps)[0]
+
+    starts = run(1, "", "whole", 3), run(4, layout(2, pp=2), "parts", 2), run(2, layout(2), "parts", 1)
+    assert starts == (0, 0, 2)
+    assert_same_tensors(tmp_path / "parts", tmp_path / "whole")
+
+
+def with_core_config(argv):
+    from megatron.core.transformer import TransformerConfig
+
+    from megatron.arguments import core_transformer_config_from_args
+
+    with command_line(argv):
+        ours = GPTModel(core_transformer_config_from_args(megatron.initialize_megatron()))
+        sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 8, "kv_channels": 8, "ffn_hidden_size": 50}
+        torch.manual_seed(1234)
+        theirs = GPTModel(
+            TransformerConfig(**sizes, num_query_groups=2, init_method_std=0.2, bias_activation_fusion=True)
+        )
+        assert_matches(theirs.eval()(sample()[0])[0], ours.eval()(sample()[0])[0])
+
+
+def test_megatron_cores_config_takes_the_vocabulary_and_positions_from_the_flags(corpus):
+    on_ranks(1, with_core_config, words(corpus, MODELS["gpt"]))
+
+
+def test_a_mistake_ends_a_script_with_one_line():
+    result = subprocess.run([sys.executable, EXAMPLE, "--num-layer", "2"], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.endswith("error: --num-layer is not a flag; did you mean --num-layers?\n")
+    assert "Traceback" not in result.stderr

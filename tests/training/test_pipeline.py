@@ -1,0 +1,217 @@
+"""Pipelines train as one process does."""
+
+import math
+from collections import defaultdict, deque
+from dataclasses import replace
+from itertools import accumulate, product
+
+import pytest
+import torch
+
+from megatron.model import GPTModel
+from megatron.parallel import Mesh, launch
+from megatron.run_config import OptimizerConfig
+from tests import reference
+from tests.models import GPT, assert_matches, reader, sample
+from tests.ranks import on_ranks
+from tests.training.runs import (
+    ADAM,
+    FPDT,
+    INTERLEAVED,
+    MODELS,
+    PARKED,
+    SGD,
+    assert_same_tensors,
+    layout,
+    pretrain,
+    refusal,
+    saved_tensors,
+)
+from tests.training.test_matrix import FULL, OFFLOAD, SEQUENCE, assert_same_run, short
+
+DEEP = "--num-layers 5"
+MATRIX = [
+    *((4, layout(pp=2, zero=zero)) for zero in range(4)),
+    *((4, f"{layout(pp=2, zero=zero)} {INTERLEAVED}") for zero in range(4)),
+    *((4, layout(pp=4, zero=zero)) for zero in range(4)),
+    *((4, layout(2, 1, zero, pp=2)) for zero in (0, 3)),
+    *((4, f"{layout(2, 1, zero, pp=2)} {SEQUENCE}") for zero in (1, 2)),
+    *((4, layout(1, 2, zero, pp=2)) for zero in range(4)),
+    (4, f"{layout(1, 2, 3, pp=2)} {PARKED} {INTERLEAVED}"),
+    (4, f"{layout(1, 2, 2, pp=2)} {FPDT} {FULL}"),
+    (4, f"{layout(pp=4)} {FPDT}"),
+    (4, f"{layout(pp=2, zero=3)} {FULL} --recompute-num-layers 2 {OFFLOAD}"),
+    (4, f"{layout(pp=2, zero=2)} {FULL} --recompute-method block --checkpoint-in-cpu {OFFLOAD} {INTERLEAVED}"),
+    (4, f"{layout(2, 1, 1, pp=2)} {OFFLOAD} {INTERLEAVED}"),
+    (8, f"{layout(2, 2, 3, pp=2)} {SEQUENCE} {INTERLEAVED}"),
+    (8, layout(2, 2, 1, pp=2)),
+    (8, f"{layout(2, 1, 2, pp=4)} {SEQUENCE}"),
+    (8, layout(2, 1, 0, pp=4)),
+    (8, f"{layout(1, 2, 3, pp=4)} {FPDT}"),
+    (8, layout(1, 2, 1, pp=4)),
+    (8, layout(pp=4, zero=2)),
+]
+
+
+# The GPT has tied embeddings and learned positions; the Llama has documents, each with its own positions.
+@pytest.mark.parametrize(
+    ("model", "ranks", "flags"), [(list(MODELS)[i % 3 == 2], *case) for i, case in enumerate(MATRIX)], ids=short
+)
+def test_loss_gradient_norm_and_updated_weights_equal_one_process(model, ranks, flags, corpus, one_process, tmp_path):
+    expected, folder = one_process(MODELS[model], SGD, DEEP)
+    assert (expected.column("grad_norm") > 0.5).all(), "clipping must be active"
+    assert_same_run(pretrain(ranks, corpus, MODELS[model], SGD, DEEP, flags, f"--save {tmp_path}"), expected)
+    assert_same_tensors(tmp_path, folder)
+
+
+def test_the_batch_may_grow_and_need_not_fill_the_interleaved_pipeline(corpus, one_process, tmp_path):
+    flags = MODELS["gpt"], ADAM, "--num-layers 9 --log-params-norm"
+    flags += ("--global-batch-size 10 --train-samples 18 --rampup-batch-size 2 4 4",)
+    expected, folder = one_process(*flags)
+    result = pretrain(4, corpus, *flags, layout(pp=4, zero=1), INTERLEAVED, f"--save {tmp_path}")
+    assert result.column("batch_size").tolist() == [2, 6, 10]
+    assert_same_run(result, expected)
+    assert_matches(result.column("params_norm"), expected.column("params_norm"))
+    assert_same_tensors(tmp_path, folder)
+
+
+@pytest.mark.parametrize(("precision", "zero"), [("bf16", 1), ("bf16", 3), ("fp16", 2), ("fp16", 3)])
+def test_half_precision_follows_fp32_to_within_its_rounding(precision, zero, corpus, one_process):
+    flags = f"{layout(pp=2, zero=zero)} --{precision} --initial-loss-scale 1024"
+    tolerance = 2 * torch.finfo(torch.bfloat16 if precision == "bf16" else torch.float16).eps
+    assert_same_run(pretrain(4, corpus, MODELS["gpt"], SGD, flags), one_process(MODELS["gpt"], SGD)[0], tolerance)
+
+
+def test_the_loss_scale_falls_on_all_stages_together(corpus):
+    flags = MODELS["gpt"], SGD, f"--fp16 --initial-loss-scale {2**21} --hysteresis 1 --train-iters 8 --eval-iters 0"
+    expected, result = pretrain(1, corpus, *flags), pretrain(2, corpus, *flags, layout(pp=2))
+    assert set(result.column("skipped").tolist()) == {0, 1}
+    assert result.column("loss_scale").tolist() == expected.column("loss_scale").tolist()
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_run_moves_out_of_a_pipeline_and_into_another(model, corpus, one_process, tmp_path):
+    flags = MODELS[model], ADAM, DEEP, "--train-iters 4"
+    expected, folder = one_process(*flags)
+    layouts = [
+        (4, layout(2, 1, 1, pp=2)),
+        (4, layout(4, 1, 3)),
+        (2, layout(sp=2)),
+        (4, layout(pp=2, zero=3) + " " + INTERLEAVED),
+    ]
+    steps = [
+        pretrain(ranks, corpus, *flags, each, f"--exit-interval 1 --save {tmp_path} --load {tmp_path}").column("loss")
+        for ranks, each in layouts
+    ]
+    assert_matches(torch.cat(steps), expected.column("loss"))
+    assert_same_tensors(tmp_path, folder)
+
+
+def test_a_pipeline_with_dropout_resumes_bit_for_bit(corpus, tmp_path):
+    flags = MODELS["gpt"], ADAM, DEEP, layout(pp=2, zero=2), INTERLEAVED, "--hidden-dropout 0.1 --attention-dropout 0.1"
+    pretrain(4, corpus, *flags, f"--save {tmp_path}/whole")
+    for stop in (2, 9):
+        pretrain(4, corpus, *flags, f"--save {tmp_path}/parts --load {tmp_path}/parts --exit-interval {stop}")
+    whole, parts = saved_tensors(tmp_path / "whole"), saved_tensors(tmp_path / "parts")
+    assert all(torch.equal(whole[name], parts[name]) for name in whole)
+
+
+def test_more_stages_than_layers_are_refused(corpus):
+    assert "each stage needs a layer" in refusal(4, corpus, MODELS["gpt"], SGD, layout(pp=4))
+
+
+def engine_and_runner(config, mesh, zero_stage):
+    from megatron.data.batch import Batch
+    from megatron.training.engine import Engine
+    from megatron.training.pipeline import Stages, run_passes
+    from megatron.training.task import Task, mean_loss
+    from megatron.training.timers import Timers
+
+    class Given(Task):
+        def loss(self, batches, model):
+            ids, labels, segments, loss_mask = (tensor.to(launch.local_device()) for tensor in next(batches))
+            return mean_loss(model, Batch(ids, labels, loss_mask, None, segments)), {}
+
+    def build():
+        return Stages.build(lambda _: GPTModel(config, mesh=mesh), mesh, 1)
+
+    engine = Engine(build, config, OptimizerConfig(zero_stage=zero_stage, clip_grad=0), mesh)
+    engine.load({"master": reader(reference.random_weights(config))})
+    task = Given(None, None, Timers(0, "max", mesh.world))
+    return engine, lambda batches: [loss for loss, _ in run_passes(engine, task, [iter(batches)], len(batches), True)]
+
+
+def check_changing_lengths():
+    config, mesh = replace(GPT, num_layers=5), Mesh(pp=2)
+    engine, run = engine_and_runner(config, mesh, 2)
+    numbers = [layer.layer_number for layer in engine.model[0].encoder.layers]
+    assert numbers == [[1, 2, 3], [4, 5]][mesh.pp_rank]
+    for lengths in ([8], [12], [6, 9, 7]):
+        batches, weights = (
+            [sample(length=length) for length in lengths],
+            reference.leaves(reference.random_weights(config)),
+        )
+        expected = torch.stack(
+            [
+                (reference.token_losses(reference.gpt(config, weights, ids, mask)[0], labels) * counted).sum()
+                / counted.sum()
+                for ids, labels, mask, counted in batches
+            ]
+        )
+        expected.mean().backward()
+        losses, norm = run(batches), engine.step(0.0, 0.0).grad_norm
+        assert norm == pytest.approx(torch.nn.utils.get_total_norm([w.grad for w in weights.values()]).item(), rel=1e-5)
+        if mesh.pp_rank:
+            assert_matches(torch.stack(losses), expected)
+    engine.close()
+
+
+def test_five_layers_over_two_stages_take_batches_of_any_length():
+    on_ranks(2, check_changing_lengths)
+
+
+def check_skip(zero_stage):
+    mesh = Mesh(pp=2)
+    engine, run = engine_and_runner(GPT, mesh, zero_stage)
+    before = [values.clone() for _, _, values in engine.state.tensors()]
+    # The first stage's backward pass comes last, so its NaN reaches no other stage by itself.
+    weight = engine.model[0].encoder.layers[0].mlp.dense_h_to_4h.weight
+    poison = weight.register_hook(lambda grad: grad * (math.nan if mesh.world.rank == 1 else 1))
+    run([sample()] * 2)
+    assert engine.step(0.1, 0.1).skipped
+    assert all(map(torch.equal, before, [values for _, _, values in engine.state.tensors()]))
+    poison.remove()
+    run([sample()] * 2)
+    assert not engine.step(0.1, 0.1).skipped
+    engine.close()
+
+
+@pytest.mark.parametrize("zero_stage", range(4))
+def test_a_nan_on_one_stage_skips_the_step_on_all(zero_stage):
+    on_ranks(4, check_skip, zero_stage)
+
+
+@pytest.mark.parametrize(("ranks", "stages"), list(product((1, 2, 3, 5), (1, 2, 3))))
+def test_the_schedule_never_deadlocks_keeps_messages_in_order_and_holds_few_micro_batches(ranks, stages):
+    from megatron.training.pipeline import passes
+
+    for count in range(1, 4 * ranks):
+        orders = [deque(passes(rank, ranks, stages, count)) for rank in range(ranks)]
+        for rank, order in enumerate(orders):
+            assert sorted(order) == sorted(product((False, True), range(stages), range(count)))
+            held = max(accumulate(1 if each.is_forward else -1 for each in order))
+            assert held <= (ranks - rank if stages == 1 else (stages + 1) * ranks)
+        sent = defaultdict(deque)
+        while any(orders):
+            left = sum(map(len, orders))
+            for rank, order in ((rank, order) for rank, order in enumerate(orders) if order):
+                is_forward, stage, micro_batch = order[0]
+                place, step = stage * ranks + rank, 1 if is_forward else -1
+                if 0 <= place - step < ranks * stages:
+                    if not sent[rank, step]:
+                        continue
+                    assert sent[rank, step].popleft() == (place - step, micro_batch)
+                if 0 <= place + step < ranks * stages:
+                    sent[(rank + step) % ranks, step].append((place, micro_batch))
+                order.popleft()
+            assert sum(map(len, orders)) < left
