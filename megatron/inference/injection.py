@@ -16,6 +16,7 @@ from megatron.inference.agreement import one_generation
 from megatron.inference.body import Body, Head
 from megatron.inference.step import generating
 from megatron.inference.weights import LiveWeights
+from megatron.kernels import backends
 from megatron.parallel import Mesh
 from megatron.parallel.slices import Slice, parameter_layouts
 
@@ -31,6 +32,7 @@ def inject(
         raise UsageError("the model has peft adapters, which injection would lose; call merge_and_unload() first")
     weights = LiveWeights(model)
     weights.config = replace(weights.config, attention_backend=attention_backend)
+    backends.require(attention_backend, device, dtype, weights.config.kv_channels)
     dtype = dtype or weights.dtype
 
     def release() -> None:
