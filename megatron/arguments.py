@@ -5,11 +5,11 @@ import copy
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields
-from typing import Any, NoReturn, get_type_hints
+from typing import Any, get_type_hints
 
 from megatron.config import RUN_FIELDS, ModelConfig
 from megatron.deepspeed_json import DeepSpeedJson, Setting, deepspeed_options, read_deepspeed_json
-from megatron.errors import UsageError
+from megatron.errors import Parser, UsageError
 from megatron.flags import FLAGS, SECTIONS, Flag, Kind
 from megatron.run_config import CheckpointConfig, ParallelConfig, RunConfig, TokenizerConfig
 
@@ -124,13 +124,8 @@ def run_config_from_args(args: argparse.Namespace) -> RunConfig:
     return RunConfig(**{name: _fill(section, values[name]) for name, section in sections.items()})
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}; see --help")
-
-
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(usage="%(prog)s FLAGS", description="Train a GPT or Llama model.", allow_abbrev=False)
+    parser = Parser(usage="%(prog)s FLAGS", description="Train a GPT or Llama model.", allow_abbrev=False)
     for title, flags in SECTIONS.items():
         group = parser.add_argument_group(title)
         for flag in flags:

@@ -172,7 +172,7 @@ class ModelConfig:
         for field in ("attention_scale", "attention_window", "rope_scaling_factor", "rope_low_freq_factor"):
             if getattr(self, field) is not None and not getattr(self, field) > 0:
                 raise UsageError(f"{field} must be positive, not {getattr(self, field)}")
-        if not set(self.attention_window_layers or ()) <= set(range(self.num_layers)):
+        if not all(index in range(self.num_layers) for index in self.attention_window_layers or ()):
             raise UsageError(f"attention_window_layers {self.attention_window_layers} are not all below num_layers")
         if self.rope_scaling and not self.use_rotary_position_embeddings:
             raise UsageError("rope_scaling needs use_rotary_position_embeddings")

@@ -11,6 +11,7 @@ from typing import Any
 
 import hjson
 
+from megatron import text_files
 from megatron.config import flag
 from megatron.errors import UsageError
 
@@ -186,10 +187,13 @@ def load_document(config: Mapping[str, Any] | str | PathLike[str]) -> dict[str, 
 
 def _load(path: str) -> dict[str, Any]:
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        with text_files.open_bytes(Path(path)) as file:
+            content = file.read()
+    except UsageError as error:
+        raise UsageError(f"--deepspeed_config: {error}") from error
+    try:
+        text = content.decode("utf-8-sig")
         document = hjson.loads(text, object_pairs_hook=_without_duplicates)
-    except OSError as error:
-        raise UsageError(f"--deepspeed_config {path} cannot be read: {error.strerror}") from error
     except (ValueError, IndexError, OverflowError) as error:  # hjson raises the last two on some broken files
         raise UsageError(f"--deepspeed_config {path} is not valid UTF-8 JSON: {error}") from error
     if not text.strip():  # what a script leaves when its template is missing

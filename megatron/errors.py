@@ -1,10 +1,12 @@
 """The one exception for bad input, and how programs report it."""
 
+import argparse
 import os
 import signal
 import sys
 import time
 from types import TracebackType
+from typing import NoReturn
 
 _PATIENCE = 10  # seconds
 
@@ -13,13 +15,24 @@ class UsageError(ValueError):
     """An option, an argument or a file cannot be used. The message names the cause, so programs print no traceback."""
 
 
+class Parser(argparse.ArgumentParser):
+    """A mistake is a UsageError, without the usage text."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see --help")
+
+
+def is_first_local_rank() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
 def message_once(error: UsageError) -> str:
     """What this rank is to print.
 
     All ranks usually find the same mistake. The others give a machine's first rank time to report it and exit, at which
     their launcher ends them. A rank that is still there has found something of its own.
     """
-    if os.environ.get("LOCAL_RANK", "0") != "0":
+    if not is_first_local_rank():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(_PATIENCE)
     return f"error: {error}"

@@ -344,6 +344,8 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
     "Checkpoints": (
         built("--save", str, "Folder to save checkpoints in"),
         built("--save-interval", int, "Iterations between checkpoints"),
+        built("--keep-checkpoints", int, "Once a save is whole, remove all but this many of the newest"),
+        built("--async-save", False, "Copy the state to host memory, and write it while training goes on"),
         built("--no-save-optim", None, "Leave out the optimizer's state"),
         built("--no-save-rng", None, "Leave out the random state"),
         built("--load", str, "Folder to resume from"),

@@ -332,6 +332,8 @@ class LoopConfig:
 class CheckpointConfig:
     save: str | None = None
     save_interval: int | None = None
+    keep_checkpoints: int | None = None
+    async_save: bool = False
     no_save_optim: bool = False
     no_save_rng: bool = False
     load: str | None = None
@@ -344,7 +346,7 @@ class CheckpointConfig:
     exit_on_missing_checkpoint: bool = False
 
     def __post_init__(self) -> None:
-        _positive(self, "save_interval")
+        _positive(self, "save_interval keep_checkpoints")
         if self.finetune and not self.load:
             raise UsageError("--finetune has no weights to start from; add --load FOLDER, or remove it")
         for name in ("load_tag", "qkv_layout", "exit_on_missing_checkpoint"):

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import sys
 from functools import cache
 
@@ -9,7 +10,7 @@ import torch
 
 from megatron.cli import preprocess
 from tests import ranks
-from tests.training.runs import pretrain
+from tests.training.runs import ADAM, MODELS, layout, pretrain
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 torch.set_num_threads(1)  # the tensors are tiny, and the ranks need the cores
@@ -48,6 +49,19 @@ def one_process(corpus, tmp_path_factory):
         return pretrain(1, corpus, *flags, f"--save {folder}"), folder
 
     return run
+
+
+@pytest.fixture(scope="session")
+def _two_saves(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
+    pretrain(2, corpus, MODELS["gpt"], ADAM, layout(2), f"--save {folder} --save-interval 1 --exit-interval 2")
+    return folder
+
+
+@pytest.fixture
+def saved(_two_saves, tmp_path):
+    """A run's folder, with the first two of its three iterations."""
+    return shutil.copytree(_two_saves, tmp_path / "saved")
 
 
 def pytest_sessionfinish():

@@ -12,6 +12,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+PRELOADED = ["torch", "deepspeed", "megatron.core", "pytest", "megatron.training.loop"]
 _pools = {}
 
 
@@ -35,7 +36,7 @@ class _Pool:
     def __init__(self, size):
         # A fork server imports once for all ranks, but CUDA does not survive a fork.
         context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-        context.set_forkserver_preload(["torch", "deepspeed", "megatron.core", "pytest"])
+        context.set_forkserver_preload(PRELOADED)
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):

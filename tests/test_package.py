@@ -10,7 +10,7 @@ LAYERS = [
     ["cli"],
     ["initialize", "utils", "global_vars"],
     ["compat"],
-    ["inference"],
+    ["inference", "verification"],
     ["training"],
     ["checkpointing"],
     ["data", "tokenizer"],

@@ -1,6 +1,7 @@
 """A run's folder: one subfolder for each saved iteration, and a file that names the latest."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,21 +17,31 @@ from megatron.parallel.group import Group
 
 TRACKER = "latest_checkpointed_iteration.txt"
 DRAFT = ".unfinished"
+_NEXT_TRACKER = f".{TRACKER}"
+_ITERATION = re.compile(r"iter_(\d+)(\.replaced\d+)?")
 
 
 def iteration_folder(root: Path, iteration: int) -> Path:
     return root / f"iter_{iteration:07d}"
 
 
+def iteration_of(folder: Path) -> int | None:
+    return int(match[1]) if (match := _ITERATION.fullmatch(folder.name)) else None
+
+
 def latest_folder(root: Path) -> Path | None:
-    """The folder that the tracker names, whether or not it exists."""
+    """The folder that the tracker names, whether or not it exists. A save may have been killed between two renames."""
     tracker = root / TRACKER
     if not tracker.is_file():
-        return None
+        number = (root / _NEXT_TRACKER).read_text() if (root / _NEXT_TRACKER).is_file() else ""
+        return first if number.isdecimal() and (first := iteration_folder(root, int(number))).is_dir() else None
     text = tracker.read_text(encoding="utf-8-sig", errors="replace").strip()
     if text != "release" and not text.isdecimal():
         raise UsageError(f"{tracker} holds {text[:40]!r}, not an iteration; write the number of an iter_ folder in it")
-    return root / text if text == "release" else iteration_folder(root, int(text))
+    folder = root / text if text == "release" else iteration_folder(root, int(text))
+    if not folder.exists() and (root / _NEXT_TRACKER).is_file():
+        return max(root.glob(f"{folder.name}.replaced*"), key=lambda path: (len(path.name), path.name), default=folder)
+    return folder
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
@@ -71,23 +82,44 @@ def together(ranks: Group, doing: str) -> Iterator[None]:
 
 @contextmanager
 def new_iteration(root: Path, iteration: int, ranks: Group) -> Iterator[Path]:
-    """An empty folder for all ranks to fill. It gets its name, and becomes the latest, only once they all have."""
+    """An empty folder for all ranks to fill. It gets its name, and becomes the latest, only once they all have.
+
+    The body raises UsageError only on all ranks together.
+    """
     final = iteration_folder(root, iteration)
     draft = make_draft(root, ranks)
-    yield draft
-    with together(ranks, f"cannot finish {final}"):
+    try:
+        yield draft
+        with together(ranks, f"cannot finish {final}"):
+            if ranks.rank == 0:
+                _publish(draft, final, iteration)
+    except UsageError:
         if ranks.rank == 0:
-            sync(draft)
-            if final.exists():
-                names = (root / f"{final.name}.replaced{number}" for number in count(1))
-                final.rename(next(name for name in names if not name.exists()))
-            draft.rename(final)
-            sync(root)
-            tracker = root / f".{TRACKER}"
-            tracker.write_text(str(iteration))
-            sync(tracker)
-            tracker.replace(root / TRACKER)
-            sync(root)
+            shutil.rmtree(draft, ignore_errors=True)  # the disk may be full
+        raise
+
+
+def _publish(draft: Path, final: Path, iteration: int) -> None:
+    root, tracker = final.parent, final.parent / _NEXT_TRACKER
+    tracker.write_text(str(iteration))
+    sync(tracker)
+    sync(draft)
+    if final.exists():
+        names = (root / f"{final.name}.replaced{number}" for number in count(1))
+        final.rename(next(name for name in names if not name.exists()))
+    draft.rename(final)
+    sync(root)
+    tracker.replace(root / TRACKER)
+    sync(root)
+
+
+def remove_old(root: Path, iteration: int, keep: int) -> None:
+    """Keep this many iterations up to `iteration`. A folder loses its name before it loses a file."""
+    saved = {folder: number for folder in root.glob("iter_*") if (number := iteration_of(folder)) is not None}
+    kept = sorted({number for number in saved.values() if number <= iteration})[-keep:]
+    for folder, number in saved.items():
+        if number < kept[0] and not folder.is_symlink():
+            shutil.rmtree(folder.rename(root / DRAFT))
 
 
 def make_draft(root: Path, ranks: Group) -> Path:

@@ -1,11 +1,12 @@
 """The native checkpoint: slices of logical tensors in safetensors files, and a manifest. See docs/checkpoints.md."""
 
-import hashlib
 import json
+import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from megatron.checkpointing import companions, folders
+from megatron.checkpointing.checksums import check_file, check_seal, file_record, sealed
 from megatron.checkpointing.source import Source, logical_tensors, some
 from megatron.config import EXECUTION_FIELDS, ModelConfig
 from megatron.errors import UsageError
@@ -37,39 +39,56 @@ def save(
     ranks: Group,
     files: companions.Files | None = None,
     file_bytes: int = FILE_BYTES,
+    *,
+    keep: int | None = None,
 ) -> Path:
     """Every rank calls this with the (kind, slice, values) that it is to write. Each element comes from one rank."""
     with folders.new_iteration(root, iteration, ranks) as draft:
         writer = _Writer(draft, ranks.rank, file_bytes)
         for kind, part, tensor in tensors:
             writer.add(kind, part, tensor)
-        writer.close()
+        with folders.together(ranks, f"cannot save to {root}"):
+            writer.close()
         written = ranks.gather_objects((writer.files, writer.entries))
         with folders.together(ranks, f"cannot save to {root}"):
             if ranks.rank == 0:
                 model = {name: value for name, value in asdict(config).items() if name not in EXECUTION_FIELDS}
-                manifest = {"format_version": FORMAT_VERSION, "iteration": iteration, "model": model, **state}
-                (draft / MANIFEST).write_text(json.dumps({**manifest, **_index(written)}, indent=1))
                 companions.write(draft / companions.FOLDER, files or {})
+                listed = {name: file_record(draft / companions.FOLDER / name) for name in files or {}}
+                manifest = {"format_version": FORMAT_VERSION, "iteration": iteration, "model": model, **state}
+                (draft / MANIFEST).write_bytes(sealed({**manifest, **_index(written), "companions": listed}))
                 for path in (draft / MANIFEST, *(draft / companions.FOLDER).rglob("*")):
                     folders.sync(path)
+    with folders.together(ranks, f"cannot remove an old checkpoint from {root}"):
+        if keep and ranks.rank == 0:
+            folders.remove_old(root, iteration, keep)
     return folders.iteration_folder(root, iteration)
 
 
 class _Writer:
+    """It holds a failure back until `close`, since the other ranks are still gathering tensors with this one."""
+
     def __init__(self, folder: Path, rank: int, file_bytes: int) -> None:
         self.folder, self.rank, self.file_bytes = folder, rank, file_bytes
         self.files: dict[str, dict[str, Any]] = {}
         self.entries: list[tuple[str, Slice, str]] = []
         self._pending: dict[str, dict[Slice, Tensor]] = {}
+        self._failure: UsageError | None = None
 
     def add(self, kind: str, part: Slice, tensor: Tensor) -> None:
+        if self._failure:
+            return
         pending = self._pending.setdefault(kind, {})
         pending[part] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         if sum(held.nbytes for held in pending.values()) >= self.file_bytes:
-            self._flush(kind)
+            try:
+                self._flush(kind)
+            except UsageError as error:
+                self._failure = error
 
     def close(self) -> None:
+        if self._failure:
+            raise self._failure
         for kind in list(self._pending):
             self._flush(kind)
 
@@ -77,7 +96,7 @@ class _Writer:
         pending = self._pending.pop(kind)
         path = self.folder / f"{kind}-{self.rank:05d}-{len(self.files):03d}.safetensors"
         folders.save_tensors({part.name: tensor for part, tensor in pending.items()}, path)
-        self.files[path.name] = {"bytes": path.stat().st_size, "sha256": _checksum(path)}
+        self.files[path.name] = file_record(path)
         self.entries += [(kind, part, path.name) for part in pending]
 
 
@@ -92,11 +111,6 @@ def _index(written: list[tuple[dict[str, Any], list[tuple[str, Slice, str]]]]) -
     return {"files": files, "tensors": tensors}
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 class NativeCheckpoint(Source):
     """One saved iteration."""
 
@@ -107,7 +121,8 @@ class NativeCheckpoint(Source):
             problem = f"has no {MANIFEST}, so it is not a native checkpoint" if folder.is_dir() else "does not exist"
             raise UsageError(f"{folder} {problem}")
         try:
-            self.manifest: dict[str, Any] = json.loads(path.read_bytes())
+            content = path.read_bytes()
+            self.manifest: dict[str, Any] = json.loads(content)
             version = self.manifest["format_version"]
             if version != FORMAT_VERSION:
                 raise UsageError(f"it has format {version!r} and this release reads {FORMAT_VERSION}; upgrade Lockstep")
@@ -115,30 +130,63 @@ class NativeCheckpoint(Source):
             self.config = ModelConfig(**self.manifest["model"])
             self.files: dict[str, Any] = self.manifest["files"]
             self.tensors: dict[str, dict[str, Any]] = self.manifest["tensors"]
-            self._check_index()
+            self._check_names()
+            self._check_slices()
+            self._check_model()
+            check_seal(content, self.manifest)
             self.format, self.notes = f"native (format {version}, iteration {self.iteration})", []
             self.companions = companions.find(folder / companions.FOLDER)
             self.rotary_fault = self.manifest.get("rotary_fault")
             recorded = self.manifest.get("tokenizer")
             self.tokenizer = companions.stored_tokenizer(recorded and TokenizerConfig(**recorded), self.companions)
-        except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+        except (OSError, RuntimeError, ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise UsageError(f"cannot read {path}: {cause}") from error
+        for name, expected in self.manifest["companions"].items():
+            check_file(folder / companions.FOLDER / name, expected)
 
     @classmethod
     def find(cls, path: Path) -> "NativeCheckpoint":
         """`path` is an iteration's folder, or a run's folder and then its latest iteration."""
         return cls(folders.latest_folder(path) or path)
 
-    def _check_index(self) -> None:
+    def _check_names(self) -> None:
+        for name in (*self.files, *self.manifest["companions"]):
+            if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+                raise UsageError(f"it names the file {name!r}, which lies outside the checkpoint's folder")
+
+    def _check_slices(self) -> None:
+        """They make up their tensors, and their files have room for them. `verify` names a missing or short file."""
+        elements = Counter[str]()
+        for kind, entries in self.tensors.items():
+            for name, entry in entries.items():
+                shape, dim = entry["shape"], entry["dim"]
+                if unlisted := {part["file"] for part in entry["slices"]} - set(self.files):
+                    raise UsageError(f"{name} ({kind}) lies in {some(unlisted)}, which is none of the folder's files")
+                spans = sorted((part["start"], part["stop"]) for part in entry["slices"])
+                if [0, *(stop for _, stop in spans)] != [*(start for start, _ in spans), shape[dim]]:
+                    raise UsageError(f"the slices of {name} ({kind}) do not make up the whole tensor")
+                for part in entry["slices"]:
+                    elements[part["file"]] += math.prod(shape) // max(1, shape[dim]) * (part["stop"] - part["start"])
+        for name, count in elements.items():
+            if 2 * count > self.files[name]["bytes"]:
+                raise UsageError(f"it claims {count} values in {name}, which has {self.files[name]['bytes']} bytes")
+
+    def _check_model(self) -> None:
+        # Even describing the model takes memory for each layer and head.
+        layers, heads = self.config.num_layers, self.config.num_attention_heads
+        if layers > len(self.tensors[WEIGHTS]) or heads > sum(path.stat().st_size for path in self.folder.iterdir()):
+            raise UsageError(f"it claims {layers} layers of {heads} heads, more than its files can hold")
         expected = logical_tensors(self.config)
-        for kind, entries in (self.tensors | {WEIGHTS: self.tensors[WEIGHTS]}).items():
+        for kind, entries in self.tensors.items():
             if missing := set(expected) - set(entries):
                 raise UsageError(f"it has no {some(missing)} ({kind})")
             for name, entry in entries.items():
-                spans = sorted((part["start"], part["stop"]) for part in entry["slices"] if part["file"] in self.files)
-                if [0, *(stop for _, stop in spans)] != [*(start for start, _ in spans), entry["shape"][entry["dim"]]]:
-                    raise UsageError(f"the slices of {name} ({kind}) do not make up the whole tensor")
+                if name not in expected or (tuple(entry["shape"]), entry["dim"]) != (
+                    expected[name].shape,
+                    expected[name].dim,
+                ):
+                    raise UsageError(f"its model has no {name} ({kind}) of shape {entry['shape']}")
 
     def verify(self, kinds: Iterable[str], ranks: Group, shows_progress: bool = False) -> None:
         """Check the files that hold these kinds against their checksums. The ranks share the work."""
@@ -147,14 +195,7 @@ class NativeCheckpoint(Source):
             for name in tqdm(
                 sorted(names)[ranks.rank :: ranks.size], "checking", unit="file", disable=not shows_progress
             ):
-                path, expected = self.folder / name, self.files[name]
-                if not path.is_file():
-                    raise UsageError(f"{path} is missing")
-                folders.refuse_pointer(path)
-                if path.stat().st_size != expected["bytes"]:
-                    raise UsageError(f"{path} has {path.stat().st_size} bytes, not {expected['bytes']}")
-                if _checksum(path) != expected["sha256"]:
-                    raise UsageError(f"{path} does not match its checksum")
+                check_file(self.folder / name, self.files[name])
 
     def verify_weights(self, ranks: Group) -> None:
         self.verify([WEIGHTS], ranks)

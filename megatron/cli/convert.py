@@ -9,12 +9,12 @@ from megatron.checkpointing.formats import open_checkpoint
 from megatron.checkpointing.megads.places import LAYOUTS
 from megatron.checkpointing.megads.writer import Target
 from megatron.checkpointing.source import DTYPES
-from megatron.errors import UsageError
+from megatron.errors import Parser, UsageError
 
 
 def input_parser() -> argparse.ArgumentParser:
     """The flags that say what is read, and how."""
-    parser = argparse.ArgumentParser(prog="python -m megatron convert", description=__doc__, allow_abbrev=False)
+    parser = Parser(prog="python -m megatron convert", description=__doc__, allow_abbrev=False)
     parser.add_argument("--input", required=True, metavar="SOURCE", help="a folder in any format, or a hub name")
     parser.add_argument("--input-qkv-layout", choices=LAYOUTS, help="a Megatron-DeepSpeed input's")
     parser.add_argument("--true-vocab-size", type=int, help="such an input's vocabulary without its padding")

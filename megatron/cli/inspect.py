@@ -12,11 +12,12 @@ from megatron.checkpointing.formats import open_checkpoint
 from megatron.checkpointing.megads.places import LAYOUTS
 from megatron.checkpointing.native import NativeCheckpoint
 from megatron.checkpointing.source import logical_tensors
+from megatron.errors import Parser
 from megatron.parallel.group import Group
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="python -m megatron inspect", description=__doc__, allow_abbrev=False)
+    parser = Parser(prog="python -m megatron inspect", description=__doc__, allow_abbrev=False)
     given = parser.add_mutually_exclusive_group(required=True)
     given.add_argument("source", nargs="?", help="a folder in any format, a hub name, or one pickled file")
     given.add_argument("--input", metavar="SOURCE", help="the same")

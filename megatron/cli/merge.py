@@ -1,15 +1,14 @@
 """Join indexed datasets in name order."""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 from megatron.data.merge import find_datasets, merge
-from megatron.errors import UsageError
+from megatron.errors import Parser, UsageError
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="python -m megatron merge", description=__doc__, allow_abbrev=False)
+    parser = Parser(prog="python -m megatron merge", description=__doc__, allow_abbrev=False)
     parser.add_argument("--input", required=True, help="a folder of datasets, or one dataset's prefix to rewrite it")
     parser.add_argument("--output-prefix", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")
     args = parser.parse_args(argv)

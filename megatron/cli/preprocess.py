@@ -9,11 +9,11 @@ from typing import Any, cast
 
 from megatron.data.preprocess import preprocess
 from megatron.data.tokenizer import TOKENIZERS, build_tokenizer
-from megatron.errors import UsageError
+from megatron.errors import Parser, UsageError
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m megatron preprocess", description=__doc__, allow_abbrev=False)
+    parser = Parser(prog="python -m megatron preprocess", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--input", required=True, nargs="+", metavar="FILE", help="files in order, or a quoted pattern")
     add("--output-prefix", required=True, metavar="PREFIX", help="writes PREFIX_KEY_document.bin and .idx")

@@ -1,6 +1,5 @@
 """Say what this machine has and which kernels it can run, and check each of those against float64."""
 
-import argparse
 import platform
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +8,7 @@ from importlib import metadata
 import torch
 
 import megatron
-from megatron.errors import UsageError
+from megatron.errors import Parser, UsageError
 from megatron.kernels import backends, checks, decoding
 from megatron.kernels.decoding import native
 from megatron.model.compiled import require_compiler
@@ -21,7 +20,7 @@ _PACKAGES = ("torch", "triton", "deepspeed", "megatron-core", "transformers")
 
 
 def main(argv: Sequence[str]) -> None:
-    argparse.ArgumentParser(prog="python -m megatron report", description=__doc__, allow_abbrev=False).parse_args(argv)
+    Parser(prog="python -m megatron report", description=__doc__, allow_abbrev=False).parse_args(argv)
     device = launch.local_device()
     print("Machine")
     for name, fact in _machine(device).items():

@@ -15,7 +15,7 @@ from megatron.checkpointing.megads.writer import Target
 from megatron.checkpointing.source import differences
 from megatron.cli import convert
 from megatron.config import RUN_FIELDS, ModelConfig, flag
-from megatron.errors import UsageError
+from megatron.errors import Parser, UsageError
 from megatron.flags import FLAGS
 
 # --vocab-size is an option of the tokenizer.
@@ -86,7 +86,7 @@ def _check_architecture(typed: dict[str, Any], source: str) -> None:
 
 
 def _checkpoint_util(words: Sequence[str]) -> list[object]:
-    parser = argparse.ArgumentParser(description="Change a checkpoint's TP and PP sizes.", allow_abbrev=False)
+    parser = Parser(description="Change a checkpoint's TP and PP sizes.", allow_abbrev=False)
     parser.add_argument("--model-type", required=True, choices=["GPT"])
     parser.add_argument("--load-dir", required=True)
     parser.add_argument("--save-dir", required=True)
@@ -112,7 +112,7 @@ def _checkpoint_util(words: Sequence[str]) -> list[object]:
 
 
 def _from_deepspeed(words: Sequence[str], to: str) -> list[object]:
-    parser = argparse.ArgumentParser(description="Other flags go to python -m megatron convert.", allow_abbrev=False)
+    parser = Parser(description="Other flags go to python -m megatron convert.", allow_abbrev=False)
     parser.add_argument("--input_folder", required=True)
     parser.add_argument("--output_folder", required=True)
     parser.add_argument("--target_tp", type=int, default=1)

@@ -18,7 +18,8 @@ from megatron.errors import UsageError
 from megatron.parallel import Mesh
 from megatron.parallel.slices import Slice, parameter_layouts
 from megatron.run_config import TokenizerConfig
-from megatron.training import resume, zero
+from megatron.training import zero
+from megatron.training.saving import Saver
 from megatron.training.starting_point import check_same_model, find_checkpoint, find_gpt
 
 Model = nn.Module | Sequence[nn.Module]
@@ -32,14 +33,16 @@ _COUNTS = {
 def save_checkpoint(iteration: int, model: Model, optimizer: Any = None, opt_param_scheduler: Any = None) -> None:
     """To --save. `pretrain`'s model is saved with its whole run; another with the optimizer and scheduler given."""
     args, stages, mesh = get_args(), _stages(model), Mesh.default()
+    options = arguments.checkpoint_config(args)
     if not args.save:
         raise UsageError("save_checkpoint has nowhere to write; give --save")
     tokenizer = arguments.section(TokenizerConfig, args) if args.tokenizer_type else None
     files = companions.of_run(get_globals().checkpoint, tokenizer) if mesh.world.rank == 0 else {}
     if trainer := _trainer_of(stages, optimizer, opt_param_scheduler):
-        run = replace(trainer.run, checkpoint=arguments.checkpoint_config(args))
-        progress = replace(trainer.progress, iteration=iteration)
-        print_rank_0(f"> saved {resume.save(run, progress, trainer.schedule, trainer.engine, files)}")
+        saver = Saver(replace(trainer.run, checkpoint=replace(options, async_save=False)), mesh, files)
+        trainer.saver.wait()
+        (folder,) = saver.save(replace(trainer.progress, iteration=iteration), trainer.schedule, trainer.engine)
+        print_rank_0(f"> saved {folder}")
         return
 
     optimizer = None if args.no_save_optim else _checked(optimizer, stages)
@@ -53,7 +56,12 @@ def save_checkpoint(iteration: int, model: Model, optimizer: Any = None, opt_par
         raise UsageError(f"the optimizer's settings and the scheduler's state must be plain values: {error}") from error
     state = {"tokenizer": tokenizer and asdict(tokenizer), "script": script}
     config, tensors = find_gpt(stages[0]).config, _tensors(stages, optimizer)
-    print_rank_0(f"> saved {native.save(Path(args.save), iteration, config, tensors, state, mesh.world, files)}")
+    if options.async_save:
+        raise UsageError("--async-save works only within `pretrain`; remove it")
+    folder = native.save(
+        Path(args.save), iteration, config, tensors, state, mesh.world, files, keep=options.keep_checkpoints
+    )
+    print_rank_0(f"> saved {folder}")
 
 
 def load_checkpoint(

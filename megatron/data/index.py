@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron.errors import UsageError
+from megatron.errors import UsageError, is_first_local_rank
 
-_MMAP_MAGIC, _MMAP_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
+MMAP_MAGIC, MMAP_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
 _LEGACY_MAGIC, _LEGACY_HEADER = b"TNTIDX\0\0", struct.Struct("<8s6Q")
-_TOKEN_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+TOKEN_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 _REMAKE = "copy it again or rerun preprocessing"
 
 
@@ -47,7 +47,7 @@ def read_index(prefix: str) -> Index:
     try:
         with idx.open("rb") as file, data.open("rb"):
             head = file.read(_LEGACY_HEADER.size)
-        if head.startswith(_MMAP_MAGIC):
+        if head.startswith(MMAP_MAGIC):
             index = _read_mmap(idx, head)
         elif head.startswith(_LEGACY_MAGIC):
             index = _read_legacy(idx, head)
@@ -64,7 +64,8 @@ def read_index(prefix: str) -> Index:
     if size == expected:
         return index
     if size > expected and (corrected := _count_eod(index, data)):
-        logging.getLogger(__name__).warning(
+        logging.getLogger(__name__).log(
+            logging.WARNING if is_first_local_rank() else logging.DEBUG,
             "%s leaves out the end-of-document tokens in %s, as Megatron-DeepSpeed's --append-eod does; "
             "they are counted here, so each document is read whole",
             idx,
@@ -82,9 +83,9 @@ def _describe_neighbours(folder: Path) -> str:
 
 
 def _token_type(idx: Path, version: int, code: int) -> np.dtype:
-    if version != 1 or code not in _TOKEN_TYPES:
+    if version != 1 or code not in TOKEN_TYPES:
         raise UsageError(f"{idx} has version {version} and type {code}, not version 1 and integer tokens; {_REMAKE}")
-    return np.dtype(_TOKEN_TYPES[code])
+    return np.dtype(TOKEN_TYPES[code])
 
 
 def _map_arrays(idx: Path, offset: int, *layout: tuple[str, int]) -> list[np.ndarray]:
@@ -101,10 +102,10 @@ def _map_arrays(idx: Path, offset: int, *layout: tuple[str, int]) -> list[np.nda
 
 
 def _read_mmap(idx: Path, head: bytes) -> Index:
-    _, version, code, sequences, marks = _MMAP_HEADER.unpack_from(head)
+    _, version, code, sequences, marks = MMAP_HEADER.unpack_from(head)
     dtype = _token_type(idx, version, code)
     lengths, offsets, boundaries = _map_arrays(
-        idx, _MMAP_HEADER.size, ("<i4", sequences), ("<i8", sequences), ("<i8", marks)
+        idx, MMAP_HEADER.size, ("<i4", sequences), ("<i8", sequences), ("<i8", marks)
     )
     # Some merge tools summed offsets in 32 bits. An overflow anywhere shows in the last one.
     overflowed = sequences > 0 and offsets[-1] != lengths[:-1].sum(dtype=np.int64) * dtype.itemsize

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from megatron import text_files
 from megatron.data.index import Index
 from megatron.data.tokenizer import Tokenizer
 from megatron.errors import UsageError
@@ -31,14 +32,11 @@ class EncodedChunk(NamedTuple):
 
 def read_chunks(paths: Sequence[Path]) -> Iterator[Chunk]:
     for path in paths:
-        try:
-            with path.open("rb") as file:
-                number = 1
-                while lines := file.readlines(CHUNK_BYTES):
-                    yield Chunk(path, number, lines)
-                    number += len(lines)
-        except OSError as error:
-            raise UsageError(f"cannot read --input {path}: {error.strerror}") from error
+        with text_files.open_bytes(path) as file:
+            number = 1
+            while lines := file.readlines(CHUNK_BYTES):
+                yield Chunk(path, number, lines)
+                number += len(lines)
 
 
 @dataclass(frozen=True)
@@ -75,13 +73,10 @@ class Encoder:
 def _parse(line: bytes) -> dict[str, Any] | None:
     """The line's object, or None for a blank line."""
     rule = 'each line must be one object, such as {"text": "..."}'
+    if not (text := text_files.decode(line).rstrip()):
+        return None
     try:
-        text = line.decode("utf-8-sig").rstrip()
-        if not text:
-            return None
         record = json.loads(text)
-    except UnicodeDecodeError as error:
-        raise UsageError(f"byte {error.start + 1} is not UTF-8; save the file as uncompressed UTF-8") from error
     except json.JSONDecodeError as error:
         raise UsageError(f"not JSON ({error.msg}: column {error.colno}); {rule}") from error
     if not isinstance(record, dict):

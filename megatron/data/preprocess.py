@@ -31,7 +31,8 @@ def preprocess(
 ) -> list[DatasetWriter]:
     """Write `OUTPUT_PREFIX_KEY_document.bin` and `.idx` for each key."""
     encoder = Encoder(tokenizer, list(dict.fromkeys(keys)), append_eod, token_dtype(tokenizer.vocab_size))
-    size = sum(path.stat().st_size for path in paths) or None  # A pipe has none.
+    is_measurable = all(path.is_file() and path.suffix != ".gz" for path in paths)
+    size = sum(path.stat().st_size for path in paths) if is_measurable else None
     with write_datasets([f"{output_prefix}_{key}_document" for key in encoder.keys], encoder.dtype) as writers:
         with (
             closing(encode_in_order(encoder, read_chunks(paths), workers)) as chunks,

@@ -1,16 +1,15 @@
 """Write indexed datasets. They appear under their names only once they are complete."""
 
-import os
-from array import array
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 
 from megatron.data.atomic import sync, temporary_name
-from megatron.data.core import core_datasets
-from megatron.data.index import Index
+from megatron.data.index import MMAP_HEADER, MMAP_MAGIC, TOKEN_TYPES, Index
 from megatron.errors import UsageError
 
 
@@ -19,11 +18,36 @@ def token_dtype(vocab_size: int) -> np.dtype:
     return np.dtype(np.uint16 if vocab_size < 65500 else np.int32)
 
 
-def write_index(path: Path, index: Index) -> None:
-    # The builder is given no tokens, so that its slow import waits until the input has been read and found good.
-    builder = core_datasets("indexed_dataset").IndexedDatasetBuilder(os.devnull, index.dtype.type)
-    builder.sequence_lengths, builder.document_indices = index.lengths, index.boundaries
-    builder.finalize(str(path))
+class IndexWriter:
+    """Writes an index in constant memory; megatron-core's builder holds some 60 bytes for each sequence.
+
+    The lengths go straight to the file. The offsets and boundaries, which follow them there, wait in nameless files.
+    """
+
+    def __init__(self, path: Path, dtype: np.dtype, cleanup: ExitStack) -> None:
+        self.dtype, self.sequences, self.documents, self.tokens = dtype, 0, 0, 0
+        self._file = cleanup.enter_context(path.open("xb"))
+        self._offsets = cleanup.enter_context(TemporaryFile(dir=path.parent))  # noqa: SIM115
+        self._boundaries = cleanup.enter_context(TemporaryFile(dir=path.parent))  # noqa: SIM115
+        self._file.seek(MMAP_HEADER.size)
+        self._boundaries.write(bytes(8))
+
+    def add(self, index: Index) -> None:
+        self._file.write(index.lengths.astype("<i4").data)
+        self._offsets.write(((index.starts() + self.tokens) * self.dtype.itemsize).astype("<i8").data)
+        self._boundaries.write((index.boundaries[1:].astype("<i8") + self.sequences).data)
+        self.sequences += len(index.lengths)
+        self.documents += index.documents
+        self.tokens += index.tokens
+
+    def close(self) -> None:
+        for part in (self._offsets, self._boundaries):
+            part.seek(0)
+            shutil.copyfileobj(part, self._file)
+        (code,) = (code for code, name in TOKEN_TYPES.items() if name == self.dtype.name)
+        self._file.seek(0)
+        self._file.write(MMAP_HEADER.pack(MMAP_MAGIC, 1, code, self.sequences, self.documents + 1))
+        self._file.close()
 
 
 class DatasetWriter:
@@ -33,27 +57,22 @@ class DatasetWriter:
         self.prefix, self.dtype = prefix, dtype
         self._bin, self._idx = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
         self._new_bin, self._new_idx = temporary_name(self._bin), temporary_name(self._idx)
-        self._lengths, self._boundaries = array("i"), array("q", [0])
         self._bin.parent.mkdir(parents=True, exist_ok=True)
         for path in (self._new_bin, self._new_idx):
             cleanup.callback(path.unlink, missing_ok=True)
         self._file = cleanup.enter_context(self._new_bin.open("xb"))
-
-    @property
-    def index(self) -> Index:
-        return Index(self.dtype, np.asarray(self._lengths), np.asarray(self._boundaries))
+        self.index = IndexWriter(self._new_idx, dtype, cleanup)
 
     def add_tokens(self, tokens: np.ndarray) -> None:
         self._file.write(tokens.astype(self.dtype, copy=False).data)
 
     def add_documents(self, index: Index) -> None:
         """Say how the next tokens divide into sequences and documents."""
-        self._boundaries.frombytes((index.boundaries[1:].astype(np.int64) + len(self._lengths)).tobytes())
-        self._lengths.frombytes(index.lengths.astype(np.int32).tobytes())
+        self.index.add(index)
 
     def finish(self) -> None:
         self._file.close()
-        write_index(self._new_idx, self.index)
+        self.index.close()
         sync(self._new_bin)
         sync(self._new_idx)
 

@@ -50,7 +50,7 @@ class Mesh:
             partition = tuple(map(tuple, members.reshape(len(members), -1).T.tolist()))
             return _group(dist.group.WORLD, partition, timeout, label)
 
-        self.tp, self.sp, self.pp, self.dp = tp, sp, pp, dp
+        self.tp, self.sp, self.pp, self.dp, self._timeout = tp, sp, pp, dp, timeout
         self._chunk_sizes: set[int | None] = set()  # of the modules built on this mesh
         self._has_split_blindly = False
         self.pp_group, self.dp_group, self.sp_group, self.tp_group = along(0), along(1), along(2), along(3)
@@ -92,6 +92,12 @@ class Mesh:
 
     def __repr__(self) -> str:
         return f"Mesh(tp={self.tp}, sp={self.sp}, pp={self.pp}) x {self.dp} data parallel"
+
+    def side_group(self) -> Group:
+        """All ranks, on the CPU, for a thread that talks while the others train."""
+        if self._timeout is None:
+            return Group()
+        return _group(dist.group.WORLD, (tuple(range(self.world.size)),), self._timeout, "side", "gloo")
 
     def draw_seed(self, all_stages: bool = False) -> int:
         """A seed from torch's generator that the ranks working on one sample agree on, however they were seeded."""
@@ -200,9 +206,11 @@ class Mesh:
 
 
 @cache
-def _group(world: Any, partition: tuple[tuple[int, ...], ...], timeout: timedelta, label: str) -> Group:
+def _group(
+    world: Any, partition: tuple[tuple[int, ...], ...], timeout: timedelta, label: str, backend: str | None = None
+) -> Group:
     """This rank's group among `partition`. Groups hold sockets or GPU memory, so meshes share them by label."""
     if len(partition) == 1 and not label:
         return Group.of(world)
-    handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout=timeout)
+    handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout, backend)
     return Group.of(handle)

@@ -77,6 +77,8 @@ class Engine:
         self._plain_norm = math.nan
         if stage == 0:
             self._optimizer.register_step_pre_hook(self._clip_or_skip)
+        else:
+            zero.skip_bad_steps(self._engine, has_copies=mesh.tp > 1)
         self._tied.update_copy()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,9 @@
 """The training loop."""
 
+import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,7 @@ from megatron.training import resume
 from megatron.training.engine import Engine
 from megatron.training.logs import StepReport, TrainingLog
 from megatron.training.pipeline import Batches, Stages, run_passes
+from megatron.training.saving import Saver
 from megatron.training.schedule import Schedule
 from megatron.training.starting_point import built_model, fitted_model
 from megatron.training.stopping import EarlyExit
@@ -55,7 +57,9 @@ class Trainer:
         self.train_data, self.valid_data, self.test_data = self.task.datasets(self._sample_counts())
         self._report_missing_data()
         is_writer = run.checkpoint.save and mesh.world.rank == 0
-        self.files = companions.of_run(checkpoint, run.tokenizer) if is_writer else {}
+        files = companions.of_run(checkpoint, run.tokenizer) if is_writer else {}
+        if checkpoint:
+            resume.verify_tensors(checkpoint, run, mesh.world)
 
         torch.manual_seed(run.loop.seed)
         count = run.parallel.stages_per_rank(run.model.num_layers)
@@ -64,8 +68,14 @@ class Trainer:
             self.engine = Engine(build, run.model, run.optimizer, mesh)
         self.stages = list(self.engine.model.children())
         self.run = run = replace(run, model=built_model(self.stages[0], run, checkpoint))
+        self.saver = Saver(run, mesh, files)
         if checkpoint:
             resume.restore_tensors(checkpoint, run, self.engine)
+        self._report_start(checkpoint)
+
+    def _report_start(self, checkpoint: Source | None) -> None:
+        run = self.run
+        if checkpoint:
             self._say(f"loaded {checkpoint.folder}; starting at iteration {self.progress.iteration}")
             for note in checkpoint.notes:
                 self._say(note)
@@ -79,7 +89,7 @@ class Trainer:
             self._say(f"--load {run.checkpoint.load} holds no checkpoint yet; starting from random weights")
             if re.fullmatch(r"[\w.-]+/[\w.-]+", run.checkpoint.load) and not Path(run.checkpoint.load).parent.exists():
                 self._say("if that names a model on the hub, add --finetune")
-        self._say(f"training on {self.device.type} with {mesh}")
+        self._say(f"training on {self.device.type} with {self.mesh}")
 
     @property
     def _is_printer(self) -> bool:
@@ -102,7 +112,7 @@ class Trainer:
         if self.run.loop.eval_iters and self.valid_data is None:
             self._say("there is no validation data, so no validation loss is reported")
 
-    def fit(self) -> bool:
+    def fit(self, on_step: Callable[[StepReport], None] = lambda report: None) -> bool:
         """Train to the end and evaluate, or train to an early exit and say False."""
         with ExitStack() as stack:
             stack.callback(self.log.close)
@@ -111,7 +121,8 @@ class Trainer:
                 valid = stack.enter_context(self._batches(self.valid_data, self.progress.consumed_valid_samples))
             if self.train_data is not None:
                 train = stack.enter_context(self._batches(self.train_data, self.progress.consumed_samples))
-                is_finished = self._train(train, valid)
+                is_finished = self._train(train, valid, on_step)
+                self._report_saved(self.saver.wait())
                 peak = max(self.mesh.world.gather_ints(launch.peak_memory()))
                 self._say(f"peak memory: {peak / 2**20:.0f} MiB on the fullest rank")
                 if not is_finished:
@@ -122,19 +133,21 @@ class Trainer:
                 self._evaluate(stack.enter_context(self._batches(self.test_data, 0)), "test", final=True)
         return True
 
-    def _train(self, train: Batches, valid: Batches | None) -> bool:
+    def _train(self, train: Batches, valid: Batches | None, on_step: Callable[[StepReport], None]) -> bool:
         """Whether the run reached its end."""
         progress, loop, saving, logging = self.progress, self.run.loop, self.run.checkpoint, self.run.logging
-        # A dynamic loss scale falls with each skip, and DeepSpeed gives up when it reaches its minimum.
-        can_recover, skips = self.run.model.fp16 and not self.run.optimizer.loss_scale, 0
+        skips, scaler = 0, self.run.optimizer
+        least_scale = scaler.min_loss_scale if self.run.model.fp16 and not scaler.loss_scale else math.inf
         while not self._is_finished:
             report = self.step(train)
             self.log.step(report)
             self.task.observe(self)
+            on_step(report)
             if logging.timing_log_level and progress.iteration % logging.log_interval == 0:
                 self.timers.log(normalizer=logging.log_interval)
-            skips = skips + 1 if report.skipped else 0
-            if skips == MAX_SKIPS and not can_recover:
+            # While a dynamic loss scale can still fall, a skip is routine.
+            skips = skips + 1 if report.skipped and report.loss_scale <= least_scale else 0
+            if skips == MAX_SKIPS:
                 raise UsageError(
                     f"the run has diverged: the norm was not finite in iterations {progress.iteration - skips + 1} "
                     f"to {progress.iteration}; resume from an earlier checkpoint with a lower --lr or --loss-scale"
@@ -143,12 +156,17 @@ class Trainer:
                 self._evaluate(valid, "validation", final=False)
             reason = self.early_exit.reason(progress.iteration)
             is_due = saving.save_interval and progress.iteration % saving.save_interval == 0
+            self._report_saved(self.saver.poll())
             if saving.save and (is_due or reason or self._is_finished):
-                self._say(f"saved {resume.save(self.run, progress, self.schedule, self.engine, self.files)}")
+                self._report_saved(self.saver.save(progress, self.schedule, self.engine))
             if reason:
                 self._say(f"exiting at iteration {progress.iteration}: {reason}")
                 return False
         return True
+
+    def _report_saved(self, folders: list[Path]) -> None:
+        for folder in folders:
+            self._say(f"saved {folder}")
 
     @property
     def _is_finished(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron.checkpointing import companions, folders, native
+from megatron.checkpointing import folders, native
 from megatron.checkpointing.formats import format_of
 from megatron.checkpointing.native import MASTER, WEIGHTS, NativeCheckpoint
 from megatron.checkpointing.source import Source
@@ -74,16 +74,24 @@ def order_changes(checkpoint: Source, run: RunConfig, schedule: Schedule) -> lis
     return [f"{name} was {before[name]} and is {value}" for name, value in now.items() if before[name] != value]
 
 
+def verify_tensors(checkpoint: Source, run: RunConfig, ranks: Group) -> None:
+    """Before the model is built, so that sizes which a damaged checkpoint claims are never allocated."""
+    if not isinstance(checkpoint, NativeCheckpoint):
+        checkpoint.verify_weights(ranks)
+    else:
+        checkpoint.verify(
+            [kind for kind in checkpoint.tensors if _wants_optimizer(run) or kind in (WEIGHTS, MASTER)], ranks
+        )
+
+
 def restore_tensors(checkpoint: Source, run: RunConfig, engine: Engine) -> None:
     if not isinstance(checkpoint, NativeCheckpoint):
-        checkpoint.verify_weights(engine.mesh.world)
         engine.load({MASTER: checkpoint.read})
         return
     kinds = {MASTER: MASTER if MASTER in checkpoint.tensors else WEIGHTS}
     if _wants_optimizer(run):
         kinds |= {moment: moment for moment in engine.state.moments if moment in checkpoint.tensors}
         engine.state.load_state_dict(checkpoint.manifest["training"]["optimizer"])
-    checkpoint.verify(kinds.values(), engine.mesh.world)
     engine.load({kind: checkpoint.reader(stored) for kind, stored in kinds.items()})
 
 
@@ -94,7 +102,7 @@ def check_destination(options: CheckpointConfig, iteration: int, ranks: Group) -
     root = Path(options.save)
     if format_of(root) not in (None, "native") or (root / native.MANIFEST).exists():
         raise UsageError(f"--save {root} holds a checkpoint that is not a run of Lockstep's; save to another folder")
-    latest = int(folder.name.removeprefix("iter_")) if (folder := folders.latest_folder(root)) else None
+    latest = folders.iteration_of(folder) if (folder := folders.latest_folder(root)) else None
     if latest is not None and latest > iteration:
         raise UsageError(
             f"--save {root} already holds iteration {latest}, and this run starts at {iteration}; "
@@ -105,10 +113,10 @@ def check_destination(options: CheckpointConfig, iteration: int, ranks: Group) -
         draft.rmdir()
 
 
-def save(run: RunConfig, progress: Progress, schedule: Schedule, engine: Engine, files: companions.Files) -> Path:
+def run_state(run: RunConfig, progress: Progress, schedule: Schedule, engine: Engine) -> dict[str, Any]:
+    """What the manifest says of the run."""
     options = run.checkpoint
-    assert options.save
-    state = {
+    return {
         "tokenizer": asdict(run.tokenizer),
         "training": {
             "consumed_samples": progress.consumed_samples,
@@ -120,5 +128,3 @@ def save(run: RunConfig, progress: Progress, schedule: Schedule, engine: Engine,
         },
         "random": None if options.no_save_rng else {"dropout_seed": progress.dropout_seed},
     }
-    tensors = engine.state.tensors(with_optimizer=not options.no_save_optim)
-    return native.save(Path(options.save), progress.iteration, run.model, tensors, state, engine.mesh.world, files)

@@ -69,6 +69,20 @@ def gathered(parameters: Iterable[Any], modifies: bool = False) -> AbstractConte
     return deepspeed.zero.GatheredParameters(absent, modifier_rank=0 if modifies else None)
 
 
+def skip_bad_steps(engine: Any, has_copies: bool) -> None:
+    """Make stages 1-3 skip every step with a gradient that is not finite, and leave it to the loop to give up."""
+    optimizer = engine.optimizer
+    optimizer.loss_scaler.raise_error_at_min_scale = False
+    # Outside fp16 they may go by the norm alone, which leaves out TP's copies of a parameter.
+    if has_copies and engine.zero_optimization_stage() < 3:
+        optimizer.check_grad_overflow = True
+    elif has_copies:
+        norms = optimizer._get_norm_groups
+        optimizer._get_norm_groups = lambda: (
+            [norm * torch.nan for norm in norms()] if optimizer.has_overflow() else norms()
+        )
+
+
 class Fragment(NamedTuple):
     """The stretch of a flattened parameter that this rank updates, and where it lies in a tensor of the optimizer's."""
 

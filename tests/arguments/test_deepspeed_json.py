@@ -1,3 +1,4 @@
+import gzip
 import json
 from contextlib import suppress
 
@@ -170,7 +171,7 @@ def test_all_bad_keys_are_reported_at_once(config):
 
 
 def test_a_missing_file_is_named(tmp_path):
-    assert "absent.json cannot be read" in refusal(f"--deepspeed_config {tmp_path}/absent.json")
+    assert "absent.json: No such file" in refusal(f"--deepspeed_config {tmp_path}/absent.json")
 
 
 def test_comments_trailing_commas_and_a_byte_order_mark_are_read(config):
@@ -184,3 +185,8 @@ def test_a_file_that_was_cut_short_gives_no_values(tmp_path):
         path.write_text(text[:length])
         with suppress(UsageError):
             assert not read_deepspeed_json(str(path)).settings
+
+
+def test_a_packed_file_from_windows_gives_the_same_run(tmp_path):
+    (tmp_path / "ds.json.gz").write_bytes(gzip.compress(b'\xef\xbb\xbf{\r\n\r\n"gradient_clipping": 0.25\r\n}'))
+    assert parse(f"--deepspeed_config {tmp_path}/ds.json.gz") == parse("--clip-grad 0.25")

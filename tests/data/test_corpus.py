@@ -1,5 +1,6 @@
 import os
 import pickle
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from megatron.data.corpus import Corpus
 from megatron.data.index import Index
-from megatron.data.writer import write_index
+from megatron.data.writer import IndexWriter
 from megatron.errors import UsageError
 from tests.data import files
 
@@ -64,7 +65,11 @@ def test_a_dataset_without_tokens_is_refused(tmp_path):
 
 
 def test_offsets_past_four_gigabytes_are_exact(tmp_path):
-    write_index(tmp_path / "a.idx", Index(np.dtype(np.int32), np.full(3, 2**29, np.int32), np.arange(4)))
+    with ExitStack() as cleanup:
+        writer = IndexWriter(tmp_path / "a.idx", np.dtype(np.int32), cleanup)
+        for count in (2, 1):
+            writer.add(Index(writer.dtype, np.full(count, 2**29, np.int32), np.arange(count + 1)))
+        writer.close()
     assert np.fromfile(tmp_path / "a.idx", "<i8", count=3, offset=34 + 3 * 4).tolist() == [0, 2**31, 2**32]
     with (tmp_path / "a.bin").open("wb") as sparse:
         sparse.seek(3 * 2**31 - 4)

@@ -1,10 +1,13 @@
 import errno
+import gzip
 import json
 import re
 import subprocess
 import sys
+import tracemalloc
 from itertools import count, product
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -61,10 +64,32 @@ def test_a_pattern_reads_its_files_in_name_order():
     assert files.read(OUTPUT) == [[[97]], [[98]], [[99]]]
 
 
-def test_windows_line_ends_a_byte_order_mark_and_blank_lines_change_nothing():
-    Path("in.jsonl").write_bytes(b'\xef\xbb\xbf{"text": "a"}\r\n\r\n \r\n{"text": "b"}')
-    run()
-    assert files.read(OUTPUT) == [[[97]], [[98]]]
+@pytest.mark.parametrize(("name", "pack"), [("in.jsonl", bytes), ("in.jsonl.gz", gzip.compress)])
+def test_windows_line_ends_a_byte_order_mark_blank_lines_any_script_and_gzip_change_nothing(name, pack):
+    texts = ["a", "नमस्ते\u2028世界 🙂\x85שלם\ufeff"]
+    first, second = (json.dumps({"text": text}, ensure_ascii=False) for text in texts)
+    Path(name).write_bytes(pack(f"\ufeff{first}\r\n\r\n \r\n{second}".encode()))
+    run("--input", name)
+    assert files.read(OUTPUT) == [[list(text.encode())] for text in texts]
+
+
+def test_a_truncated_gzip_file_is_named():
+    Path("in.gz").write_bytes(gzip.compress(b'{"text": "a"}\n' * 99)[:-9])
+    with pytest.raises(UsageError, match=r"cannot read in\.gz"):
+        run("--input", "in.gz")
+    assert files.snapshot(Path("out")) == {}
+
+
+def test_ten_times_the_text_takes_the_same_memory(monkeypatch):
+    monkeypatch.setattr(jsonl, "CHUNK_BYTES", 2**12)
+    peaks = []
+    for lines in (10, 10_000, 100_000):  # the first run pays for the imports
+        Path("in.jsonl").write_bytes(b'{"text": "a"}\n' * lines)
+        tracemalloc.start()
+        run("--workers", "1")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < 90_000  # less than a byte for each added document
 
 
 @pytest.mark.parametrize(("size", "token_bytes"), [(65498, 2), (65499, 4), (100000, 4)])
@@ -98,12 +123,8 @@ def test_a_bad_line_is_reported_by_number_and_the_old_output_survives(line, caus
 
 
 def test_a_disk_that_fills_at_the_last_index_publishes_nothing(monkeypatch):
-    def write_one_index(path, index):
-        if "second" in path.name:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        path.touch()
-
-    monkeypatch.setattr(writer, "write_index", write_one_index)
+    closing = mock.Mock(side_effect=[None, OSError(errno.ENOSPC, "No space left on device")])
+    monkeypatch.setattr(writer.IndexWriter, "close", closing)
     save([{"first": "a", "second": "b"}])
     with pytest.raises(UsageError, match="No space left"):
         run("--json-keys", "first", "second")

@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,30 +15,42 @@ from tests.training.runs import ADAM, FPDT, MODELS, SGD, assert_same_tensors, pr
 from tests.training.test_matrix import assert_same_run
 
 
-def check_skip(zero_stage, offload):
+def check_skip(zero_stage, offload, precision, poison):
+    from deepspeed.accelerator import get_accelerator
+
     from megatron.training.engine import Engine
 
-    mesh = Mesh(tp=2)
-    config = OptimizerConfig(zero_stage=zero_stage, cpu_optimizer=offload)
-    engine = Engine(lambda: GPTModel(GPT, mesh=mesh), GPT, config, mesh)
+    mesh, model = Mesh(tp=2), replace(GPT, **{precision: True} if precision else {})
+    config = OptimizerConfig(zero_stage=zero_stage, cpu_optimizer=offload, initial_loss_scale=64)
+    with mock.patch.object(get_accelerator(), "is_fp16_supported", return_value=True):
+        engine = Engine(lambda: GPTModel(model, mesh=mesh), model, config, mesh)
     ids, labels, _, loss_mask = (tensor.to(launch.local_device()) for tensor in sample())
-    states, updates = [list(engine.state.tensors())], []
-    for poisoned in (True, False):
-        states[-1] = [values.clone() for _, _, values in states[-1]]
-        loss, _ = engine(ids, labels=labels, loss_mask=loss_mask)
-        engine.backward(loss * (math.nan if poisoned and mesh.world.rank == 3 else 1), 1)
-        updates.append(engine.step(0.1, 0.1))
-        states.append(list(engine.state.tensors()))
-    engine.close()
-    assert [update.skipped for update in updates] == [True, False]
+    layer = engine.model.encoder.layers[0]
+    # On rank 3, the norm's weight is a copy that the gradient norm leaves out.
+    for victim in (layer.input_layernorm.weight, layer.mlp.dense_h_to_4h.weight, None):
+        before = [values.clone() for _, _, values in engine.state.tensors()]
+        hook = victim is not None and mesh.world.rank == 3 and victim.register_hook(lambda grad: grad + poison)
+        engine.backward(engine(ids, labels=labels, loss_mask=loss_mask)[0], 1)
+        assert engine.step(0.1, 0.1).skipped == (victim is not None)
+        after = [values for _, _, values in engine.state.tensors()]
+        assert all(new.isfinite().all() for new in after)
+        assert all(map(torch.equal, before, after)) == (victim is not None)
+        if hook:
+            hook.remove()
     assert engine.state.steps == 1
-    assert all(map(torch.equal, states[0], states[1]))
-    assert all(new.isfinite().all() and not torch.equal(old, new) for old, (_, _, new) in zip(*states[1:], strict=True))
+    engine.close()
 
 
-@pytest.mark.parametrize(("zero_stage", "offload"), [(0, False), (1, False), (2, True), (3, False), (3, True)])
-def test_a_nan_gradient_on_one_rank_skips_the_step_on_all(zero_stage, offload):
-    on_ranks(4, check_skip, zero_stage, offload)
+@pytest.mark.parametrize(
+    ("zero_stage", "offload", "precision", "poison"),
+    [
+        (stage, offload, precision, (math.nan, math.inf)[(stage + offload + index) % 2])
+        for stage, offload in [(0, False), (1, False), (1, True), (2, False), (2, True), (3, False), (3, True)]
+        for index, precision in enumerate((None, "bf16", "fp16"))
+    ],
+)
+def test_a_gradient_that_is_not_finite_on_one_rank_skips_the_step_on_all(zero_stage, offload, precision, poison):
+    on_ranks(4, check_skip, zero_stage, offload, precision, poison)
 
 
 @pytest.mark.parametrize(("stage", "path"), [(0, ""), (1, ""), (2, ""), (3, ""), (2, FPDT), (3, FPDT)])
@@ -60,8 +73,10 @@ def test_the_jsons_tuning_keys_do_not_change_the_result(stage, path, corpus, tmp
     assert_same_tensors(tmp_path / "tuned", tmp_path / "plain")
 
 
-def test_a_diverged_run_fails_on_every_rank_and_saves_nothing(corpus, tmp_path):
-    message = refusal(2, corpus, MODELS["gpt"], ADAM, f"--lr 1e30 --train-iters 12 --eval-iters 0 --save {tmp_path}")
+@pytest.mark.parametrize("precision", ["", "--fp16 --initial-loss-scale 4"])
+def test_a_diverged_run_fails_on_every_rank_and_saves_nothing(precision, corpus, tmp_path):
+    flags = f"--lr 1e30 --train-iters 20 --eval-iters 0 --save {tmp_path} {precision}"
+    message = refusal(2, corpus, MODELS["gpt"], ADAM, flags)
     assert "diverged" in message
     assert not any(tmp_path.iterdir())
 

@@ -1,0 +1,44 @@
+"""Saves a run, at once or while it trains on."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from megatron.checkpointing import companions, native
+from megatron.parallel import Mesh
+from megatron.run_config import RunConfig
+from megatron.training import resume
+from megatron.training.engine import Engine
+from megatron.training.schedule import Schedule
+
+
+class Saver:
+    """Every rank makes the same calls. Each gives the folders that have become whole since the last."""
+
+    def __init__(self, run: RunConfig, mesh: Mesh, files: companions.Files) -> None:
+        self._run, self._mesh, self._files = run, mesh, files
+        self._pending: Future[Path] | None = None
+
+    def save(self, progress: resume.Progress, schedule: Schedule, engine: Engine) -> list[Path]:
+        options, finished = self._run.checkpoint, self.wait()
+        assert options.save
+        state = resume.run_state(self._run, progress, schedule, engine)
+        tensors = engine.state.tensors(with_optimizer=not options.no_save_optim)
+        what = Path(options.save), progress.iteration, self._run.model
+        if not options.async_save:
+            return [native.save(*what, tensors, state, self._mesh.world, self._files, keep=options.keep_checkpoints)]
+        copies = [(kind, part, values.detach().to("cpu", copy=True)) for kind, part, values in tensors]
+        thread, ranks = ThreadPoolExecutor(1), self._mesh.side_group()
+        self._pending = thread.submit(
+            native.save, *what, copies, state, ranks, self._files, keep=options.keep_checkpoints
+        )
+        thread.shutdown(wait=False)
+        return finished
+
+    def poll(self) -> list[Path]:
+        """A failure in the background is raised here, on all ranks in the same iteration."""
+        is_done = self._pending is not None and all(self._mesh.world.gather_ints(int(self._pending.done())))
+        return self.wait() if is_done else []
+
+    def wait(self) -> list[Path]:
+        pending, self._pending = self._pending, None
+        return [pending.result()] if pending else []
