@@ -69,13 +69,14 @@ PASSED_KEYS: Mapping[str, type] = {
 }
 
 # Keys and sections that cannot change results here: Lockstep owns the optimizer, the loader and the checkpoints, and
-# the rest are settings of NVMe offload or of DeepSpeed's own recomputation.
+# the rest are settings of partial or NVMe offload or of DeepSpeed's own recomputation.
 NO_OP_KEYS = (
     "zero_allow_untested_optimizer",
     "zero_force_ds_cpu_optimizer",
     "dataloader_drop_last",
     "checkpoint.load_universal",
     "aio",
+    "flops_profiler",  # the log line has the TFLOPs
     "activation_checkpointing.contiguous_memory_optimization",
     "activation_checkpointing.number_checkpoints",
     "activation_checkpointing.synchronize_checkpoint_boundary",
@@ -86,7 +87,7 @@ NO_OP_KEYS = (
     _ZERO + "round_robin_gradients",
     _ZERO + "stage3_gather_16bit_weights_on_model_save",
     _ZERO + "stage3_gather_fp16_weights_on_model_save",
-    *(_OFFLOAD + key for key in ("nvme_path", "buffer_count", "pipeline_read", "pipeline_write", "fast_init")),
+    *(_OFFLOAD + key for key in ("ratio", "nvme_path", "buffer_count", "pipeline_read", "pipeline_write", "fast_init")),
 )
 
 # Keys of features that are not built, and the one value that leaves each of them off.
@@ -107,7 +108,6 @@ NEUTRAL_VALUES: Mapping[str, Any] = {
     _ZERO + "zero_quantized_weights": False,
     _ZERO + "zero_quantized_nontrainable_weights": False,
     _ZERO + "zero_quantized_gradients": False,
-    _OFFLOAD + "ratio": 1,
 }
 
 _KNOWN_KEYS = (

@@ -39,7 +39,9 @@ def save_checkpoint(iteration: int, model: Model, optimizer: Any = None, opt_par
     tokenizer = arguments.section(TokenizerConfig, args) if args.tokenizer_type else None
     files = companions.of_run(get_globals().checkpoint, tokenizer) if mesh.world.rank == 0 else {}
     if trainer := _trainer_of(stages, optimizer, opt_param_scheduler):
-        saver = Saver(replace(trainer.run, checkpoint=replace(options, async_save=False)), mesh, files)
+        saver = Saver(
+            replace(trainer.run, checkpoint=replace(options, async_save=False)), mesh, files, trainer.flags_model
+        )
         trainer.saver.wait()
         (folder,) = saver.save(replace(trainer.progress, iteration=iteration), trainer.schedule, trainer.engine)
         print_rank_0(f"> saved {folder}")

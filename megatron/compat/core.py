@@ -14,6 +14,7 @@ from torch import Tensor
 
 from megatron.errors import UsageError
 from megatron.parallel import Mesh, launch
+from megatron.parallel.group import Group
 from megatron.parallel.stage import Stage
 from megatron.training import zero
 
@@ -25,6 +26,7 @@ def install() -> None:
 
     vars(mpu).update(zero.accessors(_mesh), broadcast_data=broadcast_data)
     vars(mpu).update(
+        is_initialized=Mesh.has_default,
         model_parallel_is_initialized=Mesh.has_default,
         sequence_parallel_is_initialized=Mesh.has_default,
         is_pipeline_first_stage=lambda ignore_virtual=False, **_: _stage(ignore_virtual).is_first,
@@ -33,9 +35,13 @@ def install() -> None:
         get_virtual_pipeline_model_parallel_world_size=lambda: (
             _stage().count // _mesh().pp if _is_interleaved() else None
         ),
-        get_tensor_model_parallel_src_rank=lambda: dist.get_global_rank(_mesh().tp_group.handle, 0),
-        get_sequence_parallel_src_rank=lambda: dist.get_global_rank(_mesh().sp_group.handle, 0),
-        get_data_parallel_src_rank=lambda *_, **__: dist.get_global_rank(_mesh().dp_group.handle, 0),
+        get_tensor_model_parallel_src_rank=lambda: _global_rank(_mesh().tp_group, 0),
+        get_sequence_parallel_src_rank=lambda: _global_rank(_mesh().sp_group, 0),
+        get_data_parallel_src_rank=lambda *_, **__: _global_rank(_mesh().dp_group, 0),
+        get_pipeline_model_parallel_first_rank=lambda: _global_rank(_mesh().pp_group, 0),
+        get_pipeline_model_parallel_last_rank=lambda: _global_rank(_mesh().pp_group, -1),
+        get_pipeline_model_parallel_next_rank=lambda: _global_rank(_mesh().pp_group, _mesh().pp_rank + 1),
+        get_pipeline_model_parallel_prev_rank=lambda: _global_rank(_mesh().pp_group, _mesh().pp_rank - 1),
     )
     vars(tensor_parallel).update(
         broadcast_data=broadcast_data, vocab_parallel_cross_entropy=vocab_parallel_cross_entropy
@@ -46,6 +52,10 @@ def _mesh() -> Mesh:
     if not Mesh.has_default():
         raise UsageError("the ranks are not arranged yet; call initialize_megatron or pretrain first")
     return Mesh.default()
+
+
+def _global_rank(group: Group, rank: int) -> int:
+    return dist.get_global_rank(group.handle, rank % group.size)
 
 
 def _stage(ignore_virtual: bool = False) -> Stage:

@@ -1,12 +1,14 @@
 """Reads a script's command line, starts its ranks, and fills its globals."""
 
 import os
+import random
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from megatron import arguments, errors
@@ -20,7 +22,7 @@ from megatron.parallel import Mesh, launch
 from megatron.run_config import OptimizerConfig, ParallelConfig, TokenizerConfig
 from megatron.training import zero
 from megatron.training.engine import deepspeed_config
-from megatron.training.starting_point import find_checkpoint, vocabulary_size
+from megatron.training.starting_point import find_checkpoint, flags_model, vocabulary_size
 from megatron.training.timers import Timers
 
 _FLASH = ("use_flash_attn_v1", "use_flash_attn_v2", "use_flash_attn_triton", "use_flash_attn_builder")
@@ -59,18 +61,22 @@ def parse(
 
 
 def start(args: Namespace, checkpoint: Source | None) -> Mesh:
+    described = None
     if checkpoint:
-        arguments.adopt(args, checkpoint.config, checkpoint.tokenizer)
+        described = checkpoint.config if args.finetune else flags_model(checkpoint)
+        arguments.adopt(args, described, checkpoint.tokenizer)
     tokenizer = build_tokenizer(arguments.section(TokenizerConfig, args)) if args.tokenizer_type else None
     parallel = arguments.section(ParallelConfig, args)
     mesh = Mesh.for_run(parallel)
     mesh.make_default()
     zero.connect()
-    _describe_model(args, tokenizer, checkpoint)
+    _describe_model(args, tokenizer, described)
     _describe_run(args, parallel, mesh)
     set_globals(Globals(args, Timers(args.timing_log_level, args.timing_log_option, mesh.world), tokenizer, checkpoint))
     core_config.flags_config = lambda: _model_config(get_args())
-    torch.manual_seed(args.seed)
+    # The same on all ranks, since each runs the dataset provider.
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(args.seed)
     return mesh
 
 
@@ -79,9 +85,9 @@ def _model_config(args: Namespace) -> ModelConfig | None:
     return arguments.core_transformer_config_from_args(args) if is_given else None
 
 
-def _describe_model(args: Namespace, tokenizer: Tokenizer | None, checkpoint: Source | None) -> None:
+def _describe_model(args: Namespace, tokenizer: Tokenizer | None, loaded: ModelConfig | None) -> None:
     """The attributes that scripts read, and that are no flags or whose defaults are derived."""
-    args.true_vocab_size = vocabulary_size(tokenizer.vocab_size if tokenizer else 0, checkpoint) or None
+    args.true_vocab_size = vocabulary_size(tokenizer.vocab_size if tokenizer else 0, loaded) or None
     args.padded_vocab_size = arguments.padded_vocab_size(args)
     args.params_dtype = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else torch.float32
     if config := _model_config(args):

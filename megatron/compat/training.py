@@ -4,7 +4,8 @@ import atexit
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ import torch.distributed as dist
 from torch import nn
 
 from megatron import arguments
+from megatron.checkpointing.source import Source
 from megatron.compat import initialize
 from megatron.compat.global_vars import get_args, get_globals, get_timers, get_tokenizer
+from megatron.compat.utils import print_rank_0
 from megatron.config import ModelConfig
 from megatron.data.batch import Batch
 from megatron.errors import UsageError
@@ -83,6 +86,12 @@ def get_model(
 def _provided(provider: ModelProvider, stage: Stage) -> nn.Module:
     model = provider(pre_process=stage.is_first, post_process=stage.is_last)
     gpt, mesh = find_gpt(model), stage.mesh
+    chunk, length = gpt.config.chunk_size, get_args().seq_length
+    if chunk and length and length % chunk and stage.is_first and not isinstance(gpt, GPTModelPipe):
+        print_rank_0(
+            f"> warning: --ds-sequence-parallel-fpdt-chunk-size {chunk} does not divide --seq-length {length}. "
+            "FPDT_InputConstruct then pads to a whole chunk, which fails with masks and beyond learned positions"
+        )
     if gpt.config.sequence_parallel and mesh.tp > 1 and not isinstance(gpt, GPTModelPipe):
         if mesh.sp > 1 and not gpt.config.chunk_size:
             raise UsageError(
@@ -105,6 +114,28 @@ def _gather_ids(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
     return call.args, call.kwargs
 
 
+@contextmanager
+def _run_unchanged(run: RunConfig) -> Iterator[None]:
+    """The loop has read these settings by the time a provider runs."""
+    sections = run.parallel, run.optimizer, run.schedule, run.loop, run.checkpoint, run.logging
+    names = ["seq_length", "num_workers", "dataloader_type", *(each.name for part in sections for each in fields(part))]
+    before = {name: getattr(get_args(), name) for name in names}
+    yield
+    if changed := [f"args.{name}" for name, value in before.items() if getattr(get_args(), name) != value]:
+        raise UsageError(f"a provider changed {', '.join(changed)}, which is too late; give pretrain external_args")
+
+
+def _check_same_samples(datasets: Sequence[Any]) -> None:
+    """The first stage takes the ids from its own dataset, and the last the labels from another."""
+    ranks = Mesh.default().pp_group
+    if ranks.size > 1:
+        found = ranks.gather_objects(repr([data is not None and (len(data), data[0]) for data in datasets]))
+        if len(set(found)) > 1:
+            raise UsageError(
+                "the dataset provider gave the pipeline's stages different samples; seed it from args.seed"
+            )
+
+
 @dataclass(frozen=True)
 class _Providers:
     datasets: Callable[[list[int]], Sequence[Any]]
@@ -118,20 +149,27 @@ class _ScriptTask(Task):
         self._providers = providers
         self._gpts: dict[nn.Module, GPTModel] = {}
 
+    def config(self, checkpoint: Source | None) -> ModelConfig:
+        """The script may change it, so it is the built model that is compared with the checkpoint."""
+        return arguments.core_transformer_config_from_args(get_args())
+
     def datasets(self, samples: tuple[int, int, int]) -> Sequence[Any]:
-        provided = self._providers.datasets(list(samples))
+        with _run_unchanged(self.run):
+            provided = self._providers.datasets(list(samples))
         found = [
             data if count and data is not None and len(data) else None
             for data, count in zip(provided, samples, strict=True)
         ]
         if samples[0] and found[0] is None:
             raise UsageError("the script's dataset provider gave no training data; check --data-path and --split")
+        _check_same_samples(found)
         args = get_args()
         args.do_train, args.do_valid, args.do_test = (data is not None for data in found)
         return found
 
     def model(self, config: ModelConfig, stage: Stage) -> nn.Module:
-        model = _provided(self._providers.model, stage)
+        with _run_unchanged(self.run):
+            model = _provided(self._providers.model, stage)
         self._gpts[model] = find_gpt(model)
         return model
 

@@ -90,7 +90,8 @@ class Step:
             self._visible[:, : past + 1] = (mask.key_segments == mask.query_segments) & (mask.query_segments != 0)
         for buffer, table in zip(self._rotation, context.rotation or (), strict=False):
             buffer.copy_(table[0, :, 0])
-        self._run()
+        with torch.cuda.device_of(self._hidden):
+            self._run()
         tensors = self._cache[:, : past + 1].unbind()
         self._presents = tuple(zip(tensors[::2], tensors[1::2], strict=True))
         return self._stack.final_layernorm(self._hidden[None]), self._presents
@@ -105,7 +106,7 @@ class Step:
         # The first token runs plainly, which lets the libraries set themselves up outside the recording.
         if self._graph is None and self._presents and _can_record(self._hidden, self._group):
             self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
                 self._run_calls()
         if self._graph is None:
             self._run_calls()

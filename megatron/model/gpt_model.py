@@ -90,18 +90,13 @@ class GPTModel(nn.Module):
         context = Context.for_ids(self, call, input_ids)
         _check_targets(input_ids, labels, loss_mask, sum(context.sp_lengths))
 
-        hidden = self.embedding(input_ids, context) if self.stage.is_first else self._like_hidden(input_ids, context)
+        hidden = self.embedding(input_ids, context) if self.stage.is_first else input_ids.new_empty(0)
         result, presents = self.encoder(hidden, layer_past=layer_past, context=context)
         if self.stage.is_last and labels is None:
             result = context.in_order(self.output_layer(result, context.tp_lengths)).transpose(0, 1).contiguous()
         elif self.stage.is_last and labels is not None:
             result = self._loss(result, labels, loss_mask, context)
         return self.stage.share(result), presents
-
-    def _like_hidden(self, input_ids: Tensor, context: Context) -> Tensor:
-        """Tells a later stage what it is about to receive."""
-        shape = sum(context.hidden_pieces), len(input_ids), self.config.hidden_size
-        return input_ids.new_empty((), dtype=next(self.encoder.parameters()).dtype).expand(shape)
 
     def _loss(self, hidden: Tensor, labels: Tensor, loss_mask: Tensor | None, context: Context) -> Tensor:
         ranks, labels = self.mesh.sp_group, context.by_tp_rank(labels.T)

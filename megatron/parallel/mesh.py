@@ -42,13 +42,13 @@ class Mesh:
         self._arrange(pp, ranks // replica, sp, tp, timeout)
 
     def _arrange(self, pp: int, dp: int, sp: int, tp: int, timeout: timedelta | None) -> None:
-        def along(*axes: int, label: str = "") -> Group:
+        def along(*axes: int) -> Group:
             if timeout is None:
                 return Group()
             grid = torch.arange(pp * dp * sp * tp, device="cpu").view(pp, dp, sp, tp)
             members = grid.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1)
             partition = tuple(map(tuple, members.reshape(len(members), -1).T.tolist()))
-            return _group(dist.group.WORLD, partition, timeout, label)
+            return _group(dist.group.WORLD, partition, timeout)
 
         self.tp, self.sp, self.pp, self.dp, self._timeout = tp, sp, pp, dp, timeout
         self._chunk_sizes: set[int | None] = set()  # of the modules built on this mesh
@@ -61,7 +61,7 @@ class Mesh:
         self.world = along(0, 1, 2, 3)
         self.pp_rank = self.pp_group.rank
         if pp > 1:
-            self.links = Links(self.pp_group, lambda label: along(0, label=label))
+            self.links = Links(self.pp_group)
         self.dp_rank, self.sp_rank, self.tp_rank = self.dp_group.rank, self.sp_group.rank, self.tp_group.rank
 
     @classmethod
@@ -97,7 +97,7 @@ class Mesh:
         """All ranks, on the CPU, for a thread that talks while the others train."""
         if self._timeout is None:
             return Group()
-        return _group(dist.group.WORLD, (tuple(range(self.world.size)),), self._timeout, "side", "gloo")
+        return _group(dist.group.WORLD, (tuple(range(self.world.size)),), self._timeout, "gloo")
 
     def draw_seed(self, all_stages: bool = False) -> int:
         """A seed from torch's generator that the ranks working on one sample agree on, however they were seeded."""
@@ -206,11 +206,9 @@ class Mesh:
 
 
 @cache
-def _group(
-    world: Any, partition: tuple[tuple[int, ...], ...], timeout: timedelta, label: str, backend: str | None = None
-) -> Group:
-    """This rank's group among `partition`. Groups hold sockets or GPU memory, so meshes share them by label."""
-    if len(partition) == 1 and not label:
+def _group(world: Any, partition: tuple[tuple[int, ...], ...], timeout: timedelta, backend: str | None = None) -> Group:
+    """This rank's group among `partition`. Groups hold sockets or GPU memory, so meshes share them."""
+    if len(partition) == 1 and not backend:
         return Group.of(world)
     handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout, backend)
     return Group.of(handle)

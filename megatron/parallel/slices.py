@@ -80,9 +80,11 @@ class SlicedModule(nn.Module):
 
     def new_parameter(self, name: str, layout: Layout, read: Reader, dtype: torch.dtype) -> nn.Parameter:
         self.layouts[name] = layout
-        if not _initializes.get():
-            return nn.Parameter(torch.empty(layout.shape, dtype=dtype))
-        return nn.Parameter(layout.assemble(read, dtype))
+        values = layout.assemble(read, dtype) if _initializes.get() else torch.empty(layout.shape, dtype=dtype)
+        parameter = nn.Parameter(values)
+        # Without this mark, a DeepSpeed engine that the user makes leaves most shards out of its gradient norm.
+        parameter.tensor_model_parallel = layout.sharded  # type: ignore[attr-defined]
+        return parameter
 
 
 @contextmanager

@@ -58,8 +58,10 @@ class Stage:
         return spans(even_lengths(total, self.count))[self.index]
 
     def receive(self, hidden: Tensor) -> Tensor:
-        """The stage's input: `hidden` on the first, and elsewhere a tensor like it from the stage before."""
-        return hidden if self.is_first else _Receive.apply(hidden.detach().requires_grad_(), self)
+        """The stage's input: `hidden` on the first, and elsewhere what the stage before sends to that device."""
+        return (
+            hidden if self.is_first else _Receive.apply(torch.empty(0, device=hidden.device, requires_grad=True), self)
+        )
 
     def pass_on(self, hidden: Tensor) -> Tensor:
         """Send the stage's output. Backward from the scalar that this gives waits for the next stage's gradient."""
@@ -77,15 +79,18 @@ class Stage:
         return _StandIn.apply(result, ranks.broadcast(result.new_empty(shape, dtype=dtype), ranks.size - 1))
 
     def send(self, tensor: Tensor, step: int) -> None:
-        # No schedule has more micro-batches under way than this, so the send never waits.
-        self.mesh.links.send(tensor, step, backlog=2 * self.count if self.is_scheduled else 0)
+        """A schedule exchanges tensors between the passes."""
+        (self.mesh.links.post if self.is_scheduled else self.mesh.links.send)(tensor, step)
+
+    def fetch(self, step: int, device: torch.device) -> Tensor:
+        return (self.mesh.links.take if self.is_scheduled else self.mesh.links.receive)(step).to(device)
 
 
 class _Receive(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, like: Tensor, stage: Stage) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, stage: Stage) -> Tensor:
         ctx.stage = stage
-        return stage.mesh.links.receive(like, FORWARD)
+        return stage.fetch(FORWARD, anchor.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
@@ -96,14 +101,14 @@ class _Receive(torch.autograd.Function):
 class _PassOn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, stage: Stage) -> Tensor:
-        ctx.stage, ctx.like = stage, hidden.new_empty(()).expand(hidden.shape)
+        ctx.stage = stage
         stage.send(hidden, FORWARD)
         return hidden.new_zeros((), dtype=torch.float32)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         # The last stage has applied the loss scale and every other factor.
-        return ctx.stage.mesh.links.receive(ctx.like, BACKWARD), None
+        return ctx.stage.fetch(BACKWARD, grad.device), None
 
 
 class _StandIn(torch.autograd.Function):

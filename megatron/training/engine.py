@@ -94,12 +94,11 @@ class Engine:
         if is_last:
             self._tied.before_last_backward()
         self._engine.backward(loss / micro_batches, scale_wrt_gas=False)
-        if is_last:
-            self._tied.after_last_backward()
 
     def step(self, learning_rate: float, weight_decay: float) -> Update:
         for group in self._optimizer.param_groups:
             group["lr"], group["weight_decay"] = learning_rate, weight_decay * group["decays"]
+        self._tied.send_gradient()
         self._engine.step()
         self._tied.update_copy()
         if self._partitions.stage == 0:
@@ -162,6 +161,7 @@ def deepspeed_config(config: OptimizerConfig, dtype: torch.dtype, mesh: Mesh) ->
         "managed_gradient_accumulation": False,
         "gradient_clipping": config.clip_grad if stage else 0.0,
         "zero_optimization": partitioning,
+        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU before every micro-batch
         # DeepSpeed's own optimizers would each be compiled first.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,

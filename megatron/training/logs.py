@@ -110,7 +110,8 @@ class TrainingLog:
     def _line(self, last: StepReport, seconds: float) -> str:
         steps, seq_length = self._interval, self._run.data.seq_length
         losses = [step.losses for step in steps if not step.skipped]
-        means = {name: sum(each.get(name, 0) for each in losses) / max(1, len(losses)) for name in last.losses}
+        by_name = {name: [each[name] for each in losses if name in each] for step in losses for name in step}
+        means = {name: sum(found) / len(found) for name, found in by_name.items()}
         samples_per_second = sum(step.batch_size for step in steps) / seconds if seconds else math.inf
         tokens_per_rank_second = samples_per_second * seq_length / self._run.parallel.world_size
         fields = [
@@ -158,8 +159,8 @@ class TrainingLog:
             charts.draw_against({f"steps-vs-{unit}/y=steps,x={unit}": report.iteration}, count)
             charts.draw({f"steps-vs-{unit}/y={unit},x=steps": count}, report.iteration)
         if options.log_optimizer_states_to_tensorboard:
-            statistics = {f"optimizer/{name}": value for name, value in report.optimizer_stats.items()}
-            charts.draw(statistics, report.iteration, tokens=report.consumed_tokens)
+            norms = {f"optimizer/{name}": value for name, value in report.optimizer_stats.items()}
+            charts.draw(norms, report.iteration, tokens=report.consumed_tokens)
         if options.log_memory_to_tensorboard:
             charts.draw(_memory(), report.iteration)
 

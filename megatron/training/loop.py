@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -28,7 +29,7 @@ from megatron.training.logs import StepReport, TrainingLog
 from megatron.training.pipeline import Batches, Stages, run_passes
 from megatron.training.saving import Saver
 from megatron.training.schedule import Schedule
-from megatron.training.starting_point import built_model, fitted_model
+from megatron.training.starting_point import built_model
 from megatron.training.stopping import EarlyExit
 from megatron.training.task import Task
 from megatron.training.timers import Timers
@@ -48,7 +49,7 @@ class Trainer:
             Timers(run.logging.timing_log_level, run.logging.timing_log_option, mesh.world),
         )
         self.tokenizer, self.timers = self.task.tokenizer, self.task.timers
-        self.run = run = replace(run, model=fitted_model(run, self.tokenizer.vocab_size, checkpoint))
+        self.run = run = replace(run, model=self.task.config(checkpoint))
         self.schedule = Schedule(run.schedule, run.data.seq_length, mesh.dp)
         self.progress = resume.restore_progress(checkpoint, run, self.schedule)
         resume.check_destination(run.checkpoint, self.progress.iteration, mesh.world)
@@ -67,8 +68,8 @@ class Trainer:
         with uninitialized() if checkpoint else nullcontext():
             self.engine = Engine(build, run.model, run.optimizer, mesh)
         self.stages = list(self.engine.model.children())
-        self.run = run = replace(run, model=built_model(self.stages[0], run, checkpoint))
-        self.saver = Saver(run, mesh, files)
+        self.flags_model, self.run = run.model, replace(run, model=built_model(self.stages[0], run, checkpoint))
+        self.saver = Saver(self.run, mesh, files, self.flags_model)
         if checkpoint:
             resume.restore_tensors(checkpoint, run, self.engine)
         self._report_start(checkpoint)
@@ -234,7 +235,12 @@ class Trainer:
         self.engine.model.train(trains)
         mesh, count = self.mesh, samples // (self.run.schedule.micro_batch_size * self.mesh.dp)
         results = run_passes(self.engine, self.task, batches, count, trains)
-        rows = [[loss, *named.values()] for loss, named in results]
-        values = torch.stack([torch.as_tensor(value, device=self.device).reshape(()) for row in rows for value in row])
-        loss, *named = (mesh.dp_group.all_reduce(values.float().view(count, -1).mean(0)) / mesh.dp).tolist()
-        return loss, dict(zip(results[0][1], named, strict=True))
+        entries = [entry for loss, named in results for entry in [(None, loss), *named.items()]]
+        values = torch.stack([torch.as_tensor(value, device=self.device).float().reshape(()) for _, value in entries])
+        by_name = defaultdict(list)
+        # A script may name a loss in only some micro-batches.
+        for own in mesh.dp_group.gather_objects(list(zip((name for name, _ in entries), values.tolist(), strict=True))):
+            for name, value in own:
+                by_name[name].append(value)
+        means = {name: sum(found) / len(found) for name, found in by_name.items()}
+        return means[None], {name: mean for name, mean in means.items() if name is not None}

@@ -1,9 +1,11 @@
 """Saves a run, at once or while it trains on."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
 
 from megatron.checkpointing import companions, native
+from megatron.config import ModelConfig
 from megatron.parallel import Mesh
 from megatron.run_config import RunConfig
 from megatron.training import resume
@@ -14,14 +16,15 @@ from megatron.training.schedule import Schedule
 class Saver:
     """Every rank makes the same calls. Each gives the folders that have become whole since the last."""
 
-    def __init__(self, run: RunConfig, mesh: Mesh, files: companions.Files) -> None:
+    def __init__(self, run: RunConfig, mesh: Mesh, files: companions.Files, flags_model: ModelConfig) -> None:
         self._run, self._mesh, self._files = run, mesh, files
+        self._origin = {} if flags_model == run.model else {"flags_model": asdict(flags_model)}
         self._pending: Future[Path] | None = None
 
     def save(self, progress: resume.Progress, schedule: Schedule, engine: Engine) -> list[Path]:
         options, finished = self._run.checkpoint, self.wait()
         assert options.save
-        state = resume.run_state(self._run, progress, schedule, engine)
+        state = resume.run_state(self._run, progress, schedule, engine) | self._origin
         tensors = engine.state.tensors(with_optimizer=not options.no_save_optim)
         what = Path(options.save), progress.iteration, self._run.model
         if not options.async_save:

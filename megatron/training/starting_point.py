@@ -43,13 +43,19 @@ def find_checkpoint(options: CheckpointConfig, only_evaluates: bool) -> Source |
 
 def fitted_model(run: RunConfig, tokenizer_size: int, checkpoint: Source | None) -> ModelConfig:
     """The run's model with its vocabulary, which a checkpoint may have made larger than the tokenizer's."""
-    model = replace(run.model, vocab_size=vocabulary_size(tokenizer_size, checkpoint))
+    model = replace(run.model, vocab_size=vocabulary_size(tokenizer_size, checkpoint.config if checkpoint else None))
     check_same_model(model, checkpoint, run.checkpoint.finetune)
     return model
 
 
-def vocabulary_size(tokenizer_size: int, checkpoint: Source | None) -> int:
-    return max(tokenizer_size, checkpoint.config.vocab_size or 0) if checkpoint else tokenizer_size
+def vocabulary_size(tokenizer_size: int, loaded: ModelConfig | None) -> int:
+    return max(tokenizer_size, loaded.vocab_size or 0) if loaded else tokenizer_size
+
+
+def flags_model(checkpoint: Source) -> ModelConfig:
+    """What the flags described, if a script made its model from that. On resuming it must be given the same again."""
+    described = isinstance(checkpoint, NativeCheckpoint) and checkpoint.manifest.get("flags_model")
+    return ModelConfig(**described) if described else checkpoint.config
 
 
 def built_model(module: nn.Module, run: RunConfig, checkpoint: Source | None) -> ModelConfig:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from megatron.checkpointing.source import Source
 from megatron.config import ModelConfig
 from megatron.data.batch import Batch, make_batch
 from megatron.data.loader import build_datasets
@@ -13,6 +14,7 @@ from megatron.model import GPTModel
 from megatron.parallel import launch
 from megatron.parallel.stage import Stage
 from megatron.run_config import RunConfig
+from megatron.training.starting_point import fitted_model
 from megatron.training.timers import Timers
 
 Loss = tuple[Tensor, Mapping[str, Any]]  # what is minimised, and what is logged in its place, by name
@@ -23,6 +25,10 @@ class Task:
 
     def __init__(self, run: RunConfig, tokenizer: Tokenizer, timers: Timers) -> None:
         self.run, self.tokenizer, self.timers = run, tokenizer, timers
+
+    def config(self, checkpoint: Source | None) -> ModelConfig:
+        """The model that the flags describe."""
+        return fitted_model(self.run, self.tokenizer.vocab_size, checkpoint)
 
     def datasets(self, samples: tuple[int, int, int]) -> Sequence[Any]:
         """For training, validation and test; None where there is none."""

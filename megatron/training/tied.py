@@ -44,13 +44,13 @@ class TiedEmbeddings:
         if not self._is_due:
             return grad
         self._is_due = False
-        return grad + self._mesh.links.receive(grad, FORWARD)
+        return grad + self._mesh.links.receive(FORWARD).to(grad.device)
 
     def before_last_backward(self) -> None:
         """The first stage's last backward pass ends after the last stage's, so the gradient is whole by then."""
         self._is_due = True
 
-    def after_last_backward(self) -> None:
+    def send_gradient(self) -> None:
         if self._copy is not None and self._grad is not None:
             self._mesh.links.send(self._grad.to(self._copy.dtype), FORWARD)
             self._grad = None
@@ -61,4 +61,4 @@ class TiedEmbeddings:
             with zero.gathered([self._trained]):
                 self._mesh.links.send(self._trained, BACKWARD)
         elif self._copy is not None:
-            self._copy.copy_(self._mesh.links.receive(self._copy, BACKWARD))
+            self._copy.copy_(self._mesh.links.receive(BACKWARD))

@@ -137,7 +137,7 @@ def test_tuning_keys_go_to_deepspeed_as_they_are(config):
         ({"gradient_cliping": 1}, "did you mean gradient_clipping?"),
         (zero(stge=1), "did you mean zero_optimization.stage?"),
         (zero(offload_optimizer={"device": "nvme"}), 'device "nvme" is not built; use cpu or none'),
-        (zero(offload_optimizer={"device": "cpu", "ratio": 0.3}), "ratio 0.3 is not built"),
+        (zero(zero_hpz_partition_size=2), "zero_hpz_partition_size 2 is not built"),
         (zero(offload_param={"device": "cpu"}), "offload_param is not built"),
         (zero(zero_quantized_weights=True), "zero_quantized_weights true is not built"),
         (zero(stage=0, cpu_offload=True), "needs ZeRO, but zero_optimization.stage 0"),

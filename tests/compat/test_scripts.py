@@ -1,15 +1,20 @@
 """Scripts that were written for Megatron-DeepSpeed."""
 
 import json
+import random
 import runpy
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.data import Subset
 
 import megatron
 from megatron.errors import UsageError
@@ -110,10 +115,16 @@ def refused_example(argv, change):
             model.gate = torch.nn.Linear(2, 2)
         elif change == "frozen":
             model.encoder.final_layernorm.requires_grad_(False)
+        elif change == "rate":
+            megatron.get_args().lr = 1e-5
         return model
 
+    def provide_datasets(counts):
+        train, *others = example["provide_datasets"](counts)
+        return Subset(train, range(megatron.get_args().rank * (change == "order"), 24)), *others
+
     with command_line(argv) as example, pytest.raises(UsageError) as raised:
-        pretrain(example["provide_datasets"], provide_model, None, example["forward_step"])
+        pretrain(provide_datasets, provide_model, None, example["forward_step"])
     return str(raised.value)
 
 
@@ -123,6 +134,8 @@ def refused_example(argv, change):
         (4, f"{layout(2, 2)} {SEQUENCE}", None, "--sequence-parallel with --ds-sequence-parallel-size"),
         (1, "", "extra", "gate.weight belongs to none"),
         (1, "", "frozen", "final_layernorm.weight is frozen"),
+        (1, "", "rate", "a provider changed args.lr"),
+        (2, layout(pp=2), "order", "different samples"),
         (1, "--enable-zbh1-pipeline", None, "zero-bubble"),
     ],
     ids=short,
@@ -182,6 +195,66 @@ def test_the_globals_follow_the_run_and_the_checkpoint_describes_the_model_that_
     assert megatron.from_pretrained(tmp_path).config.layernorm_epsilon == 0.5
     weights = [tensor for (kind, _), tensor in saved_tensors(tmp_path).items() if kind == "weights"]
     assert norm == pytest.approx(torch.nn.utils.get_total_norm(weights).item(), rel=1e-5)
+
+
+def run_variant(argv):
+    """It shuffles with the global generators, derives its config, and names its losses by micro-batch."""
+    from megatron.arguments import core_transformer_config_from_args
+    from megatron.training import pretrain
+
+    def provide_datasets(counts):
+        train = example["provide_datasets"](counts)[0]
+        return Subset(train, random.sample(np.random.permutation(len(train)).tolist(), len(train))), None, None
+
+    def provide_model(**stage):
+        config = core_transformer_config_from_args(megatron.get_args())
+        return GPTModel(replace(config, vocab_size=config.vocab_size + 2, rope_theta=2 * config.rope_theta), **stage)
+
+    def forward_step(batches, model):
+        output, reduce = example["forward_step"](batches, model)
+        return output, lambda losses: (reduce(losses)[0], next(names))
+
+    def main(_):
+        with suppress(SystemExit):
+            pretrain(provide_datasets, provide_model, None, forward_step, None, example["add_flags"])
+
+    names = cycle([{"web": 1}, {"code": 100, "web": 3}])
+    with command_line(argv) as example:
+        return _pretrain(argv, main)
+
+
+def test_a_script_that_shuffles_and_derives_its_config_resumes_in_a_pipeline(corpus, tmp_path):
+    def run(ranks, flags):
+        return on_ranks(ranks, run_variant, words(corpus, MODELS["llama"], SGD, flags))[-1]
+
+    whole, folders = run(1, ""), f"--load {tmp_path} --save {tmp_path}"
+    parts = run(2, f"{folders} --exit-interval 1"), run(2, f"{folders} {layout(pp=2)}")
+    assert_matches(torch.cat([part.column("loss") for part in parts]), whole.column("loss"))
+    assert [step.named_losses for part in parts for step in part.steps] == [{"web": 2, "code": 100}] * 3
+    assert megatron.from_pretrained(tmp_path).config.vocab_size == 103
+
+
+def norm_of_own_engine(argv):
+    import deepspeed
+    from megatron.core import mpu
+
+    from megatron.training import get_model
+
+    with command_line(argv) as example:
+        config = megatron.initialize_megatron().deepspeed_config_dict
+        (model,) = get_model(example["provide_model"])
+        optimizer = torch.optim.AdamW(model.parameters())
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, mpu=mpu, config=config)
+        ids, labels, mask, counted = (tensor.to(engine.device) for tensor in sample())
+        engine.backward(engine(ids, None, mask, labels=labels, loss_mask=counted)[0])
+        engine.step()
+        return float(engine.get_global_grad_norm())
+
+
+def test_an_engine_of_the_scripts_own_gets_the_whole_gradient_norm_under_tp(corpus):
+    argvs = {tp: words(corpus, MODELS["gpt"], layout(tp, zero=1), "--global-batch-size 2") for tp in (1, 2)}
+    one, split = (on_ranks(tp, norm_of_own_engine, argv)[0] for tp, argv in argvs.items())
+    assert split == pytest.approx(one, rel=1e-5)
 
 
 def own_loop(argv, steps):

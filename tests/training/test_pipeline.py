@@ -1,9 +1,9 @@
 """Pipelines train as one process does."""
 
 import math
-from collections import defaultdict, deque
+from collections import Counter, deque
 from dataclasses import replace
-from itertools import accumulate, product
+from itertools import accumulate, pairwise, product
 
 import pytest
 import torch
@@ -191,27 +191,36 @@ def test_a_nan_on_one_stage_skips_the_step_on_all(zero_stage):
     on_ranks(4, check_skip, zero_stage)
 
 
-@pytest.mark.parametrize(("ranks", "stages"), list(product((1, 2, 3, 5), (1, 2, 3))))
-def test_the_schedule_never_deadlocks_keeps_messages_in_order_and_holds_few_micro_batches(ranks, stages):
-    from megatron.training.pipeline import passes
+@pytest.mark.parametrize(("ranks", "stages"), [(1, 1), *product((2, 3, 4, 7), (1, 2, 3))])
+@pytest.mark.parametrize("trains", [True, False])
+def test_the_schedule_never_leaves_a_message_pending_and_holds_few_micro_batches(ranks, stages, trains):
+    from megatron.training.pipeline import rounds
 
     for count in range(1, 4 * ranks):
-        orders = [deque(passes(rank, ranks, stages, count)) for rank in range(ranks)]
-        for rank, order in enumerate(orders):
-            assert sorted(order) == sorted(product((False, True), range(stages), range(count)))
-            held = max(accumulate(1 if each.is_forward else -1 for each in order))
-            assert held <= (ranks - rank if stages == 1 else (stages + 1) * ranks)
-        sent = defaultdict(deque)
-        while any(orders):
-            left = sum(map(len, orders))
-            for rank, order in ((rank, order) for rank, order in enumerate(orders) if order):
-                is_forward, stage, micro_batch = order[0]
-                place, step = stage * ranks + rank, 1 if is_forward else -1
-                if 0 <= place - step < ranks * stages:
-                    if not sent[rank, step]:
-                        continue
-                    assert sent[rank, step].popleft() == (place - step, micro_batch)
-                if 0 <= place + step < ranks * stages:
-                    sent[(rank + step) % ranks, step].append((place, micro_batch))
-                order.popleft()
-            assert sum(map(len, orders)) < left
+        exchanges = []  # for each rank in turn, the messages of each exchange as (from, to, micro-batch)
+        for rank in range(ranks):
+            schedule = rounds(rank, ranks, stages, count, trains)
+            order = [each for passes in schedule for each in passes]
+            assert sorted(order) == sorted(product({True, not trains}, range(stages), range(count)))
+            assert all(order.index((True, *each[1:])) <= index for index, each in enumerate(order))
+            if trains:
+                held = max(accumulate(1 if each.is_forward else -1 for each in order))
+                assert held <= (ranks - rank if stages == 1 else (stages + 1) * ranks)
+                assert order[-1] == (False, 0, count - 1)
+
+            def messages(passes, shift, rank=rank):
+                starts = [(each.stage * ranks + rank - shift * each.step, each) for each in passes]
+                found = {(start, start + each.step, each.micro_batch) for start, each in starts}
+                return {message for message in found if all(0 <= end < ranks * stages for end in message[:2])}
+
+            assert not schedule[-1]
+            exchanges.append(deque(messages(a, 0) | messages(b, 1) for a, b in pairwise([[], *schedule])))
+        # The strictest network: an exchange ends only while all of its partners are in the matching ones.
+        while any(exchanges):
+            ready = {rank for rank in range(ranks) if exchanges[rank]}
+            for _ in range(ranks):
+                present = Counter(message for rank in ready for message in exchanges[rank][0])
+                ready = {rank for rank in ready if all(present[message] == 2 for message in exchanges[rank][0])}
+            assert ready, f"a deadlock with {count} micro-batches"
+            for rank in ready:
+                exchanges[rank].popleft()
