@@ -9,6 +9,7 @@ from megatron.errors import UsageError, message_once
 
 COMMANDS = {
     "pretrain": "train a GPT or Llama model",
+    "verify": "check that a layout trains as one process does",
     "preprocess": "turn JSON Lines into an indexed dataset",
     "merge": "join indexed datasets",
     "convert": "convert a checkpoint to or from Hugging Face's or Megatron-DeepSpeed's format",

@@ -1,0 +1,1 @@
+"""Trains a layout and one process side by side, and compares them."""
