@@ -62,6 +62,7 @@ CUDA_TESTS = {
     "test-parallel": Part("TP, Ulysses and FPDT", "-m pytest tests/parallel"),
     "test-inference": Part("generation, CUDA graphs and the hybrid engine", "-m pytest tests/inference"),
     "test-training": Part("the engine", "-m pytest tests/training/test_engine.py tests/training/test_apex.py"),
+    "test-scripts": Part("scripts and verify", "-m pytest tests/compat tests/test_verify.py"),
 }
 SUITES = {"bench": CPU_ROWS | H100_ROWS, "gpu-check": CUDA_TESTS | H100_ROWS}
 

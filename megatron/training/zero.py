@@ -1,5 +1,6 @@
 """Every private part of DeepSpeed that Lockstep touches. tests/training/test_resume.py fails if one moves."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from operator import attrgetter
@@ -29,6 +30,9 @@ def connect() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # ZeRO-3 would have all ranks confirm that they ran the same modules, which pipeline stages do not.
     partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda _: None
+    warnings.filterwarnings(
+        "ignore", r"`torch.distributed.\w+_tensor` is deprecated", FutureWarning
+    )  # DeepSpeed's calls
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
 
 

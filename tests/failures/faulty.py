@@ -6,6 +6,8 @@ import signal
 import sys
 from pathlib import Path
 
+import torch
+
 from megatron import cli
 from megatron.checkpointing import folders, native
 
@@ -67,6 +69,7 @@ def disk_of(size):
 def main(rank, port, argv, log, fault):
     os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+    torch.set_num_threads(1)  # as on the kept ranks: it decides the order of sums
     sys.stdout = sys.stderr = Path(log).open("w", buffering=1)  # noqa: SIM115
     if fault:
         fault()
