@@ -49,6 +49,7 @@ def init_hybrid_engine(
     )
 
     zero.connect()
+    zero.forget_mpu()
     args = copy.copy(args)
     if hasattr(args, "deepspeed_config"):
         args.deepspeed_config = None  # DeepSpeed refuses two configs

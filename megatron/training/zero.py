@@ -61,6 +61,11 @@ def mpu(mesh: Mesh) -> Any:
     return SimpleNamespace(**accessors(lambda: mesh))
 
 
+def forget_mpu() -> None:
+    """DeepSpeed keeps the last `mpu` that it was given, and an engine without one would take that layout's groups."""
+    deepspeed.utils.groups.mpu = None
+
+
 def partitioned_construction(mesh: Mesh, config: dict[str, Any], dtype: torch.dtype) -> AbstractContextManager[None]:
     """Stage 3: each module's parameters are partitioned as soon as it is built, over Ulysses ranks too."""
     group = mesh.replica_group.handle

@@ -12,6 +12,7 @@ from megatron.inference.weights import LiveWeights
 from tests.inference.models import make, prompts
 from tests.models import assert_matches
 from tests.ranks import on_ranks
+from tests.training.runs import MODELS, SGD, layout, pretrain
 
 
 def start(model, stage, tp, bf16=False, **block):
@@ -60,6 +61,11 @@ def test_llama_2s_32_heads_generate_on_8_ranks_at_1_and_4_prompts_each():
     llama = {"hidden_size": 64, "num_attention_heads": 32, "num_key_value_heads": 32}
     lengths = [[(5,), (3,)], [(2, 6, 4, 6), (7, 1, 3, 5)]]
     assert on_ranks(8, gets_its_own_continuations, 3, 8, lengths, llama, {}) == pytest.approx([1 / 8] * 8, abs=0.01)
+
+
+def test_the_layout_of_an_earlier_run_in_the_same_processes_is_forgotten(corpus):
+    pretrain(2, corpus, MODELS["gpt"], SGD, layout(tp=2), "--exit-interval 1")
+    assert on_ranks(2, gets_its_own_continuations, 3, 1, [[(5,), (3,)]], {}, {}) == pytest.approx([1, 1], abs=0.01)
 
 
 def uses_its_own_settings(variant):
