@@ -37,7 +37,7 @@ def save_checkpoint(iteration: int, model: Model, optimizer: Any = None, opt_par
     if not args.save:
         raise UsageError("save_checkpoint has nowhere to write; give --save")
     tokenizer = arguments.section(TokenizerConfig, args) if args.tokenizer_type else None
-    files = companions.of_run(get_globals().checkpoint, tokenizer) if mesh.world.rank == 0 else {}
+    files = _companions(tokenizer) if mesh.world.rank == 0 else {}
     if trainer := _trainer_of(stages, optimizer, opt_param_scheduler):
         saver = Saver(
             replace(trainer.run, checkpoint=replace(options, async_save=False)), mesh, files, trainer.flags_model
@@ -103,6 +103,15 @@ def load_checkpoint(
             raise UsageError(f"{checkpoint.folder} has no state of such a scheduler; add --no-load-lr-state")
         opt_param_scheduler.load_state_dict(state["scheduler"])
     return checkpoint.iteration
+
+
+def _companions(tokenizer: TokenizerConfig | None) -> companions.Files:
+    shared = get_globals()
+    if shared.trainer and shared.trainer.run.checkpoint.save:
+        return shared.trainer.saver.files
+    if shared.companions is None:
+        shared.companions = companions.of_run(shared.checkpoint, tokenizer)
+    return shared.companions
 
 
 def _stages(model: Model) -> nn.ModuleList:

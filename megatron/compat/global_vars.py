@@ -1,6 +1,7 @@
 """What a script's `get_` functions return."""
 
 from argparse import Namespace
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ class Globals:
     tokenizer: Tokenizer | None
     checkpoint: Source | None  # what --load names
     trainer: Any = None  # once `pretrain` runs
+    companions: Mapping[str, bytes] | None = None  # read once, since --keep-checkpoints may remove their folder
 
 
 _globals: Globals | None = None

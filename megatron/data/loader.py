@@ -1,6 +1,9 @@
 """The datasets of a run, and the stream of micro-batches that one data-parallel rank reads from each."""
 
+import multiprocessing
 import os
+import signal
+import threading
 from collections.abc import Generator, Iterable
 from typing import Any
 
@@ -46,7 +49,7 @@ def micro_batches(
         dataset,
         batch_sampler=sampler,
         num_workers=config.num_workers,
-        worker_init_fn=_leave_process_group,
+        worker_init_fn=_outlive_signals,
         # Otherwise it seeds its workers from the global generator, and a resumed run gets other dropout masks.
         generator=torch.Generator(),
     )
@@ -57,7 +60,16 @@ def _read(loader: Iterable[Any]) -> Generator[Any, None, None]:
     yield from loader
 
 
-def _leave_process_group(worker: int) -> None:
-    # Launchers signal a rank's whole group, and a worker's death would fail the rank before it could save.
-    # Workers still exit with their rank, which they watch.
+def _outlive_signals(worker: int) -> None:
+    # Launchers signal a rank's group and schedulers every process, and a worker's death would fail the rank before it
+    # could save. Workers still exit with their rank, which they watch, and when it tells them to.
     os.setpgrp()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=_exit_on_ranks_signal, daemon=True).start()
+
+
+def _exit_on_ranks_signal() -> None:
+    rank = multiprocessing.parent_process()
+    while rank and signal.sigwaitinfo([signal.SIGTERM]).si_pid != rank.pid:
+        pass
+    os._exit(0)

@@ -52,7 +52,8 @@ class Trainer:
         self.run = run = replace(run, model=self.task.config(checkpoint))
         self.schedule = Schedule(run.schedule, run.data.seq_length, mesh.dp)
         self.progress = resume.restore_progress(checkpoint, run, self.schedule)
-        resume.check_destination(run.checkpoint, self.progress.iteration, mesh.world)
+        if not run.loop.skip_train:  # which saves nothing, and may evaluate a run that is saving now
+            resume.check_destination(run.checkpoint, checkpoint, self.progress.iteration, mesh.world)
         self.log = TrainingLog(run, train_iters=self.schedule.train_iters, active=self._is_printer)
         self.task.observe(self)
         self.train_data, self.valid_data, self.test_data = self.task.datasets(self._sample_counts())
@@ -159,7 +160,8 @@ class Trainer:
             is_due = saving.save_interval and progress.iteration % saving.save_interval == 0
             self._report_saved(self.saver.poll())
             if saving.save and (is_due or reason or self._is_finished):
-                self._report_saved(self.saver.save(progress, self.schedule, self.engine))
+                # Weights that give no finite gradient must not displace the ones to go back to.
+                self._report_saved(self.saver.save(progress, self.schedule, self.engine, prunes=not skips))
             if reason:
                 self._say(f"exiting at iteration {progress.iteration}: {reason}")
                 return False

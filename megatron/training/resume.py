@@ -95,7 +95,7 @@ def restore_tensors(checkpoint: Source, run: RunConfig, engine: Engine) -> None:
     engine.load({kind: checkpoint.reader(stored) for kind, stored in kinds.items()})
 
 
-def check_destination(options: CheckpointConfig, iteration: int, ranks: Group) -> None:
+def check_destination(options: CheckpointConfig, start: Source | None, iteration: int, ranks: Group) -> None:
     """Find out now, not after hours of training, whether --save can be written without harm."""
     if not options.save:
         return
@@ -107,6 +107,13 @@ def check_destination(options: CheckpointConfig, iteration: int, ranks: Group) -
         raise UsageError(
             f"--save {root} already holds iteration {latest}, and this run starts at {iteration}; "
             f"resume it with --load {root}, or save to another folder"
+        )
+    is_own = start is not None and root.resolve() in (start.folder.parent.resolve(), start.folder.resolve().parent)
+    others = [folder for folder in root.glob("iter_*") if not is_own and folders.iteration_of(folder) is not None]
+    if options.keep_checkpoints and others:
+        raise UsageError(
+            f"--keep-checkpoints would remove {min(others)}, which is not of the run that this one continues; "
+            f"resume that with --load {root}, or save to another folder"
         )
     draft = folders.make_draft(root, ranks)
     if ranks.rank == 0:

@@ -17,23 +17,22 @@ class Saver:
     """Every rank makes the same calls. Each gives the folders that have become whole since the last."""
 
     def __init__(self, run: RunConfig, mesh: Mesh, files: companions.Files, flags_model: ModelConfig) -> None:
-        self._run, self._mesh, self._files = run, mesh, files
+        self._run, self._mesh, self.files = run, mesh, files
         self._origin = {} if flags_model == run.model else {"flags_model": asdict(flags_model)}
         self._pending: Future[Path] | None = None
 
-    def save(self, progress: resume.Progress, schedule: Schedule, engine: Engine) -> list[Path]:
+    def save(self, progress: resume.Progress, schedule: Schedule, engine: Engine, prunes: bool = True) -> list[Path]:
         options, finished = self._run.checkpoint, self.wait()
+        keep = options.keep_checkpoints if prunes else None
         assert options.save
         state = resume.run_state(self._run, progress, schedule, engine) | self._origin
         tensors = engine.state.tensors(with_optimizer=not options.no_save_optim)
         what = Path(options.save), progress.iteration, self._run.model
         if not options.async_save:
-            return [native.save(*what, tensors, state, self._mesh.world, self._files, keep=options.keep_checkpoints)]
+            return [native.save(*what, tensors, state, self._mesh.world, self.files, keep=keep)]
         copies = [(kind, part, values.detach().to("cpu", copy=True)) for kind, part, values in tensors]
         thread, ranks = ThreadPoolExecutor(1), self._mesh.side_group()
-        self._pending = thread.submit(
-            native.save, *what, copies, state, ranks, self._files, keep=options.keep_checkpoints
-        )
+        self._pending = thread.submit(native.save, *what, copies, state, ranks, self.files, keep=keep)
         thread.shutdown(wait=False)
         return finished
 

@@ -17,9 +17,11 @@ import torch
 from torch.utils.data import Subset
 
 import megatron
+from megatron.checkpointing import native
 from megatron.errors import UsageError
 from megatron.model import GPTModel
 from megatron.parallel import Mesh
+from megatron.parallel.group import Group
 from tests.checkpointing.test_upstream_files import UPSTREAM
 from tests.models import assert_matches, sample
 from tests.ranks import on_ranks
@@ -274,7 +276,7 @@ def own_loop(argv, steps):
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
-        save_checkpoint(start + steps, stages, optimizer, scheduler)
+            save_checkpoint(step + 1, stages, optimizer, scheduler)
     return start
 
 
@@ -286,6 +288,17 @@ def test_a_loop_of_the_scripts_own_resumes_in_another_layout(corpus, tmp_path):
     starts = run(1, "", "whole", 3), run(4, layout(2, pp=2), "parts", 2), run(2, layout(2), "parts", 1)
     assert starts == (0, 0, 2)
     assert_same_tensors(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_the_tokenizers_files_outlive_the_checkpoint_that_they_came_from(corpus, saved, tmp_path):
+    source = native.NativeCheckpoint.find(saved)
+    parts = native.logical_tensors(source.config).values()
+    tensors, files = [("weights", part, source.read(part)) for part in parts], {"generation_config.json": b"{}"}
+    native.save(tmp_path / "run", 0, source.config, tensors, {}, Group(), files)
+    flags = f"--load {tmp_path}/run --save {tmp_path}/run --finetune --keep-checkpoints 1"
+    on_ranks(1, own_loop, words(corpus, MODELS["gpt"], ADAM, flags), 2)
+    (folder,) = (tmp_path / "run").glob("iter_*")
+    assert (folder.name, (folder / "huggingface/generation_config.json").read_bytes()) == ("iter_0000002", b"{}")
 
 
 def with_core_config(argv):

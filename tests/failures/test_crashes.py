@@ -15,7 +15,7 @@ from megatron.checkpointing import folders, native
 from megatron.parallel.group import Group
 from tests.failures import faulty
 from tests.ranks import PRELOADED, on_ranks
-from tests.training.runs import ADAM, MODELS, _pretrain, latest, layout, pretrain, saved_tensors, words
+from tests.training.runs import ADAM, MODELS, _pretrain, latest, layout, pretrain, refusal, saved_tensors, words
 from tests.training.test_programs import free_port, losses, start
 
 RUN = f"{MODELS['gpt']} {ADAM} {layout(zero=1)} --hidden-dropout 0.1 --eval-iters 0 --global-batch-size 4"
@@ -124,6 +124,19 @@ def test_only_the_newest_checkpoints_are_kept_and_other_files_stay(corpus, tmp_p
     (tmp_path / "iter_notes").mkdir()
     pretrain(2, corpus, RUN, f"--train-iters 5 --save {tmp_path} --save-interval 1 --keep-checkpoints 2")
     assert sorted(path.name for path in tmp_path.glob("iter_*")) == ["iter_0000004", "iter_0000005", "iter_notes"]
+
+
+def test_another_runs_checkpoints_are_never_removed(corpus, whole, tmp_path):
+    after_first_step(whole, tmp_path / "other")
+    message = refusal(1, corpus, RUN, f"--load {whole[1]} --save {tmp_path}/other --keep-checkpoints 1")
+    assert f"would remove {tmp_path}/other/iter_0000001" in message
+
+
+def test_evaluating_an_earlier_checkpoint_leaves_a_save_in_progress_alone(corpus, saved):
+    (saved / folders.DRAFT).mkdir()
+    flags = f"--load {saved} --save {saved} --load-tag iter_0000001 --skip-train"
+    assert len(pretrain(1, corpus, MODELS["gpt"], ADAM, flags).validation) == 2
+    assert (saved / folders.DRAFT).is_dir()
 
 
 def with_slow_disk(argv):

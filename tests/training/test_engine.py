@@ -81,6 +81,12 @@ def test_a_diverged_run_fails_on_every_rank_and_saves_nothing(precision, corpus,
     assert not any(tmp_path.iterdir())
 
 
+def test_saves_of_diverged_weights_remove_no_earlier_one(corpus, tmp_path):
+    flags = f"--lr 1e30 --train-iters 20 --eval-iters 0 --save {tmp_path} --save-interval 1 --keep-checkpoints 1"
+    assert "iterations 2 to 11" in refusal(1, corpus, MODELS["gpt"], ADAM, flags)
+    assert (tmp_path / "iter_0000001").is_dir()
+
+
 def most_gathered_layers(config):
     from megatron.training.engine import Engine
 

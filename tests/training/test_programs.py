@@ -9,6 +9,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -78,10 +79,13 @@ def test_when_one_rank_is_stopped_the_other_ends_too_and_the_run_resumes(signal_
     flags = LLAMA, f"--zero-stage 1 --train-iters 500 --save {tmp_path} --load {tmp_path} --save-interval 1"
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
     with ExitStack() as stack:
-        command = "pretrain_gpt.py", *words(corpus, *flags, "--exit-signal-handler")
+        command = "pretrain_gpt.py", *words(corpus, *flags, "--exit-signal-handler --num-workers 1")
         first, last = (start(stack, *command, **place, RANK=rank, LOCAL_RANK=rank) for rank in "01")
         assert any(line.startswith(" iteration        3/") for line in last.stdout)
-        first.send_signal(signal_number)
+        workers = psutil.Process(first.pid).children()
+        assert workers
+        for process in (*workers, first):  # as a scheduler does
+            process.send_signal(signal_number)
         output = last.communicate(timeout=60)[0]
         first.wait(timeout=60)
     if signal_number == signal.SIGKILL:
