@@ -52,6 +52,8 @@ def save(
         written = ranks.gather_objects((writer.files, writer.entries))
         with folders.together(ranks, f"cannot save to {root}"):
             if ranks.rank == 0:
+                if gone := [name for own, _ in written for name in own if not (draft / name).is_file()]:
+                    raise UsageError(f"{draft / gone[0]} has vanished; is another job saving there?")
                 model = {name: value for name, value in asdict(config).items() if name not in EXECUTION_FIELDS}
                 companions.write(draft / companions.FOLDER, files or {})
                 listed = {name: file_record(draft / companions.FOLDER / name) for name in files or {}}

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -21,6 +22,8 @@ COMMANDS = {
 
 def run(command: str, argv: Sequence[str] | None = None) -> None:
     """Run one command. Bad input ends the process with its message and status 1."""
+    if command in ("preprocess", "merge", "convert", "verify"):
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that unfinished files are removed
     try:
         importlib.import_module(f"megatron.cli.{command}").main(sys.argv[1:] if argv is None else argv)
     except UsageError as error:

@@ -58,7 +58,6 @@ def main(argv: Sequence[str]) -> None:
     on_gpus = uses_gpus(run.parallel.world_size)
     print(_describe(run, on_gpus), flush=True)
 
-    matches = True
     for dtype in dict.fromkeys([torch.float32, run.model.params_dtype]):
         tolerance = args.tolerance if dtype == torch.float32 else _HALF_ROUNDINGS * torch.finfo(dtype).eps
         layout = replace(run, model=replace(run.model, **precision_fields(dtype)))
@@ -67,9 +66,12 @@ def main(argv: Sequence[str]) -> None:
             found = differences(ours, run_trial(_one_process(layout), Path(folder, "one"), on_gpus))
         name = str(dtype).removeprefix("torch.")
         print(f"\nIn {name}, the largest relative differences from one process (* is above {tolerance:.2g}):")
-        matches &= _report(found, tolerance)
-    if not matches:
-        sys.exit(1)
+        if not _report(found, tolerance):
+            if run.checkpoint.load:
+                print(
+                    "Trained weights magnify rounding, to about 1e-4 in fp32. If that is all it is, --shrink matches."
+                )
+            sys.exit(1)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

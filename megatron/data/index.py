@@ -107,9 +107,16 @@ def _read_mmap(idx: Path, head: bytes) -> Index:
     lengths, offsets, boundaries = _map_arrays(
         idx, MMAP_HEADER.size, ("<i4", sequences), ("<i8", sequences), ("<i8", marks)
     )
-    # Some merge tools summed offsets in 32 bits. An overflow anywhere shows in the last one.
-    overflowed = sequences > 0 and offsets[-1] != lengths[:-1].sum(dtype=np.int64) * dtype.itemsize
-    return Index(dtype, lengths, boundaries, corrected=bool(overflowed))
+    return Index(dtype, lengths, boundaries, corrected=not _follow_from(offsets, lengths, dtype.itemsize))
+
+
+def _follow_from(offsets: np.ndarray, lengths: np.ndarray, token_bytes: int, block: int = 2**20) -> bool:
+    """Some merge tools summed offsets in 32 bits. The lengths are trusted instead, if they fit the file."""
+    for start in range(0, len(offsets), block):
+        steps = np.diff(offsets[start : start + block + 1])
+        if (steps != lengths[start : start + len(steps)].astype(np.int64) * token_bytes).any():
+            return False
+    return not offsets[:1].any()
 
 
 def _read_legacy(idx: Path, head: bytes) -> Index:

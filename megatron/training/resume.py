@@ -102,13 +102,14 @@ def check_destination(options: CheckpointConfig, start: Source | None, iteration
     root = Path(options.save)
     if format_of(root) not in (None, "native") or (root / native.MANIFEST).exists():
         raise UsageError(f"--save {root} holds a checkpoint that is not a run of Lockstep's; save to another folder")
-    latest = folders.iteration_of(folder) if (folder := folders.latest_folder(root)) else None
-    if latest is not None and latest > iteration:
+    is_own = start is not None and root.resolve() in (start.folder.parent.resolve(), start.folder.resolve().parent)
+    folder = folders.latest_folder(root)
+    if folder and folder.exists() and (latest := folders.iteration_of(folder) or 0) > iteration:
+        way_back = f"write {iteration} in {root / folders.TRACKER} to go back"
         raise UsageError(
             f"--save {root} already holds iteration {latest}, and this run starts at {iteration}; "
-            f"resume it with --load {root}, or save to another folder"
+            f"{way_back if is_own and iteration else f'resume it with --load {root}'}, or save to another folder"
         )
-    is_own = start is not None and root.resolve() in (start.folder.parent.resolve(), start.folder.resolve().parent)
     others = [folder for folder in root.glob("iter_*") if not is_own and folders.iteration_of(folder) is not None]
     if options.keep_checkpoints and others:
         raise UsageError(

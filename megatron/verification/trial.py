@@ -65,7 +65,7 @@ def run_trial(run: RunConfig, folder: Path, on_gpus: bool) -> Trial:
     run = replace(
         run,
         tokenizer=TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=(run.model.vocab_size or 0) - 1),
-        checkpoint=replace(run.checkpoint, save=str(folder / "saved"), save_interval=1),
+        checkpoint=replace(run.checkpoint, save=str(folder / "saved")),
     )
     # A fork server imports once for all ranks, but DeepSpeed looks for GPUs as it is imported.
     multiprocessing.set_forkserver_preload(["megatron.training.loop"])
@@ -104,7 +104,13 @@ def _rank(rank: int, run: RunConfig, folder: Path, task: type[Task], on_gpus: bo
         mesh, steps = Mesh.for_run(run.parallel), []
         own = task(run, build_tokenizer(run.tokenizer), Timers(0, "max", mesh.world))
         trainer = Trainer(run, mesh, find_checkpoint(run.checkpoint, False), own)
-        trainer.fit(on_step=lambda report: steps.append((report.loss, report.grad_norm)))
+
+        def record(report: Any) -> None:
+            steps.append((report.loss, report.grad_norm))
+            if report.iteration == 1 < trainer.schedule.train_iters:  # the last step is saved anyway
+                trainer.saver.save(trainer.progress, trainer.schedule, trainer.engine)
+
+        trainer.fit(on_step=record)
     except UsageError as error:
         (folder / f"refusal-{rank}").write_text(str(error))
         raise

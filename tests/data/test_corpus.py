@@ -37,6 +37,12 @@ def test_overflowed_offsets_are_recomputed(tmp_path):
     assert sequences_of(Corpus(files.write(tmp_path / "a", [[1, 2], [3]], offsets=[0, -(2**31)]))) == [[1, 2], [3]]
 
 
+@pytest.mark.parametrize("place", range(3))
+def test_one_wrong_offset_changes_no_token(place, tmp_path):
+    offsets = [offset + 2 * (index == place) for index, offset in enumerate([0, 4, 6])]
+    assert sequences_of(Corpus(files.write(tmp_path / "a", [[1, 2], [3], [4]], offsets=offsets))) == [[1, 2], [3], [4]]
+
+
 @pytest.mark.parametrize("ending", ["bin", "idx"])
 def test_a_file_cut_at_any_length_is_refused_by_name(tmp_path, ending):
     prefix = files.write(tmp_path / "a", DOCUMENTS)

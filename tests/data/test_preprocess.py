@@ -1,7 +1,9 @@
 import errno
 import gzip
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 import tracemalloc
@@ -175,3 +177,13 @@ def test_the_tool_prints_only_its_progress_and_result():
 def test_the_tools_start_without_torch():
     code = "import sys, megatron.cli.preprocess, megatron.cli.merge; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_sigterm_leaves_no_unfinished_files(tmp_path):
+    os.mkfifo(tmp_path / "in.jsonl")
+    with subprocess.Popen([sys.executable, ROOT / "tools/preprocess_data.py", *FLAGS], cwd=tmp_path) as process:
+        with (tmp_path / "in.jsonl").open("w"):  # returns once the program reads
+            assert any((tmp_path / "out").iterdir())
+            process.terminate()
+            assert process.wait(30) == 128 + signal.SIGTERM
+    assert not any((tmp_path / "out").iterdir())

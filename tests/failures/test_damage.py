@@ -109,6 +109,28 @@ def test_a_damaged_folder_does_not_start_afresh(damage, message, saved, corpus):
     assert message in refusal(1, corpus, GPT, f"--load {saved} --save {saved}")
 
 
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_a_run_goes_on_from_the_save_before_a_damaged_one(is_removed, saved, corpus):
+    flags = GPT, f"--load {saved} --save {saved} --load-tag iter_0000001"
+    if is_removed:
+        shutil.rmtree(latest(saved))
+    else:
+        (latest(saved) / native.MANIFEST).write_text("")
+        assert f"write 1 in {saved / folders.TRACKER}" in refusal(1, corpus, *flags)
+        (saved / folders.TRACKER).write_text("1\n")
+    assert pretrain(1, corpus, *flags).column("iteration").tolist() == [2, 3]
+
+
+def test_a_save_whose_files_vanish_is_not_published(saved, monkeypatch):
+    config, close = megatron.from_pretrained(saved).config, native._Writer.close
+    monkeypatch.setattr(native._Writer, "close", lambda writer: (close(writer), shutil.rmtree(writer.folder)))
+    with pytest.raises(UsageError, match="has vanished"):
+        native.save(
+            saved, 3, config, [("weights", Slice.whole("a", 2), torch.ones(2))], {}, Group(), {"a": b""}, keep=1
+        )
+    assert latest(saved).name == "iter_0000002"
+
+
 @pytest.mark.parametrize("inside", [None, ".", folders.DRAFT])
 def test_an_absent_or_empty_folder_starts_afresh_and_says_so(inside, corpus, tmp_path):
     if inside:
