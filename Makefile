@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling every module at install takes minutes, so Python keeps the bytecode of those that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: env test lint demo bench gpu-check
 
@@ -7,11 +9,11 @@ env: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt setup.py $(wildcard ops/*.* ops/*/*)
 	$(PYTHON) -m venv .venv
-	DS_BUILD_OPS=0 $(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	DS_BUILD_OPS=0 $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 test: env
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: env
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-PRELOADED = ["torch", "deepspeed", "megatron.core", "pytest", "megatron.training.loop"]
+PRELOADED = ["tests.preloaded"]
 _pools = {}
 
 
