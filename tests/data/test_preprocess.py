@@ -180,10 +180,11 @@ def test_the_tools_start_without_torch():
 
 
 def test_sigterm_leaves_no_unfinished_files(tmp_path):
-    os.mkfifo(tmp_path / "in.jsonl")
-    with subprocess.Popen([sys.executable, ROOT / "tools/preprocess_data.py", *FLAGS], cwd=tmp_path) as process:
-        with (tmp_path / "in.jsonl").open("w"):  # returns once the program reads
-            assert any((tmp_path / "out").iterdir())
-            process.terminate()
-            assert process.wait(30) == 128 + signal.SIGTERM
+    os.mkfifo(tmp_path / "pipe.jsonl")
+    command = [sys.executable, ROOT / "tools/preprocess_data.py", *FLAGS[2:], "--input", "pipe.jsonl"]
+    # Opening the pipe returns once the program reads it.
+    with subprocess.Popen(command, cwd=tmp_path) as process, (tmp_path / "pipe.jsonl").open("w"):
+        assert any((tmp_path / "out").iterdir())
+        process.terminate()
+        assert process.wait(30) == 128 + signal.SIGTERM
     assert not any((tmp_path / "out").iterdir())
