@@ -125,6 +125,7 @@ class NativeCheckpoint(Source):
         try:
             content = path.read_bytes()
             self.manifest: dict[str, Any] = json.loads(content)
+            check_seal(content, self.manifest)
             version = self.manifest["format_version"]
             if version != FORMAT_VERSION:
                 raise UsageError(f"it has format {version!r} and this release reads {FORMAT_VERSION}; upgrade Lockstep")
@@ -135,7 +136,6 @@ class NativeCheckpoint(Source):
             self._check_names()
             self._check_slices()
             self._check_model()
-            check_seal(content, self.manifest)
             self.format, self.notes = f"native (format {version}, iteration {self.iteration})", []
             self.companions = companions.find(folder / companions.FOLDER)
             self.rotary_fault = self.manifest.get("rotary_fault")

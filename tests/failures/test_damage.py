@@ -45,6 +45,13 @@ def test_one_wrong_bit_in_any_file_is_caught(saved, tmp_path):
         path.write_bytes(whole)
 
 
+def test_a_wrong_bit_in_the_version_is_not_taken_for_a_later_format(saved):
+    path = latest(saved) / native.MANIFEST
+    path.write_bytes(path.read_bytes().replace(b'"format_version": 1', b'"format_version": 9'))
+    with pytest.raises(UsageError, match="does not match its checksum"):
+        megatron.from_pretrained(saved)
+
+
 def whole_tensors(source):
     return native.logical_tensors(source.config).values()
 
