@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiling every module at install takes minutes, so Python keeps the bytecode of those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: env test lint demo bench gpu-check
+.PHONY: env test test-all lint demo bench gpu-check
 
 env: .venv/installed
 
@@ -12,8 +12,13 @@ env: .venv/installed
 	DS_BUILD_OPS=0 $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
 test: env
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not hub and not slow'
+
+test-all: env
+	$(PYTEST)
 
 lint: env
 	$(BIN)/ruff check .

@@ -22,6 +22,7 @@ def sweep(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_sweep_reports_memory_and_speed(sweep):
     (row,) = sweep("--paths fpdt-offload --lengths 40 --chunk-size 16 --num-workers 0")
     assert re.fullmatch(r"\| 40 \| [1-9][\d,]* MiB, [1-9][\d,]* tokens/s \|", row)

@@ -123,6 +123,7 @@ def test_zero_3_trains_compiled_layers():
     assert on_ranks(2, check_zero_3) == [1, 1]
 
 
+@pytest.mark.slow
 def test_inductor_gives_the_same_results():
     torch.compiler.reset()
     assert_same_steps(replace(LLAMA, **NOISE), Mesh.single())

@@ -54,6 +54,14 @@ def short(value):
     return value.replace(PARKED, "fpdt offloading").replace(FPDT, "fpdt")
 
 
+def thinned(cases):
+    """Three in five of those on many ranks are left to `make test-all`. Stages and models repeat with other periods."""
+    return [
+        pytest.param(*case, marks=[pytest.mark.slow] * (case[1] >= 4 and i % 5 not in (0, 3)))
+        for i, case in enumerate(cases)
+    ]
+
+
 def assert_same_run(result, expected, tolerance=1e-5):
     assert len(result.steps) == 3
     for name in ("loss", "grad_norm"):
@@ -64,7 +72,9 @@ def assert_same_run(result, expected, tolerance=1e-5):
 
 # The models take turns, in such a way that every shape and every stage meets both.
 @pytest.mark.parametrize(
-    ("model", "ranks", "flags"), [(list(MODELS)[(i + i // 4) % 2], *case) for i, case in enumerate(MATRIX)], ids=short
+    ("model", "ranks", "flags"),
+    thinned((list(MODELS)[(i + i // 4) % 2], *case) for i, case in enumerate(MATRIX)),
+    ids=short,
 )
 def test_loss_gradient_norm_and_updated_weights_equal_one_process(model, ranks, flags, corpus, one_process, tmp_path):
     expected, folder = one_process(MODELS[model], SGD)

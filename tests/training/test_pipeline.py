@@ -27,7 +27,7 @@ from tests.training.runs import (
     refusal,
     saved_tensors,
 )
-from tests.training.test_matrix import FULL, OFFLOAD, SEQUENCE, assert_same_run, short
+from tests.training.test_matrix import FULL, OFFLOAD, SEQUENCE, assert_same_run, short, thinned
 
 DEEP = "--num-layers 5"
 MATRIX = [
@@ -55,7 +55,7 @@ MATRIX = [
 
 # The GPT has tied embeddings and learned positions; the Llama has documents, each with its own positions.
 @pytest.mark.parametrize(
-    ("model", "ranks", "flags"), [(list(MODELS)[i % 3 == 2], *case) for i, case in enumerate(MATRIX)], ids=short
+    ("model", "ranks", "flags"), thinned((list(MODELS)[i % 3 == 2], *case) for i, case in enumerate(MATRIX)), ids=short
 )
 def test_loss_gradient_norm_and_updated_weights_equal_one_process(model, ranks, flags, corpus, one_process, tmp_path):
     expected, folder = one_process(MODELS[model], SGD, DEEP)

@@ -45,7 +45,7 @@ def losses(output):
     return [float(loss) for loss in re.findall(r"^ iteration .* lm loss: (\S+) \|.* grad norm: ", output, re.MULTILINE)]
 
 
-@pytest.mark.parametrize("launcher", ["python", "torchrun", "deepspeed"])
+@pytest.mark.parametrize("launcher", ["python", pytest.param("torchrun", marks=pytest.mark.slow), "deepspeed"])
 def test_every_launcher_logs_the_same_losses_and_compiles_nothing(launcher, corpus, tmp_path):
     ranks = f"2 --master_addr 127.0.0.1 --master_port {free_port()} pretrain_gpt.py"
     command = {
@@ -73,7 +73,11 @@ def test_a_refused_flag_ends_with_its_name_and_no_traceback(corpus):
     assert output.startswith("error: --num-experts")
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "asked to stop"])
+@pytest.mark.parametrize(
+    "signal_number",
+    [pytest.param(signal.SIGKILL, marks=pytest.mark.slow), signal.SIGTERM],
+    ids=["killed", "asked to stop"],
+)
 def test_when_one_rank_is_stopped_the_other_ends_too_and_the_run_resumes(signal_number, corpus, tmp_path):
     # Every iteration saves, so the signal comes during a step or a save.
     flags = LLAMA, f"--zero-stage 1 --train-iters 500 --save {tmp_path} --load {tmp_path} --save-interval 1"

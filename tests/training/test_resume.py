@@ -42,7 +42,9 @@ def history(result):
         (1, f"{layout()} {SGD} --dataloader-type cyclic"),
         (4, layout(2, 1, 1)),
         (2, f"{layout(1, 2, 2)} --bf16 --cpu-optimizer"),
-        (4, f"{layout(2, 2, 3)} --bf16 --sequence-parallel --checkpoint-activations"),
+        pytest.param(
+            4, f"{layout(2, 2, 3)} --bf16 --sequence-parallel --checkpoint-activations", marks=pytest.mark.slow
+        ),
         (2, f"{layout(1, 1, 3)} --cpu-optimizer"),
         (2, f"{layout(1, 1, 1)} {LOSS_SCALING}"),
         (2, f"{layout(1, 2, 1)} {PARKED}"),
