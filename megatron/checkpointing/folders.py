@@ -29,6 +29,10 @@ def iteration_of(folder: Path) -> int | None:
     return int(match[1]) if (match := _ITERATION.fullmatch(folder.name)) else None
 
 
+def saved_iterations(root: Path) -> dict[Path, int]:
+    return {folder: number for folder in root.glob("iter_*") if (number := iteration_of(folder)) is not None}
+
+
 def latest_folder(root: Path) -> Path | None:
     """The folder that the tracker names, whether or not it exists. A save may have been killed between two renames."""
     tracker = root / TRACKER
@@ -115,7 +119,7 @@ def _publish(draft: Path, final: Path, iteration: int) -> None:
 
 def remove_old(root: Path, iteration: int, keep: int) -> None:
     """Keep this many iterations up to `iteration`. A folder loses its name before it loses a file."""
-    saved = {folder: number for folder in root.glob("iter_*") if (number := iteration_of(folder)) is not None}
+    saved = saved_iterations(root)
     kept = sorted({number for number in saved.values() if number <= iteration})[-keep:]
     for folder, number in saved.items():
         if number < kept[0] and not folder.is_symlink():

@@ -12,6 +12,7 @@ from megatron.errors import UsageError, is_first_local_rank
 MMAP_MAGIC, MMAP_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
 _LEGACY_MAGIC, _LEGACY_HEADER = b"TNTIDX\0\0", struct.Struct("<8s6Q")
 TOKEN_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+_BLOCK = 2**20  # offsets that are checked at once
 _REMAKE = "copy it again or rerun preprocessing"
 
 
@@ -110,10 +111,10 @@ def _read_mmap(idx: Path, head: bytes) -> Index:
     return Index(dtype, lengths, boundaries, corrected=not _follow_from(offsets, lengths, dtype.itemsize))
 
 
-def _follow_from(offsets: np.ndarray, lengths: np.ndarray, token_bytes: int, block: int = 2**20) -> bool:
+def _follow_from(offsets: np.ndarray, lengths: np.ndarray, token_bytes: int) -> bool:
     """Some merge tools summed offsets in 32 bits. The lengths are trusted instead, if they fit the file."""
-    for start in range(0, len(offsets), block):
-        steps = np.diff(offsets[start : start + block + 1])
+    for start in range(0, len(offsets), _BLOCK):
+        steps = np.diff(offsets[start : start + _BLOCK + 1])
         if (steps != lengths[start : start + len(steps)].astype(np.int64) * token_bytes).any():
             return False
     return not offsets[:1].any()

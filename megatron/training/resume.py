@@ -105,13 +105,14 @@ def check_destination(options: CheckpointConfig, start: Source | None, iteration
     is_own = start is not None and root.resolve() in (start.folder.parent.resolve(), start.folder.resolve().parent)
     folder = folders.latest_folder(root)
     if folder and folder.exists() and (latest := folders.iteration_of(folder) or 0) > iteration:
-        way_back = f"write {iteration} in {root / folders.TRACKER} to go back"
+        advice = f"resume it with --load {root}"
+        if is_own and iteration:
+            advice = f"write {iteration} in {root / folders.TRACKER} to go back"
         raise UsageError(
             f"--save {root} already holds iteration {latest}, and this run starts at {iteration}; "
-            f"{way_back if is_own and iteration else f'resume it with --load {root}'}, or save to another folder"
+            f"{advice}, or save to another folder"
         )
-    others = [folder for folder in root.glob("iter_*") if not is_own and folders.iteration_of(folder) is not None]
-    if options.keep_checkpoints and others:
+    if options.keep_checkpoints and not is_own and (others := folders.saved_iterations(root)):
         raise UsageError(
             f"--keep-checkpoints would remove {min(others)}, which is not of the run that this one continues; "
             f"resume that with --load {root}, or save to another folder"

@@ -107,7 +107,7 @@ def _rank(rank: int, run: RunConfig, folder: Path, task: type[Task], on_gpus: bo
 
         def record(report: Any) -> None:
             steps.append((report.loss, report.grad_norm))
-            if report.iteration == 1 < trainer.schedule.train_iters:  # the last step is saved anyway
+            if report.iteration == 1 and trainer.schedule.train_iters > 1:  # the last step is saved anyway
                 trainer.saver.save(trainer.progress, trainer.schedule, trainer.engine)
 
         trainer.fit(on_step=record)
