@@ -27,6 +27,7 @@ EXECUTION_FIELDS = (
     "ds_sequence_parallel_fpdt_chunk_size",
     "ds_sequence_parallel_fpdt_offloading",
     "attention_backend",
+    "fused_kernels",
     "compile",
 )
 # These belong to a run. All other fields belong to the weights, and come with a checkpoint.
@@ -107,6 +108,7 @@ class ModelConfig:
     ds_sequence_parallel_fpdt_chunk_size: int = 65536
     ds_sequence_parallel_fpdt_offloading: bool = False
     attention_backend: str = "auto"
+    fused_kernels: bool = True
     compile: bool = False
 
     def __post_init__(self) -> None:

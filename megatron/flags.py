@@ -141,6 +141,7 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         built("--init-method-std", 0.02, "Standard deviation of the initial weights"),
         built("--attention-backend", "auto", "The fastest kernels that have been measured; or only torch's; or "
               "Lockstep's own on a GPU; or plain matrix products", choices=ATTENTION_BACKENDS),
+        built("--no-fused-kernels", True, "On a GPU, use torch's operators for norms, rotary, SwiGLU and the loss"),
         built("--compile", False, "Compile each layer with torch.compile"),
         no_op("--disable-mem-efficient-ln", True, _FUSION, dest="mem_efficient_ln"),
         no_op("--no-masked-softmax-fusion", True, _FUSION),

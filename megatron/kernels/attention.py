@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron.errors import UsageError
-from megatron.kernels import backends, tiles
+from megatron.kernels import backends, tiles, usage
 from megatron.kernels.backends import Backend, Options, Request
 from megatron.kernels.backends.base import Gradients, accumulation_dtype
 from megatron.kernels.dropout import Dropout
@@ -52,6 +52,7 @@ def attention_forward(
     request = _request(query, mask, scale, dropout, backend)
     with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
         if whole := backends.choose_whole(query, key, mask, backend):
+            usage.record("attention", whole.name)
             return whole.forward(request, query, key, value)
 
         work = _Work(query, key, request, backend)
@@ -143,6 +144,7 @@ class _Work:
             bias = None
             if tile.kind is Kind.BIASED:
                 bias = self.mask.bias(*tile[:3], accumulation_dtype(self.query), self.query.device)
+            usage.record("attention", backend.name)
             dropout = self.dropout.part(index) if self.dropout else None
             yield tile, backend, Options(self.scale, tile.kind is Kind.CAUSAL, bias, dropout)
 

@@ -19,6 +19,7 @@ from megatron.checkpointing.source import Source
 from megatron.data.loader import micro_batches
 from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
+from megatron.kernels import usage
 from megatron.kernels.dropout import derive_seed
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import uninitialized
@@ -123,10 +124,10 @@ class Trainer:
                 valid = stack.enter_context(self._batches(self.valid_data, self.progress.consumed_valid_samples))
             if self.train_data is not None:
                 train = stack.enter_context(self._batches(self.train_data, self.progress.consumed_samples))
+                usage.take()  # of whatever this process ran before
                 is_finished = self._train(train, valid, on_step)
                 self._report_saved(self.saver.wait())
-                peak = max(self.mesh.world.gather_ints(launch.peak_memory()))
-                self._say(f"peak memory: {peak / 2**20:.0f} MiB on the fullest rank")
+                self._report_resources()
                 if not is_finished:
                     return False
             if valid:
@@ -166,6 +167,13 @@ class Trainer:
                 self._say(f"exiting at iteration {progress.iteration}: {reason}")
                 return False
         return True
+
+    def _report_resources(self) -> None:
+        by_rank = self.mesh.world.gather_objects(usage.take())
+        if kernels := usage.describe(pair for used in by_rank for pair in used):
+            self._say(f"kernels that ran: {kernels}")
+        peak = max(self.mesh.world.gather_ints(launch.peak_memory()))
+        self._say(f"peak memory: {peak / 2**20:.0f} MiB on the fullest rank")
 
     def _report_saved(self, folders: list[Path]) -> None:
         for folder in folders:

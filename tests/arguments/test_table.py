@@ -12,7 +12,15 @@ from tests.arguments.command_line import parse, refusal
 
 UPSTREAM = Path(__file__).parents[3] / "shared/upstream/flags.json"
 FIELDS = {field.name: field for config in get_type_hints(RunConfig).values() for field in fields(config)}
-OUR_OWN = {"qkv_layout", "attention_backend", "compile", "optimizer_backend", "keep_checkpoints", "async_save"}
+OUR_OWN = {
+    "qkv_layout",
+    "attention_backend",
+    "fused_kernels",
+    "compile",
+    "optimizer_backend",
+    "keep_checkpoints",
+    "async_save",
+}
 
 
 def of_kind(*kinds):
