@@ -14,7 +14,7 @@ from megatron.errors import UsageError
 from megatron.inference.custom_layer import replace_layers
 from megatron.inference.injection import inject
 from megatron.inference.weights import transformers_models
-from megatron.parallel import Mesh, launch
+from megatron.parallel import Mesh, launch, placement
 
 _SYNONYMS = {"tp": "tensor_parallel", "injection_dict": "injection_policy", "tm": "triangular_masking"}
 # They choose kernels or size buffers. Our layers always run, and the cache grows as it is needed.
@@ -85,6 +85,7 @@ def init_inference(
     if custom and backend != "auto":
         raise UsageError("attention_backend is for the families that need no injection_policy; leave it out")
     mesh = Mesh(tp) if tp > 1 else Mesh.single()
+    placement.choose_gpu()  # a mesh of this process alone has not
     if custom:
         model, layers = replace_layers(model, custom, mesh, dtype, launch.local_device())
         for layer in layers if returns_pair is not None else ():

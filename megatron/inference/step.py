@@ -157,4 +157,4 @@ def _norm(norm: Any) -> Prologue:
 
 def _can_record(hidden: Tensor, group: Group) -> bool:
     """gloo works on the host, which a graph does not record."""
-    return hidden.is_cuda and (group.size == 1 or group.device.type == "cuda")
+    return hidden.is_cuda and (group.size == 1 or group.uses_nccl)

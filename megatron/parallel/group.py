@@ -40,9 +40,16 @@ class Group:
         return self
 
     @property
+    def uses_nccl(self) -> bool:
+        """For CUDA tensors. The back end's name does not tell: it may be "undefined" or "cpu:gloo,cuda:nccl"."""
+        if self.handle is None and self.size == 1:
+            return False
+        return "cuda:nccl" in dist.get_backend_config(self.handle).split(",")
+
+    @property
     def device(self) -> torch.device:
-        """Where small messages must lie."""
-        if self.handle is not None and dist.get_backend(self.handle) == "nccl":
+        """Where small and point-to-point messages must lie. gloo cannot send or receive a CUDA tensor."""
+        if self.uses_nccl:
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
 

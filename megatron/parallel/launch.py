@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -9,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 from megatron.errors import UsageError
+from megatron.parallel import placement
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    return placement.world_size()
 
 
 def local_device() -> torch.device:
@@ -31,21 +33,47 @@ def peak_memory() -> int:
 
 
 def init_distributed(backend: str | None = None, timeout_minutes: float = 10) -> None:
-    """Start torch.distributed unless it is running: NCCL where there is CUDA, else gloo."""
-    # DeepSpeed reads this even in a single process.
-    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+    """Choose this rank's GPU, and start torch.distributed unless it is running.
+
+    The default back end is NCCL if each rank has a GPU of its own, else gloo.
+    """
     if dist.is_initialized():
-        return
-    has_cuda = torch.cuda.is_available()
-    backend = backend or ("nccl" if has_cuda else "gloo")
-    if not dist.is_backend_available(backend) or (backend == "nccl" and not has_cuda):
-        raise UsageError(f"--distributed-backend {backend} is not available here; leave it out to get one that is")
-    if has_cuda:
-        if backend == "nccl" and local_rank >= torch.cuda.device_count():
-            raise UsageError(f"local rank {local_rank} has no GPU: this machine has {torch.cuda.device_count()}")
-        torch.cuda.set_device(local_rank % torch.cuda.device_count())
-    timeout = timedelta(minutes=timeout_minutes)
-    if world_size() == 1:
-        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+        placement.choose_gpu()
     else:
-        dist.init_process_group(backend, timeout=timeout)
+        _start(backend, timedelta(minutes=timeout_minutes))
+    # DeepSpeed reads this even in a single process, and takes it for the index of the GPU.
+    index = torch.cuda.current_device() if torch.cuda.is_available() else placement.local_rank()
+    os.environ.setdefault("LOCAL_RANK", str(index))
+
+
+def _start(backend: str | None, timeout: timedelta) -> None:
+    has_cuda = torch.cuda.is_available()
+    if backend and (not dist.is_backend_available(backend) or (backend == "nccl" and not has_cuda)):
+        raise UsageError(f"--distributed-backend {backend} is not available here; leave it out to get one that is")
+    store, rank, ranks = _meet(timeout)
+    placement.choose_gpu(store)
+    if has_cuda and backend != "gloo":
+        backend = _backend_for_gpus(backend, placement.count_gpus(store, rank, ranks), rank, ranks)
+    # The prefix is the one that torch gives a store of its own making.
+    own_keys = dist.PrefixStore("default_pg", store)
+    dist.init_process_group(backend or "gloo", timeout=timeout, store=own_keys, rank=rank, world_size=ranks)
+
+
+def _meet(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """The store through which the ranks talk before they have a back end, this rank, and their number."""
+    if world_size() == 1:
+        return dist.HashStore(), 0, 1
+    store, rank, ranks = next(dist.rendezvous("env://", timeout=timeout))
+    store.set_timeout(timeout)
+    return store, rank, ranks
+
+
+def _backend_for_gpus(asked: str | None, gpus: int, rank: int, ranks: int) -> str:
+    if gpus == ranks:
+        return asked or "nccl"
+    sharing = f"{ranks} ranks share {gpus} GPU{'s' if gpus > 1 else ''}"
+    if asked == "nccl":
+        raise UsageError(f"{sharing}, but --distributed-backend nccl needs one for each; leave it out to use gloo")
+    if asked is None and rank == 0:
+        print(f"> {sharing}, so they talk over gloo, which is slower than NCCL", file=sys.stderr, flush=True)
+    return asked or "gloo"

@@ -36,7 +36,7 @@ class Mesh:
                 f"tp={tp} x sp={sp} x pp={pp} needs a multiple of {replica} ranks, but {ranks} are running; "
                 f"start them with torchrun --nproc-per-node {replica}"
             )
-        if ranks > 1 and not dist.is_initialized():
+        if ranks > 1 or dist.is_initialized():
             launch.init_distributed(timeout_minutes=timeout_minutes)
         timeout = timedelta(minutes=timeout_minutes) if dist.is_initialized() else None
         self._arrange(pp, ranks // replica, sp, tp, timeout)
