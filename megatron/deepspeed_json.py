@@ -248,6 +248,7 @@ def _take(result: DeepSpeedJson, key: str, value: Any, source: str) -> None:
         result.settings += [Setting(dest, meant, source) for dest, meant in _flag_values(key, value).items()]
         if key == "data_types.grad_accum_dtype" and value.lower() != "fp32":
             result.half_gradients = Setting(value.lower(), True, source)
+            result.passed[key] = value.lower()
 
 
 def _flag_values(key: str, value: Any) -> dict[str, Any]:

@@ -169,7 +169,8 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         built("--min-loss-scale", 1.0, "Lowest dynamic scale, a whole number"),
         built("--loss-scale-window", 1000, "Updates without overflow before the scale doubles", type=float),
         built("--hysteresis", 2, "Overflows before the scale halves"),
-        built("--accumulate-allreduce-grads-in-fp32", False, "Sum half-precision gradients in fp32"),
+        built("--accumulate-allreduce-grads-in-fp32", False, "Sum half-precision gradients in fp32. That is done "
+              "anyway, unless the JSON's grad_accum_dtype names a half precision"),
         no_op("--no-query-key-layer-scaling", True, _SOFTMAX, dest="apply_query_key_layer_scaling"),
         no_op("--attention-softmax-in-fp32", False, _SOFTMAX),
         refused("--embedding-weights-in-fp32", False, PRECISION),

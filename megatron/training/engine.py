@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import set_z3_leaf_modules
@@ -21,6 +20,7 @@ from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import Reader, parameter_layouts
 from megatron.run_config import OptimizerConfig
 from megatron.training import zero
+from megatron.training.gradient_norm import gradient_norm
 from megatron.training.optimizer_state import OptimizerState
 from megatron.training.optimizers import build_optimizer, check_optimizer
 from megatron.training.tied import TiedEmbeddings
@@ -69,16 +69,14 @@ class Engine:
             parameter.tensor_model_parallel = layout.sharded or mesh.tp_rank == 0  # type: ignore[attr-defined]
 
         self._optimizer = build_optimizer(self.model, config)
-        self._engine, *_ = deepspeed.initialize(
-            model=self.model, optimizer=self._optimizer, mpu=zero.mpu(mesh), config=options, dist_init_required=False
-        )
+        self._engine = zero.initialize(self.model, self._optimizer, options, mesh)
         self._partitions = zero.Partitions(self._engine, mesh)
         self.state = OptimizerState(self.model, self._optimizer, self._partitions, mesh)
         self._plain_norm = math.nan
         if stage == 0:
             self._optimizer.register_step_pre_hook(self._clip_or_skip)
         else:
-            zero.skip_bad_steps(self._engine, has_copies=mesh.tp > 1)
+            zero.skip_bad_steps(self._engine, mesh)
         self._tied.update_copy()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -111,18 +109,14 @@ class Engine:
     def close(self) -> None:
         self._engine.destroy()
 
-    def _clip_or_skip(self, *_: Any) -> None:
+    def _clip_or_skip(self, *hook_arguments: Any) -> None:
         """At stage 0 DeepSpeed reports no norm and applies gradients that are not finite."""
-        parameters, layouts = zip(*parameter_layouts(self.model), strict=True)
-        grads = [parameter.grad for parameter in parameters]
-        norms = torch.stack([torch.linalg.vector_norm(grad, dtype=torch.float64) for grad in grads])
-        # A copy counts 0 times, which still lets its NaN through.
-        counts = norms.new_tensor([layout.sharded or self.mesh.tp_rank == 0 for layout in layouts])
-        self._plain_norm = math.sqrt(self.mesh.weights_group.all_reduce((norms.square() * counts).sum()).item())
+        gradients = [(each, each.grad) for each in self.model.parameters() if each.grad is not None]
+        self._plain_norm = gradient_norm(gradients, self.mesh.weights_group)
         if not math.isfinite(self._plain_norm):
             self.model.zero_grad(set_to_none=True)
         elif 0 < self._clip < self._plain_norm + 1e-6:
-            for grad in grads:
+            for _, grad in gradients:
                 grad.mul_(self._clip / (self._plain_norm + 1e-6))
 
 
@@ -139,11 +133,13 @@ def deepspeed_config(config: OptimizerConfig, dtype: torch.dtype, mesh: Mesh) ->
     stage, is_half = config.zero_stage, dtype != torch.float32
     if stage == 0 and (is_half or config.cpu_optimizer):
         stage = 1  # in half precision, stage 0 takes an extra Adam step and gets the TP norm wrong
-    fp32_gradients = is_half and config.accumulate_allreduce_grads_in_fp32
-    if stage == 1 and fp32_gradients:
-        stage = 2  # stage 1 accumulates in the model's precision
 
     options = copy.deepcopy(dict(config.deepspeed_options))
+    # Summed in half precision, a step would depend on how its batch is cut into micro-batches.
+    asks_for_half = options.get("data_types", {}).get("grad_accum_dtype", "fp32") != "fp32"
+    fp32_gradients = is_half and (config.accumulate_allreduce_grads_in_fp32 or not asks_for_half)
+    if not is_half:
+        options.pop("data_types", None)  # as when `verify` repeats a half-precision run in fp32
     partitioning = {**options.get("zero_optimization", {}), "stage": stage}
     if config.cpu_optimizer:
         partitioning["offload_optimizer"] = {**partitioning.get("offload_optimizer", {}), "device": "cpu"}

@@ -1,20 +1,24 @@
 """Every private part of DeepSpeed that Lockstep touches. tests/training/test_resume.py fails if one moves."""
 
+import os
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.engine import ZERO_OPTIMIZATION, DeepSpeedEngine
 from deepspeed.runtime.zero import partitioned_param_coordinator
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from torch import Tensor
+from torch import Tensor, nn
 
-from megatron.parallel import Mesh
+from megatron.parallel import Mesh, launch
+from megatron.training.gradient_norm import gradient_norm
 
 _SCALER_STATE = {
     "scale": "cur_scale",
@@ -34,6 +38,44 @@ def connect() -> None:
         "ignore", r"`torch.distributed.\w+_tensor` is deprecated", FutureWarning
     )  # DeepSpeed's calls
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
+
+
+@contextmanager
+def on_current_device() -> Iterator[None]:
+    """DeepSpeed moves to GPU number LOCAL_RANK, which is wrong when ranks share a GPU or a script has chosen one."""
+    index = launch.local_device().index
+    names = [name for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK") if name in os.environ and index is not None]
+    before = {name: os.environ[name] for name in names}
+    os.environ.update(dict.fromkeys(names, str(index)))
+    try:
+        yield
+    finally:
+        os.environ.update(before)
+
+
+def initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], mesh: Mesh) -> Any:
+    """DeepSpeed's engine, on the ZeRO optimizer of the config's stage."""
+    # For bf16 with fp32 sums at stage 1 it would choose its pipeline engine's optimizer, which applies a gradient that
+    # is not finite. Stage 1's own can sum in fp32 too, as it does for fp16.
+    wrapper = ZERO_OPTIMIZATION if config["zero_optimization"]["stage"] else None
+    with on_current_device(), mock.patch.object(DeepSpeedEngine, "_do_optimizer_sanity_check", return_value=wrapper):
+        engine, *_ = deepspeed.initialize(
+            model=model, optimizer=optimizer, mpu=mpu(mesh), config=config, dist_init_required=False
+        )
+    if getattr(engine.optimizer, "use_grad_accum_attribute", False):
+        engine.optimizer._fill_param_grad_accum_attribute = _add_to_fp32_sum
+    return engine
+
+
+def _add_to_fp32_sum(parameter: Any) -> None:
+    """As DeepSpeed's own method, without an fp32 copy of each micro-batch's gradient."""
+    if parameter.grad is None:
+        return
+    if parameter.grad_accum is None:
+        parameter.grad_accum = parameter.grad.float()
+    else:
+        parameter.grad_accum.add_(parameter.grad)
+    parameter.grad = None
 
 
 def accessors(mesh: Callable[[], Mesh]) -> dict[str, Callable[..., Any]]:
@@ -69,7 +111,8 @@ def forget_mpu() -> None:
 def partitioned_construction(mesh: Mesh, config: dict[str, Any], dtype: torch.dtype) -> AbstractContextManager[None]:
     """Stage 3: each module's parameters are partitioned as soon as it is built, over Ulysses ranks too."""
     group = mesh.replica_group.handle
-    return deepspeed.zero.Init(data_parallel_group=group, config_dict_or_path=config, mpu=mpu(mesh), dtype=dtype)
+    with on_current_device():
+        return deepspeed.zero.Init(data_parallel_group=group, config_dict_or_path=config, mpu=mpu(mesh), dtype=dtype)
 
 
 def gathered(parameters: Iterable[Any], modifies: bool = False) -> AbstractContextManager[None]:
@@ -78,10 +121,38 @@ def gathered(parameters: Iterable[Any], modifies: bool = False) -> AbstractConte
     return deepspeed.zero.GatheredParameters(absent, modifier_rank=0 if modifies else None)
 
 
-def skip_bad_steps(engine: Any, has_copies: bool) -> None:
+def skip_bad_steps(engine: Any, mesh: Mesh) -> None:
     """Make stages 1-3 skip every step with a gradient that is not finite, and leave it to the loop to give up."""
+    engine.optimizer.loss_scaler.raise_error_at_min_scale = False
+    if engine.zero_cpu_offload():
+        _check_offloaded_gradients(engine, has_copies=mesh.tp > 1)
+    else:
+        _go_by_the_norm(engine, mesh)
+
+
+def _go_by_the_norm(engine: Any, mesh: Mesh) -> None:
+    """DeepSpeed reads the gradients once for overflow and again, copied to float64, for their norm, and it waits for
+    the GPU several times. One norm on the host tells it both things.
+    """
+    optimizer, is_stage_3 = engine.optimizer, engine.zero_optimization_stage() == 3
+
+    def norm() -> Tensor:
+        pairs: list[tuple[Tensor, Tensor]] = []
+        for index, parameters in enumerate(optimizer.fp16_groups if is_stage_3 else optimizer.params_in_partition):
+            parts = [part for part in optimizer.averaged_gradients[index] if not getattr(part, "_zero_padding", False)]
+            pairs += zip(parameters, parts, strict=False)
+        return torch.tensor(gradient_norm(pairs, mesh.world), dtype=torch.float64, device="cpu")
+
+    optimizer.check_overflow = lambda *_, **__: None
+    if is_stage_3:
+        optimizer._get_norm_groups = lambda: [norm()]
+    else:
+        optimizer.check_grad_overflow = True  # without it, bf16 applies a step whose norm is not finite
+        optimizer.scaled_global_norm = norm
+
+
+def _check_offloaded_gradients(engine: Any, has_copies: bool) -> None:
     optimizer = engine.optimizer
-    optimizer.loss_scaler.raise_error_at_min_scale = False
     # Outside fp16 they may go by the norm alone, which leaves out TP's copies of a parameter.
     if has_copies and engine.zero_optimization_stage() < 3:
         optimizer.check_grad_overflow = True

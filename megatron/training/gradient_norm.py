@@ -1,0 +1,37 @@
+"""The norm of the whole model's gradient. Reading it is the one point at which a step waits for the GPU."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from megatron.parallel import launch
+from megatron.parallel.group import Group
+
+
+def gradient_norm(gradients: Iterable[tuple[Tensor, Tensor]], ranks: Group) -> float:
+    """`gradients` pairs a parameter with this rank's part of its gradient, and `ranks` together hold all parts.
+
+    Of a parameter that every TP rank holds, only the one marked `tensor_model_parallel` counts. The result is not
+    finite if any gradient is not, a copy's included.
+    """
+    counted: list[Tensor] = []
+    copies: list[Tensor] = []
+    for parameter, gradient in gradients:
+        (counted if getattr(parameter, "tensor_model_parallel", False) else copies).append(gradient)
+    squares = _sum_of_squares(counted)
+    if copies:
+        squares = squares + 0 * _sum_of_squares(copies)
+    return math.sqrt(ranks.all_reduce(squares).item())
+
+
+def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
+    device = launch.local_device()
+    if not tensors:
+        return torch.zeros((), dtype=torch.float64, device=device)
+    # A GPU sums pairwise, so fp32 is enough there and needs no copy. The CPU's running sum would drift in fp32.
+    dtype = torch.float32 if device.type == "cuda" else torch.float64
+    # The operator is private, and takes many tensors in one launch. tests/training/test_engine.py fails if it moves.
+    norms = torch._foreach_norm(tensors, 2, dtype=dtype)
+    return torch.stack(norms).double().square().sum()
