@@ -20,7 +20,7 @@ def read_their_mask(
     if ours.key_segments is None:
         return replace(ours, causal=True, query_offset=past) if always_causal else ours
     # Padding is never seen, but it sees the tokens before it, so a loss or a continuation there is transformers' too.
-    places = torch.arange(past + new, device=device) * (ours.key_segments != 0)
+    places = torch.arange(past + new, device=ours.key_segments.device) * (ours.key_segments != 0)
     return replace(ours, query_segments=ours.key_segments.gather(1, places.cummax(1).values[:, past:]))
 
 

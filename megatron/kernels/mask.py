@@ -6,10 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron.kernels.transfer import to_device
+
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """A query sees a key only if every rule that is set allows it."""
+    """A query sees a key only if every rule that is set allows it.
+
+    The segments may lie on the host whatever the queries' device. Attention then plans without waiting for a GPU.
+    """
 
     causal: bool = True
     query_offset: int = 0  # query i stands where key i + query_offset stands
@@ -53,8 +58,9 @@ class Mask:
         if self.window is not None:
             hidden |= key_at <= query_at - self.window
         if self.query_segments is not None and self.key_segments is not None:
-            own = self.query_segments[batch, None, queries, None]
-            hidden = hidden | (own != self.key_segments[batch, None, None, keys]) | (own == 0)
+            own = to_device(self.query_segments[batch, None, queries, None], device)
+            theirs = to_device(self.key_segments[batch, None, None, keys], device)
+            hidden = hidden | (own != theirs) | (own == 0)
         block = self._explicit_block(batch, queries, keys)
         if block is None:
             return hidden

@@ -153,7 +153,8 @@ def _block_tiles(mask: Mask, batch: int, queries: int, keys: int, device: torch.
 
 
 def _kind(mask: Mask, rows: slice, queries: slice, keys: slice, device: torch.device) -> Kind | None:
-    hidden = mask.hidden(rows, queries, keys, device)
+    # The host must know the answer, so only a 4-D mask, which lies on the device, is looked at there.
+    hidden = mask.hidden(rows, queries, keys, torch.device("cpu") if mask.explicit is None else device)
     if hidden.all():
         return None
     addend = mask.addend(rows, queries, keys)

@@ -13,13 +13,14 @@ from megatron.errors import UsageError
 from megatron.kernels import Dropout, Mask
 from megatron.kernels.dropout import derive_seed
 from megatron.kernels.opaque import Kernel
+from megatron.kernels.transfer import to_device
 from megatron.model.cache import Past, past_length
 from megatron.model.kernel import BoundAttention
 from megatron.model.masks import checked_positions, counted_positions, read_mask
 from megatron.model.rotary import Rotation
 from megatron.parallel.group import spans
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.sequence import Cut
+from megatron.parallel.sequence import Cut, chunk_lengths
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class Call:
     get_present: bool
     inference_params: Any = None
     rotary_pos_emb: Tensor | Sequence[Tensor] | None = None
+    # What the ranks of a sample would otherwise have to tell each other, which on a GPU makes the host wait.
+    sequence_length: int | None = None  # of all ranks' new tokens, which `Mesh.split` has cut
+    dropout_seed: int | None = None
 
 
 class Context:
@@ -40,6 +44,7 @@ class Context:
     ) -> None:
         self.config: ModelConfig = module.config
         self.mesh: Mesh = module.mesh
+        self.device = device
         self.get_present, self.inference_params = call.get_present, call.inference_params
         self.sp_cut, self.sp_lengths = sp_cut, sp_cut.lengths  # the new tokens, over the Ulysses ranks
         # Under Megatron's sequence parallelism, this rank's part of them over the TP ranks.
@@ -54,19 +59,22 @@ class Context:
             past = call.inference_params.sequence_len_offset
         self.past_length, new = past, sum(self.sp_lengths)
         self.mask: Mask = read_mask(call.attention_mask, self.config, batch, past, new, device)
+        # The positions stay on the host if they come from there, so that they can be checked without waiting.
         if call.position_ids is None:
-            self.positions = sp_cut.part(counted_positions(self.mask, past, new, device).T, self.mesh.sp_rank).T
+            self.positions = sp_cut.part(counted_positions(self.mask, past, new).T, self.mesh.sp_rank).T
         else:
-            self.positions = checked_positions(call.position_ids, batch, self.sp_lengths[self.mesh.sp_rank]).to(device)
+            self.positions = checked_positions(call.position_ids, batch, self.sp_lengths[self.mesh.sp_rank])
         self.rotation = None
         if call.rotary_pos_emb is not None:
-            self.rotation = _given_rotation(call.rotary_pos_emb, self.positions, self.config)
+            self.rotation = _given_rotation(call.rotary_pos_emb, self.positions, self.config, device)
         elif self.config.use_rotary_position_embeddings:
-            self.rotation = Rotation.at(self.positions, self.config)
+            self.rotation = Rotation.at(to_device(self.positions, device), self.config)
 
         # Every mask of the pass derives from this seed, so a recomputed layer draws its masks again.
         rates = self.config.hidden_dropout, self.config.attention_dropout, self.config.embedding_dropout
-        self.seed = self.mesh.draw_seed() if module.training and any(rates) else None
+        self.seed = None
+        if module.training and any(rates):
+            self.seed = self.mesh.draw_seed() if call.dropout_seed is None else call.dropout_seed
 
     @classmethod
     def for_hidden(cls, module: Any, call: Call, hidden: Tensor) -> "Context":
@@ -81,9 +89,17 @@ class Context:
         config, mesh = module.config, module.mesh
         if ids.dim() != 2:
             raise UsageError(f"input_ids has shape {list(ids.shape)}, not [b, s]")
-        sp_cut, _ = mesh.find_cuts(ids.size(1), config.chunk_size, sequence_parallel=False)
+        if call.sequence_length is None:
+            sp_cut, _ = mesh.find_cuts(ids.size(1), config.chunk_size, sequence_parallel=False)
+        else:
+            sp_cut = Cut.even(chunk_lengths(call.sequence_length, config.chunk_size), mesh.sp)
+        if ids.size(1) != sp_cut.lengths[mesh.sp_rank]:
+            raise UsageError(
+                f"input_ids has {ids.size(1)} tokens, but this rank's part of sequence_length={call.sequence_length} "
+                f"is {sp_cut.lengths[mesh.sp_rank]}; cut the sequence with mesh.split"
+            )
         tp_cut = Cut.even(sp_cut.held_by(mesh.sp_rank), mesh.tp) if config.sequence_parallel and mesh.tp > 1 else None
-        return cls(module, call, len(ids), ids.device, sp_cut, tp_cut)
+        return cls(module, call, len(ids), next(module.parameters()).device, sp_cut, tp_cut)
 
     @property
     def hidden_pieces(self) -> list[int]:
@@ -145,7 +161,9 @@ class Context:
         return Dropout(probability, derive_seed(self.seed, self.mesh.dp_rank, self.mesh.sp_rank, *labels))
 
 
-def _given_rotation(table: Tensor | Sequence[Tensor], positions: Tensor, config: ModelConfig) -> Rotation:
+def _given_rotation(
+    table: Tensor | Sequence[Tensor], positions: Tensor, config: ModelConfig, device: torch.device
+) -> Rotation:
     """Megatron's `rotary_pos_emb`: angles, or their (cos, sin), as [positions, 1, 1, channels] with equal halves."""
     cos, sin = (table.float().cos(), table.float().sin()) if isinstance(table, Tensor) else table
     needed = int(positions.max()) + 1 if positions.numel() else 0
@@ -154,4 +172,5 @@ def _given_rotation(table: Tensor | Sequence[Tensor], positions: Tensor, config:
             f"rotary_pos_emb has shape {list(cos.shape)}, not [at least {needed}, 1, 1, at most {config.kv_channels}]; "
             "leave it out and set use_rotary_position_embeddings in the config"
         )
-    return Rotation(*(part.to(positions.device)[positions.T, 0, :, : part.size(3) // 2].float() for part in (cos, sin)))
+    rows = to_device(positions, device).T
+    return Rotation(*(to_device(part, device)[rows, 0, :, : part.size(3) // 2].float() for part in (cos, sin)))

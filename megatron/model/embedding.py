@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
+from megatron.kernels.transfer import to_device
 from megatron.model.context import Context
 from megatron.parallel import collectives
 from megatron.parallel.mesh import Mesh
@@ -27,7 +28,7 @@ class PositionEmbedding(SlicedModule):
             raise UsageError(
                 f"position {int(positions[outside][0])} has no embedding: --max-position-embeddings is {self.limit}"
             )
-        return F.embedding(positions.long(), self.weight)
+        return F.embedding(to_device(positions.long(), self.weight.device), self.weight)
 
 
 class Embedding(nn.Module):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
+from megatron.kernels.transfer import to_device
 from megatron.model.cache import Past
 from megatron.model.context import Call, Context
 from megatron.model.core_config import admitted
@@ -75,22 +76,37 @@ class GPTModel(nn.Module):
         layer_past: Sequence[Past] | None = None,
         get_present: bool = False,
         get_key_value: bool = False,
+        sequence_length: int | None = None,
+        dropout_seed: int | None = None,
     ) -> tuple[Tensor, tuple[Past, ...]]:
         """Logits [b, s, vocabulary], or with `labels` each token's loss, or with `loss_mask` too their masked mean.
 
         Under Ulysses the ids, positions, labels and logits are this rank's part. Masks cover the whole sequence, and
         the losses are all ranks' parts end to end.
+
+        The inputs may lie on the host. With `sequence_length` (of the whole that `Mesh.split` cut) and `dropout_seed`,
+        each the same on all ranks of a sample, such a call never waits for a GPU.
         """
         refuse(retriever_input_ids=retriever_input_ids, retriever_position_ids=retriever_position_ids)
         refuse(
             retriever_attn_mask=retriever_attn_mask, tokentype_ids=tokentype_ids, curriculum_seqlen=curriculum_seqlen
         )
         past = self.encoder.read_pasts(layer_past)[0]
-        call = Call(attention_mask, position_ids, past, get_present or get_key_value, inference_params)
+        if labels is not None and self.stage.is_last:
+            labels = labels.cpu()  # to be checked there. Waiting for them is free only before the layers are queued
+        call = Call(
+            attention_mask,
+            position_ids,
+            past,
+            get_present or get_key_value,
+            inference_params,
+            sequence_length=sequence_length,
+            dropout_seed=dropout_seed,
+        )
         context = Context.for_ids(self, call, input_ids)
         _check_targets(input_ids, labels, loss_mask, sum(context.sp_lengths))
 
-        hidden = self.embedding(input_ids, context) if self.stage.is_first else input_ids.new_empty(0)
+        hidden = self.embedding(input_ids, context) if self.stage.is_first else torch.empty(0, device=context.device)
         result, presents = self.encoder(hidden, layer_past=layer_past, context=context)
         if self.stage.is_last and labels is None:
             result = context.in_order(self.output_layer(result, context.tp_lengths)).transpose(0, 1).contiguous()
@@ -103,7 +119,7 @@ class GPTModel(nn.Module):
         if loss_mask is None:
             losses = context.in_order(self.output_layer(hidden, context.tp_lengths, labels))
             return collectives.join(losses, ranks, context.sp_lengths).T.contiguous()
-        factors = loss_mask.T.to(hidden.device, torch.promote_types(hidden.dtype, torch.float32))
+        factors = to_device(loss_mask.T, hidden.device).to(torch.promote_types(hidden.dtype, torch.float32))
         partial = self.output_layer(
             hidden, context.tp_lengths, labels, context.by_tp_rank(context.sp_cut.part(factors, ranks.rank))
         )

@@ -7,6 +7,7 @@ from torch import Tensor
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
 from megatron.kernels import Mask
+from megatron.kernels.transfer import to_device
 
 
 def read_mask(
@@ -20,8 +21,10 @@ def read_mask(
         return Mask(query_offset=past)
     if mask.requires_grad:
         raise UsageError("the attention mask requires a gradient, which attention does not compute; detach it")
-    mask, shape = mask.to(device), list(mask.shape)
+    shape = list(mask.shape)
     if shape in ([batch, total], [1, total]):
+        # The host plans attention's launches from the segments. A decoding step has none to plan.
+        mask = to_device(mask, device) if new == 1 else mask.cpu()
         if mask.is_floating_point() and not (mask >= 0).all():
             raise UsageError("a [b, s] attention mask holds 0 for padding and document ids; an additive mask is 4-D")
         segments = mask.expand(batch, total)
@@ -35,9 +38,9 @@ def read_mask(
             # A 4-D mask replaces a window, which the compact form would add.
             if not past and not config.attention_window and (compact := _compact(mask[:, :, :total, :total], batch)):
                 return compact
-            return Mask(causal=False, explicit=mask[:, :, past:total, :total])
+            return Mask(causal=False, explicit=to_device(mask[:, :, past:total, :total], device))
         if shape[2:] in ([new, total], [1, total]):
-            return Mask(causal=False, explicit=mask.expand(-1, -1, new, -1))
+            return Mask(causal=False, explicit=to_device(mask, device).expand(-1, -1, new, -1))
     raise UsageError(
         f"the attention mask has shape {shape}; for {past} cached and {new} new tokens, over all ranks, it must be "
         f"[{batch}, {total}] or [{batch} or 1, {heads} or 1, {new} or 1, {total}]"
@@ -53,8 +56,8 @@ def _compact(hidden: Tensor, batch: int) -> Mask | None:
     segments = F.pad(starts.cumsum(1), (1, 0)) + 1
     if not torch.equal(hidden, ~(segments[:, :, None] == segments[:, None]).tril_()):
         return None
-    segments = segments.expand(batch, -1)
-    return Mask(query_segments=segments, key_segments=segments) if starts.any() else Mask()
+    segments = segments.cpu().expand(batch, -1)
+    return Mask(query_segments=segments, key_segments=segments) if segments.max() > 1 else Mask()
 
 
 def checked_positions(position_ids: Tensor, batch: int, tokens: int) -> Tensor:
@@ -66,8 +69,8 @@ def checked_positions(position_ids: Tensor, batch: int, tokens: int) -> Tensor:
     return torch.atleast_2d(position_ids)
 
 
-def counted_positions(mask: Mask, past: int, new: int, device: torch.device) -> Tensor:
+def counted_positions(mask: Mask, past: int, new: int) -> Tensor:
     """[b or 1, new], for all ranks' tokens. Padding is not counted."""
     if mask.key_segments is None:
-        return torch.arange(past, past + new, device=device)[None]
+        return torch.arange(past, past + new, device="cpu")[None]
     return ((mask.key_segments != 0).cumsum(1)[:, past:] - 1).clamp_(min=0)

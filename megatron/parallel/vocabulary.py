@@ -8,6 +8,7 @@ from megatron.config import ModelConfig
 from megatron.errors import UsageError
 from megatron.kernels import loss
 from megatron.kernels.decoding import linear
+from megatron.kernels.transfer import to_device
 from megatron.parallel import collectives
 from megatron.parallel.group import even_lengths, spans
 from megatron.parallel.layers import Lengths, enter, leave
@@ -37,7 +38,10 @@ class _WordTable(SlicedModule):
         self.weight = self.new_parameter("weight", layout, normal(config.init_method_std, mesh), config.params_dtype)
 
     def check(self, ids: Tensor, name: str, ignored: int = 0) -> None:
-        """A word that no rank holds, or a row of padding, would otherwise pass as zeros."""
+        """A word that no rank holds, or a row of padding, would otherwise pass as zeros.
+
+        For ids on a GPU the host has to wait for the answer.
+        """
         if ids.is_floating_point() or ids.dtype == torch.bool:
             raise UsageError(f"{name} must be whole numbers, not {ids.dtype}")
         ids = ids.long()
@@ -52,7 +56,7 @@ class _WordTable(SlicedModule):
 class VocabParallelEmbedding(_WordTable):
     def forward(self, ids: Tensor, lengths: Lengths = None) -> Tensor:
         self.check(ids, "the input ids")
-        ids = ids.long()
+        ids = to_device(ids.long(), self.weight.device)
         if self.group.size == 1:
             return F.embedding(ids, self.weight)
         is_here = (ids >= self.words.start) & (ids < self.words.stop)
@@ -75,7 +79,7 @@ class VocabParallelOutput(_WordTable):
         if torch.is_autocast_enabled(device):
             hidden, weight = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (hidden, weight))  # type: ignore[assignment]
         vocabulary = loss.Vocabulary(self.words, self.group.all_gather if self.group.size > 1 else None)
-        inputs = hidden.flatten(0, 1), weight, labels.flatten().long()
+        inputs = hidden.flatten(0, 1), weight, to_device(labels.flatten().long(), hidden.device)
         if factors is None:
             return loss.token_losses(*inputs, vocabulary).view(labels.shape)
         return loss.weighted_loss(*inputs, factors.flatten(), vocabulary)

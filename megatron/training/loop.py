@@ -3,7 +3,6 @@
 import math
 import re
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -27,8 +26,9 @@ from megatron.run_config import RunConfig
 from megatron.training import resume
 from megatron.training.engine import Engine
 from megatron.training.logs import StepReport, TrainingLog
+from megatron.training.losses import MeanLosses
 from megatron.training.pipeline import Batches, Stages, run_passes
-from megatron.training.saving import Saver
+from megatron.training.saving import Saver, connect_background_saves
 from megatron.training.schedule import Schedule
 from megatron.training.starting_point import built_model
 from megatron.training.stopping import EarlyExit
@@ -55,6 +55,8 @@ class Trainer:
         self.progress = resume.restore_progress(checkpoint, run, self.schedule)
         if not run.loop.skip_train:  # which saves nothing, and may evaluate a run that is saving now
             resume.check_destination(run.checkpoint, checkpoint, self.progress.iteration, mesh.world)
+            if run.checkpoint.save and run.checkpoint.async_save:
+                connect_background_saves(mesh)
         self.log = TrainingLog(run, train_iters=self.schedule.train_iters, active=self._is_printer)
         self.task.observe(self)
         self.train_data, self.valid_data, self.test_data = self.task.datasets(self._sample_counts())
@@ -189,9 +191,10 @@ class Trainer:
         batch_size = schedule.batch_size(progress.consumed_samples)
         torch.manual_seed(derive_seed(progress.dropout_seed, "iteration", progress.iteration))
         with self.timers("forward-backward", log_level=1):
-            loss, named_losses = self._run_batch(batches, batch_size, trains=True)
+            losses = self._run_batch(batches, batch_size, trains=True)
         with self.timers("optimizer", log_level=1):
             update = self.engine.step(schedule.learning_rate, schedule.weight_decay)
+        loss, named_losses = losses.read()
 
         if not update.skipped:
             schedule.advance(batch_size, progress.consumed_tokens)
@@ -219,7 +222,7 @@ class Trainer:
     def _evaluate(self, batches: Batches, split: str, final: bool) -> None:
         progress = self.progress
         samples = self.run.loop.eval_iters * self.run.schedule.global_batch_size
-        loss, named_losses = self._run_batch(batches, samples, trains=False)
+        loss, named_losses = self._run_batch(batches, samples, trains=False).read()
         self.log.validation(
             named_losses or loss,
             iteration=progress.iteration,
@@ -240,17 +243,8 @@ class Trainer:
         with closing(micro_batches(dataset, self.run.data, micro_batch_size=size, **place)) as batches:
             yield tee(batches, len(self.stages)) if len(self.stages) > 1 else [batches]
 
-    def _run_batch(self, batches: Batches, samples: int, trains: bool) -> tuple[float, dict[str, float]]:
-        """The mean loss and the means of the task's named ones, which only the last stage knows."""
+    def _run_batch(self, batches: Batches, samples: int, trains: bool) -> MeanLosses:
+        """Only the last stage's losses mean anything."""
         self.engine.model.train(trains)
-        mesh, count = self.mesh, samples // (self.run.schedule.micro_batch_size * self.mesh.dp)
-        results = run_passes(self.engine, self.task, batches, count, trains)
-        entries = [entry for loss, named in results for entry in [(None, loss), *named.items()]]
-        values = torch.stack([torch.as_tensor(value, device=self.device).float().reshape(()) for _, value in entries])
-        by_name = defaultdict(list)
-        # A script may name a loss in only some micro-batches.
-        for own in mesh.dp_group.gather_objects(list(zip((name for name, _ in entries), values.tolist(), strict=True))):
-            for name, value in own:
-                by_name[name].append(value)
-        means = {name: sum(found) / len(found) for name, found in by_name.items()}
-        return means[None], {name: mean for name, mean in means.items() if name is not None}
+        count = samples // (self.run.schedule.micro_batch_size * self.mesh.dp)
+        return MeanLosses(run_passes(self.engine, self.task, batches, count, trains), self.mesh.dp_group)

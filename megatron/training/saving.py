@@ -6,11 +6,23 @@ from pathlib import Path
 
 from megatron.checkpointing import companions, native
 from megatron.config import ModelConfig
+from megatron.errors import UsageError
 from megatron.parallel import Mesh
 from megatron.run_config import RunConfig
 from megatron.training import resume
 from megatron.training.engine import Engine
 from megatron.training.schedule import Schedule
+
+
+def connect_background_saves(mesh: Mesh) -> None:
+    """Find out at the start, and not at the first save, whether the ranks can reach each other over gloo."""
+    try:
+        mesh.side_group().gather_ints(0)
+    except RuntimeError as error:
+        raise UsageError(
+            f"--async-save needs the ranks to reach each other over gloo, and they cannot: {error}\n"
+            "Name a network interface that joins the machines in GLOO_SOCKET_IFNAME, or leave --async-save out"
+        ) from error
 
 
 class Saver:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from megatron.checkpointing.source import Source
@@ -11,7 +12,6 @@ from megatron.data.batch import Batch, make_batch
 from megatron.data.loader import build_datasets
 from megatron.data.tokenizer import Tokenizer
 from megatron.model import GPTModel
-from megatron.parallel import launch
 from megatron.parallel.stage import Stage
 from megatron.run_config import RunConfig
 from megatron.training.starting_point import fitted_model
@@ -40,17 +40,19 @@ class Task:
     def loss(self, batches: Iterator[Any], model: Any) -> Loss:
         """Of the next micro-batch. A stage before the last gives what its model returns."""
         with self.timers("batch-generator", log_level=2):
-            batch = make_batch(next(batches)["text"].to(launch.local_device()), self.run.data, self.tokenizer.eod)
-        return mean_loss(model, batch), {}
+            batch = make_batch(next(batches)["text"], self.run.data, self.tokenizer.eod)
+        # The batch stays on the host, and the loop seeds all ranks alike, so the model has nothing to wait for.
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        return mean_loss(model, batch, sequence_length=batch.tokens.size(1), dropout_seed=seed), {}
 
     def observe(self, trainer: Any) -> None:
         """Called before the providers above, and whenever the run's counts have moved."""
 
 
-def mean_loss(model: Any, batch: Batch) -> Tensor:
-    """The batch holds whole sequences."""
+def mean_loss(model: Any, batch: Batch, **options: int) -> Tensor:
+    """The batch holds whole sequences. `options` go to the model."""
     tokens, positions, labels = (
         None if whole is None else model.mesh.split(whole, dim=1, config=model.config)
         for whole in (batch.tokens, batch.position_ids, batch.labels)
     )
-    return model(tokens, positions, batch.attention_mask, labels=labels, loss_mask=batch.loss_mask)[0]
+    return model(tokens, positions, batch.attention_mask, labels=labels, loss_mask=batch.loss_mask, **options)[0]

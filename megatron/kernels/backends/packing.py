@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron.kernels.mask import Mask
+from megatron.kernels.transfer import to_device
 
 MOST_DOCUMENTS = 512  # in a launch: its backward pass sets aside 128 rows of fp32 gradients for each, however short
 
@@ -74,7 +75,7 @@ def _packs(mask: Mask, batch: int, queries: int, keys: int, device: torch.device
         places = codes % length * batch + codes // length // length
         is_run = bool((places.diff() == 1).all())
         run = slice(int(places[0]), int(places[-1]) + 1)
-        return Tokens(run if is_run else places.to(device), bounds.to(device, torch.int32), int(sizes.max()))
+        return Tokens(run if is_run else to_device(places, device), to_device(bounds.int(), device), int(sizes.max()))
 
     return [
         Pack(

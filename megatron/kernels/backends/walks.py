@@ -1,6 +1,6 @@
 """Turns a mask into what the Triton kernels read: a label for each token, and for each block the steps worth taking.
 
-It all happens on the mask's device, in linear memory and without waiting for it.
+It all happens on the queries' device, in linear memory and without waiting for it.
 """
 
 import torch
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.kernels.mask import Mask
+from megatron.kernels.transfer import to_device
 
 
 class Walks:
@@ -19,7 +20,7 @@ class Walks:
         if mask.query_segments is None or mask.key_segments is None:
             labels = torch.ones(batch, queries + keys, dtype=torch.int32, device=device)
         else:
-            ids = torch.cat([mask.query_segments, mask.key_segments], 1).contiguous()
+            ids = to_device(torch.cat([mask.query_segments, mask.key_segments], 1), device).contiguous()
             ids = ids.int() if ids.dtype == torch.bool else ids
             labels = (torch.searchsorted(ids.sort().values, ids, out_int32=True) + 1) * (ids != 0)
         self.query_labels, self.key_labels = (
