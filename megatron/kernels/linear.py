@@ -35,6 +35,25 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return F.linear(inputs, weight, bias)
 
 
+def linear_into(output: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+    """Writes `linear`'s result into a contiguous tensor. Neither autograd nor autocast takes part."""
+    if not output.numel():
+        return
+    if suits_onednn(inputs, weight):
+        output.copy_(_product(inputs, weight, bias))  # oneDNN cannot be told where to write
+    elif bias is None:
+        torch.mm(inputs.flatten(0, -2), weight.T, out=output.flatten(0, -2))
+    else:
+        torch.addmm(bias, inputs.flatten(0, -2), weight.T, out=output.flatten(0, -2))
+
+
+def batched_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`linear` for [blocks, rows, features] with gaps between the blocks, which `F.linear` may first copy together."""
+    if suits_onednn(inputs, weight):
+        return linear(inputs, weight)
+    return torch.bmm(inputs, weight.T.expand(len(inputs), -1, -1))
+
+
 def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
     return (
         PREFERS_ONEDNN

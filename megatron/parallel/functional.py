@@ -13,6 +13,7 @@ _OPS = torch.ops._c10d_functional
 
 
 def wait(result: Tensor) -> Tensor:
+    """It waits for every collective that writes to the same storage, and so for the other slices of a tensor too."""
     return _OPS.wait_tensor(result)
 
 
@@ -20,12 +21,26 @@ def all_reduce(tensor: Tensor, group: str) -> Tensor:
     return _OPS.all_reduce(tensor.contiguous(), "sum", group)
 
 
+def all_reduce_in_place(tensor: Tensor, group: str) -> Tensor:
+    """For a contiguous tensor, outside compiled graphs."""
+    return _OPS.all_reduce_(tensor, "sum", group)
+
+
 def all_gather(part: Tensor, group: str, size: int) -> Tensor:
-    return _OPS.all_gather_into_tensor(part.contiguous(), size, group)
+    if torch.compiler.is_compiling():
+        return _OPS.all_gather_into_tensor(part.contiguous(), size, group)
+    # That operator takes gloo's coalesced gather, which cannot read a GPU's memory. This one takes the plain gather.
+    whole = part.new_empty(size * len(part), *part.shape[1:])
+    return _OPS.all_gather_into_tensor_out(part.contiguous(), size, group, out=whole)
 
 
 def reduce_scatter(whole: Tensor, group: str, size: int) -> Tensor:
     return _OPS.reduce_scatter_tensor(whole.contiguous(), "sum", size, group)
+
+
+def reduce_scatter_into(part: Tensor, whole: Tensor, group: str, size: int) -> Tensor:
+    """For a contiguous `part`, outside compiled graphs."""
+    return _OPS.reduce_scatter_tensor_out(whole.contiguous(), "sum", size, group, out=part)
 
 
 def all_to_all(tensor: Tensor, group: str, sent: Sequence[int], received: Sequence[int]) -> Tensor:

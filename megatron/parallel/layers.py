@@ -3,20 +3,20 @@
 `lengths` turns on Megatron's sequence parallelism: between the layers, each TP rank then holds that many tokens.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from megatron.config import ModelConfig
 from megatron.kernels.linear import linear, weight_gradient
-from megatron.parallel import collectives
+from megatron.parallel import collectives, overlap
 from megatron.parallel.group import Group
 from megatron.parallel.mesh import Mesh
+from megatron.parallel.overlap import Lengths
 from megatron.parallel.slices import Layout, Slice, SlicedModule, constant, normal
-
-Lengths = Sequence[int] | None
 
 
 def enter(hidden: Tensor, group: Group, lengths: Lengths) -> Tensor:
@@ -50,9 +50,9 @@ class ColumnParallelLinear(SlicedModule):
         self.bias = self.new_parameter("bias", layout("bias"), constant(0), dtype) if bias else None
 
     def forward(self, hidden: Tensor, lengths: Lengths = None) -> Tensor:
-        if lengths:
-            return _GatheredLinear.apply(hidden, self.weight, self.bias, self.group, lengths)
-        return linear(collectives.fan_out(hidden, self.group), self.weight, self.bias)
+        if self.group.size == 1:
+            return linear(hidden, self.weight, self.bias)
+        return _ColumnProduct.apply(_autocast(hidden), self.weight, self.bias, self.group, lengths)
 
 
 class RowParallelLinear(SlicedModule):
@@ -70,24 +70,91 @@ class RowParallelLinear(SlicedModule):
     def forward(self, features: Tensor, lengths: Lengths = None) -> Tensor:
         if self.group.size == 1:
             return linear(features, self.weight, self.bias)
-        output = leave(linear(features, self.weight), self.group, lengths)
+        features = _autocast(features)
+        receipt = _RowGradients.apply(features, self.weight, self.group, lengths)
+        output = _RowProduct.apply(receipt, features.detach(), self.weight.detach(), self.group, lengths)
         return output if self.bias is None else output + replicated(self.bias, self.group, lengths)
 
 
-class _GatheredLinear(torch.autograd.Function):
-    """Keeps only this rank's tokens for backward, and gathers them again: that is sequence parallelism's saving."""
+def _autocast(activation: Tensor) -> Tensor:
+    """The functions below compute and send in their activation's precision, and cast the parameters to it."""
+    device = activation.device.type
+    if torch.is_autocast_enabled(device) and activation.dtype != torch.float64:
+        return activation.to(torch.get_autocast_dtype(device))
+    return activation
+
+
+class _ColumnProduct(torch.autograd.Function):
+    """With `lengths` it keeps only our tokens for backward, and gathers again: that is sequence parallelism's saving."""
 
     @staticmethod
     def forward(
-        ctx: Any, part: Tensor, weight: Tensor, bias: Tensor | None, group: Group, lengths: Sequence[int]
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, group: Group, lengths: Lengths
     ) -> Tensor:
-        ctx.save_for_backward(part, weight)
-        ctx.group, ctx.lengths, ctx.has_bias = group, lengths, bias is not None
-        return linear(group.all_gather(part, lengths), weight, bias)
+        needs_hidden, needs_weight = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(hidden if needs_weight else None, weight if needs_hidden else None)
+        ctx.group, ctx.lengths = group, lengths
+        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        if lengths:
+            return overlap.gather_and_multiply(hidden, weight, bias, group, lengths)[0]
+        return linear(hidden, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """The tokens travel under the input's gradient, and that gradient under the weight's."""
+        (hidden, weight), group, lengths = ctx.saved_tensors, ctx.group, ctx.lengths
+        needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        grad, grad_weight = grad.contiguous(), None
+        if needs_weight and lengths:
+            wait_for_tokens = overlap.start_gather(hidden, group, lengths)
+        if needs_hidden:
+            wait_for_sum = overlap.start_reduction(linear(grad, weight.to(grad.dtype).T), group, lengths)
+        if needs_weight:
+            whole = wait_for_tokens() if lengths else hidden
+            grad_weight = weight_gradient(grad.flatten(0, 1), whole.flatten(0, 1))
+        grad_bias = grad.sum((0, 1)) if needs_bias else None
+        return wait_for_sum() if needs_hidden else None, grad_weight, grad_bias, None, None
+
+
+class _RowGradients(torch.autograd.Function):
+    """The backward half of a row layer. Forward only saves, and gives an empty receipt of the output's shape.
+
+    A function's tensors are saved after its forward has run, and recomputation stops at the last tensor saved. So one
+    function for both directions would repeat the product and its reduction, which no gradient needs.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, group: Group, lengths: Lengths) -> Tensor:
+        needs_features, needs_weight = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(features if needs_weight else None, weight if needs_features else None)
+        ctx.group, ctx.lengths = group, lengths
+        tokens = lengths[group.rank] if lengths else len(features)
+        return features.new_empty(()).expand(tokens, features.size(1), len(weight))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (features, weight), group, lengths = ctx.saved_tensors, ctx.group, ctx.lengths
+        needs_features, needs_weight = ctx.needs_input_grad[:2]
+        grad_features = None
+        if needs_features and lengths:
+            grad_features, grad = overlap.gather_and_multiply(grad, weight.to(grad.dtype).T, None, group, lengths)
+        elif needs_features:
+            grad_features = linear(grad, weight.to(grad.dtype).T)
+        elif lengths:
+            grad = group.all_gather(grad, lengths)
+        grad_weight = weight_gradient(grad.flatten(0, 1), features.flatten(0, 1)) if needs_weight else None
+        return grad_features, grad_weight, None, None
+
+
+class _RowProduct(torch.autograd.Function):
+    """The forward half of a row layer. Its gradient goes back through the receipt."""
+
+    @staticmethod
+    def forward(ctx: Any, receipt: Tensor, features: Tensor, weight: Tensor, group: Group, lengths: Lengths) -> Tensor:
+        return overlap.multiply_and_reduce(features, weight.to(features.dtype), group, lengths)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        part, weight = (tensor.to(grad.dtype) for tensor in ctx.saved_tensors)
-        grad_weight = weight_gradient(grad.flatten(0, 1), ctx.group.all_gather(part, ctx.lengths).flatten(0, 1))
-        grad_part = ctx.group.reduce_scatter(linear(grad, weight.T), ctx.lengths)
-        return grad_part, grad_weight, grad.sum((0, 1)) if ctx.has_bias else None, None, None
+        return grad, None, None, None, None
