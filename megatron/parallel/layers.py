@@ -85,7 +85,7 @@ def _autocast(activation: Tensor) -> Tensor:
 
 
 class _ColumnProduct(torch.autograd.Function):
-    """With `lengths` it keeps only our tokens for backward, and gathers again: that is sequence parallelism's saving."""
+    """With `lengths` it keeps only our tokens, and gathers again in backward: sequence parallelism's saving."""
 
     @staticmethod
     def forward(
@@ -128,6 +128,9 @@ class _RowGradients(torch.autograd.Function):
     def forward(ctx: Any, features: Tensor, weight: Tensor, group: Group, lengths: Lengths) -> Tensor:
         needs_features, needs_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(features if needs_weight else None, weight if needs_features else None)
+        if lengths:
+            # The same numbers. The compiler hands backward a varying length only if forward has found it for itself.
+            lengths = [part.size(0) for part in features.split(list(lengths))]
         ctx.group, ctx.lengths = group, lengths
         tokens = lengths[group.rank] if lengths else len(features)
         return features.new_empty(()).expand(tokens, features.size(1), len(weight))

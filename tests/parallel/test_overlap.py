@@ -14,6 +14,7 @@ from megatron.model import ParallelAttention
 from megatron.model.mlp import ParallelMLP
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import load_logical, parameter_layouts
+from tests.model.test_compile import assert_same_steps, counted_graphs
 from tests.models import GPT, LLAMA, assert_matches, build, reader, with_heads
 from tests.ranks import on_ranks
 
@@ -204,3 +205,16 @@ def check_onednn():
 @pytest.mark.skipif(torch.cuda.is_available() or not torch.backends.mkldnn.is_available(), reason="it needs oneDNN")
 def test_every_piece_may_go_to_onednn():
     assert on_ranks(2, check_onednn) == [9, 9]
+
+
+def check_compiled(sequence_parallel, granularity):
+    config = replace(GPT, num_layers=1, sequence_parallel=sequence_parallel, recompute_granularity=granularity)
+    with counted_graphs() as graphs:
+        assert_same_steps(config, Mesh(tp=2), lengths=(13, 11, 15))
+    return len(graphs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sequence_parallel", "granularity"), [(False, None), (True, None), (True, "selective")])
+def test_the_compiled_pieces_serve_other_lengths_from_the_second_graph_on(sequence_parallel, granularity):
+    assert on_ranks(2, check_compiled, sequence_parallel, granularity) == [2, 2]
