@@ -24,6 +24,16 @@ def local_device() -> torch.device:
     return torch.device("cpu")
 
 
+def own_cores() -> int:
+    """This rank's share of the machine's cores. torch's thread count does not tell: torchrun sets it to 1."""
+    cores = os.cpu_count() or 1
+    # A launcher that binds each rank to some cores has made the shares already.
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    given = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")  # torchrun's name, and DeepSpeed's
+    neighbours = int(given) if given else min(world_size(), torch.cuda.device_count() or world_size())
+    return max(1, min(allowed, cores // neighbours))
+
+
 def peak_memory() -> int:
     """The most bytes that this rank has had in tensors on its GPU or, without one, resident in all."""
     if torch.cuda.is_available():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from megatron.kernels.dropout import derive_seed
 from megatron.parallel.mesh import Mesh
+from megatron.parallel.random_blocks import Block, draw_blocks
 
 _RANDOM_ROWS = 256  # a logical tensor is drawn in blocks of this many rows, so a rank draws little beyond its own
 _initializes = ContextVar("initializes", default=True)
@@ -64,8 +65,15 @@ class Layout:
             start += len(part.span)
 
     def assemble(self, read: Reader, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensor:
-        tensor = torch.zeros(self.shape, dtype=dtype, device=device)
-        if not tensor.is_meta:
+        tensor = torch.empty(self.shape, dtype=dtype, device=device)
+        if tensor.is_meta:
+            return tensor
+        dim, filled = self.slices[0].dim, sum(len(part.span) for part in self.slices)
+        if filled < self.length:
+            tensor.narrow(dim, filled, self.length - filled).zero_()
+        if isinstance(read, _Normal):
+            read.fill(list(self.views(tensor)))
+        else:
             for part, view in self.views(tensor):
                 view.copy_(read(part))
         return tensor
@@ -122,18 +130,39 @@ def constant(value: float) -> Reader:
 def normal(std: float, mesh: Mesh) -> Reader:
     """Random values that depend on the seed and on their place in the logical tensor, not on the layout or device."""
     with one_seed(mesh):
-        seed = _seed.get() or 0
+        return _Normal(std, _seed.get() or 0)
 
-    def read(part: Slice) -> Tensor:
-        blocks = []
-        for start in range(part.span.start // _RANDOM_ROWS * _RANDOM_ROWS, part.span.stop, _RANDOM_ROWS):
-            generator = torch.Generator().manual_seed(derive_seed(seed, part.name, start))
-            shape = min(_RANDOM_ROWS, part.shape[part.dim] - start), part.shape[1 - part.dim]
-            block = torch.empty(shape, dtype=torch.float32, device="cpu").normal_(0, std, generator=generator)
-            blocks.append(block[max(0, part.span.start - start) : part.span.stop - start])
-        return torch.cat(blocks).movedim(0, part.dim)
 
-    return read
+@dataclass(frozen=True)
+class _Normal:
+    std: float
+    seed: int
+
+    def __call__(self, part: Slice) -> Tensor:
+        return Layout([part], sharded=False).assemble(self, torch.float32, "cpu")
+
+    def fill(self, views: Sequence[tuple[Slice, Tensor]]) -> None:
+        """Each block goes straight to its place."""
+        blocks, places = [], []
+        for part, view in views:
+            if view.untyped_storage().device.type == "meta":  # a fake tensor, which only claims to be on a device
+                continue
+            span, rows = part.span, view.movedim(part.dim, 0)
+            for start in range(span.start // _RANDOM_ROWS * _RANDOM_ROWS, span.stop, _RANDOM_ROWS):
+                length = min(_RANDOM_ROWS, part.shape[part.dim] - start)
+                blocks.append(Block(derive_seed(self.seed, part.name, start), length, rows.size(1), self.std))
+                first, stop = max(start, span.start), min(start + length, span.stop)
+                places.append((rows[first - span.start : stop - span.start], slice(first - start, stop - start)))
+        for (place, own_rows), values in zip(places, draw_blocks(blocks), strict=True):
+            _store(values[own_rows], place)
+
+
+def _store(values: Tensor, place: Tensor) -> None:
+    if place.is_cpu and place.stride(1) != 1:
+        # torch transposes in tiles only into a contiguous tensor. Even with two more copies that is twice as fast.
+        place.T.copy_(values.to(place.dtype).T.contiguous())
+    else:
+        place.copy_(values.to(place.device))  # moved first, so that a GPU does the rounding
 
 
 @torch.no_grad()
