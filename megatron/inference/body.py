@@ -1,8 +1,8 @@
 """Our model behind the call of transformers' base models. Every kind of generation goes through it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from megatron.errors import UsageError
 from megatron.inference import caches
 from megatron.inference.agreement import require_same
 from megatron.inference.masks import packed_documents, read_their_mask
-from megatron.inference.step import run_stack
+from megatron.inference.reuse import KeptSteps, run_stack
 from megatron.model import GPTModel
 from megatron.model.cache import past_length
 from megatron.model.context import Call, Context
@@ -29,6 +29,13 @@ class Body(nn.Module):
         if gpt.mesh.sp > 1 or gpt.config.sequence_parallel or gpt.config.chunk_size:
             raise UsageError("generation splits a model by TP alone; build it without sequence parallelism or FPDT")
         self.gpt, self.settings = gpt, settings
+        self.kept_steps = KeptSteps()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `cpu`, `half` and their like all come through here."""
+        super()._apply(fn, recurse)
+        self.kept_steps.drop_stale(self.gpt.encoder)
+        return self
 
     def get_input_embeddings(self) -> nn.Module:
         return self.gpt.embedding.word_embeddings
@@ -52,6 +59,9 @@ class Body(nn.Module):
             if value is not None and value is not False and name not in _PASSED_ON:
                 raise UsageError(f"{name} is not supported by an injected model; leave it out")
         given = _tokens(input_ids, inputs_embeds)
+        device = self.gpt.embedding.word_embeddings.weight.device
+        if inputs_embeds is None:
+            given = given.cpu()  # once, for both the ranks' checksum and the vocabulary's check
         require_same(self.gpt.mesh.tp_group, given, attention_mask, position_ids, token_type_ids)
         cache = past_key_values if cache is None else cache
         if (use_cache := self._setting("use_cache", use_cache)) and cache is None:
@@ -60,11 +70,11 @@ class Body(nn.Module):
 
         (batch, new), past = given.shape[:2], past_length(pasts[0] if pasts else None)
         if position_ids is None:
-            position_ids = torch.arange(past, past + new, device=given.device)
+            position_ids = torch.arange(past, past + new, device="cpu")
         elif attention_mask is None and cache is None:
             attention_mask = packed_documents(torch.atleast_2d(position_ids))
         is_neo = self.settings.model_type == "gpt_neo"  # it applies its own causal mask whatever it is given
-        mask = read_their_mask(attention_mask, self.gpt.config, batch, past, new, given.device, is_neo)
+        mask = read_their_mask(attention_mask, self.gpt.config, batch, past, new, device, is_neo)
         call = Call(mask, position_ids, pasts[0] if pasts else None, cache is not None)
         context = Context.for_ids(self.gpt, call, given if inputs_embeds is None else given[..., 0])
 
@@ -74,7 +84,7 @@ class Body(nn.Module):
             vectors = vectors + words(token_type_ids)
         with self._layer_inputs(wants_states := self._setting("output_hidden_states", output_hidden_states)) as states:
             hidden = self.gpt.embedding.place(vectors.transpose(0, 1), context)
-            hidden, presents = run_stack(self.gpt.encoder, hidden, pasts, context, cache)
+            hidden, presents = run_stack(self.gpt.encoder, hidden, pasts, context, cache, self.kept_steps)
         if cache is not None:
             caches.write(cache, presents)
         *states, last = (each.transpose(0, 1).contiguous() for each in (*states, hidden))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 from megatron.errors import UsageError
@@ -68,3 +68,16 @@ def write(cache: Any, presents: Sequence[Past]) -> None:
         layer.keys, layer.values = layer.written = HeadsFirst.of(present, layer.sliding_window - 1 if drops else None)
         if layer.is_sliding:
             layer.cumulative_length = len(present[0])
+
+
+def copy_out(cache: object, storage: UntypedStorage) -> None:
+    """If this is one of transformers' caches, it stops using `storage` and keeps its values."""
+    if not isinstance(cache, Cache):
+        return
+    layers: list[Any] = cache.layers
+    for layer in layers:
+        written = getattr(layer, "written", None)
+        if isinstance(written, HeadsFirst) and written[0].untyped_storage() is storage:
+            layer.written = None
+        if layer.is_initialized and layer.keys.untyped_storage() is storage:
+            layer.keys, layer.values = layer.keys.clone(), layer.values.clone()

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from megatron.errors import UsageError
 from megatron.inference.agreement import one_generation
 from megatron.inference.body import Body, Head
-from megatron.inference.step import generating
+from megatron.inference.reuse import generating
 from megatron.model import GPTModel
 
 

@@ -23,7 +23,7 @@ from megatron.parallel.heads import tensor_parallel_heads
 from megatron.training import zero
 
 _DEFAULTS = {"enabled": True, "inference_tp_size": 1, "tp_gather_partition_size": 8}
-# They size or keep buffers. The cache grows as it is needed and goes after each call; the shards go at each step.
+# They size or keep buffers. The cache grows as it is needed and goes as training resumes; shards go at each step.
 NO_OPS = ("max_out_tokens", "release_inference_cache", "pin_parameters", "enable_cuda_graph", "enable_graph_capture")
 
 
@@ -53,7 +53,10 @@ def init_hybrid_engine(
     args = copy.copy(args)
     if hasattr(args, "deepspeed_config"):
         args.deepspeed_config = None  # DeepSpeed refuses two configs
-    results = deepspeed.initialize(args, model, optimizer, *others, config=_portable(options), **keywords)
+    if hasattr(args, "local_rank"):
+        args.local_rank = -1  # DeepSpeed compares it with LOCAL_RANK, which is about to name the GPU instead
+    with zero.on_current_device():
+        results = deepspeed.initialize(args, model, optimizer, *others, config=_portable(options), **keywords)
     if generation:
         generation.attach(results[0])
     return results
@@ -111,6 +114,8 @@ class Generation:
         engine.step, engine.load_checkpoint = self._stepping(engine.step), self._loading(engine.load_checkpoint)
         for owner in (self.model, self.module) if hasattr(self.module, "peft_config") else (self.model,):
             owner.generate = _Method(self, owner)
+        # On the base model, since peft calls the `forward` of the model around it, which runs no hook.
+        self.model.base_model.register_forward_pre_hook(_BeforeTraining(self))
 
     def _stepping(self, step: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(step)
@@ -167,3 +172,17 @@ class _Method:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial, (type(self.owner).generate, self.owner)
+
+
+class _BeforeTraining:
+    """Frees the decoding step's cache and graphs before activations need the memory. A copy of it does nothing."""
+
+    def __init__(self, generation: Generation | None) -> None:
+        self.generation = generation
+
+    def __call__(self, *_: Any) -> None:
+        if self.generation is not None and self.generation.shard is not None and torch.is_grad_enabled():
+            self.generation.shard.body.kept_steps.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _BeforeTraining, (None,)

@@ -14,7 +14,7 @@ from megatron.errors import UsageError
 from megatron.inference import adapters
 from megatron.inference.agreement import one_generation
 from megatron.inference.body import Body, Head
-from megatron.inference.step import generating
+from megatron.inference.reuse import generating
 from megatron.inference.weights import LiveWeights
 from megatron.kernels import backends
 from megatron.parallel import Mesh

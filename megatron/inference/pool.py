@@ -13,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from megatron.errors import UsageError
 from megatron.inference.generator import Shell, without_prompts
-from megatron.inference.step import generating, run_stack
+from megatron.inference.reuse import generating, run_stack
 from megatron.model.cache import Past
 from megatron.model.context import Call, Context
 from megatron.parallel.group import spans
@@ -94,7 +94,8 @@ class Pool(Shell):
             context = Context.for_ids(
                 gpt, Call(self._mask, positions, self._pasts[0] if self._pasts else None, True), ids
             )
-            hidden, self._pasts = run_stack(gpt.encoder, gpt.embedding(ids, context), self._pasts, context, self)
+            hidden = gpt.embedding(ids, context)
+            hidden, self._pasts = run_stack(gpt.encoder, hidden, self._pasts, context, self, self.body.kept_steps)
         if len(tokens):
             logits = self.ranks.own_part(self.lm_head(hidden[-1, :, None]), self._counts)
         self._is_failed = False

@@ -1,8 +1,6 @@
 """The decoding step: the layers, for one new token in each row, as a fixed list of calls on fixed buffers."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -10,86 +8,101 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from megatron.inference import graphs
+from megatron.kernels import usage
 from megatron.kernels.decoding import Bound, Prologue, bind_attention, bind_linear
-from megatron.model import ParallelTransformer
 from megatron.model.cache import Past, checked
 from megatron.model.context import Context
-from megatron.parallel.group import Group
 
 _MIN_SPARE_TOKENS = 256
-# For each stack and cache in the running `generate`: the cache, so that its id stays its own, and its step.
-_steps: ContextVar[dict[tuple[int, int], tuple[object, "Step"]] | None] = ContextVar("steps", default=None)
+_VERSIONS = {"on_cpu": "cpp", "on_cuda": "cuda", "with_torch": "torch"}  # by the name of the call that is bound
 
 
-@contextmanager
-def generating() -> Iterator[None]:
-    """Steps last this long. Meanwhile the weights stay where they are, and a cache has one owner."""
-    token = _steps.set({})
-    try:
-        yield
-    finally:
-        _steps.reset(token)
+def fingerprint(stack: nn.Module) -> list[object]:
+    """What a step is bound to. The weights' values may change, since it reads them where they lie."""
+
+    def place(weight: Tensor) -> object:
+        has_memory = weight.untyped_storage().device.type != "meta"
+        address = weight.data_ptr() if has_memory else None
+        return id(weight), weight.device, address, weight.dtype, weight.shape, weight.stride()
+
+    return [*map(id, stack.modules()), *map(place, stack.parameters())]
 
 
-def run_stack(
-    stack: ParallelTransformer, hidden: Tensor, pasts: Sequence[Past] | None, context: Context, owner: object
-) -> tuple[Tensor, tuple[Past, ...]]:
-    """What the stack returns. `owner` holds the pasts, and gives up the earlier ones for those that come back."""
-    steps, key, mask = _steps.get(), (id(stack), id(owner)), context.mask
-    is_decoding = len(hidden) == 1 and mask.causal and mask.explicit is None
-    if steps is None or not pasts or not is_decoding or not (key in steps or _is_plain(stack, hidden)):
-        return stack(hidden, layer_past=pasts, context=context)
-    _, step = steps.pop(key, (None, None))
-    if step is None or not step.has_room(hidden.size(1), context.past_length):
-        step = Step(stack, hidden, context)
-    steps[key] = owner, step
-    return step(hidden, pasts, context)
-
-
-def _is_plain(stack: nn.Module, hidden: Tensor) -> bool:
-    """A step reads the weights and calls no module, so it would miss a hook, an adapter, autocast or dropout."""
-    if torch.is_grad_enabled() or torch.is_autocast_enabled(hidden.device.type):
-        return False
-    return all(parameter.dtype == hidden.dtype for parameter in stack.parameters()) and all(
-        (type(module).__module__.startswith("megatron.") or type(module) is nn.ModuleList)
-        and not (module.training or module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-        for module in stack.modules()
-    )
+def _reach(tokens: int) -> int:
+    """The first of 256, 512, 768, 1024, 1280, 1600, ... that holds these tokens."""
+    reach = 0
+    while reach < tokens:
+        reach += max(_MIN_SPARE_TOKENS, reach // 4)
+    return reach
 
 
 class Step:
-    """It serves one number of rows, until its cache is full. On a GPU it is one graph from the second token on."""
+    """It serves one number of rows, until its cache is full.
+
+    A graph has fixed shapes, so attention is bound to a stretch of the cache, its reach, that is a little longer than
+    the tokens. Each reach has its own calls and graph, and so a long cache does not slow a short text.
+    """
 
     def __init__(self, stack: Any, hidden: Tensor, context: Context) -> None:
         config, rows, past = stack.config, hidden.size(1), context.past_length
         self._stack, self._group = stack, stack.mesh.tp_group
+        self.fingerprint = fingerprint(stack)
+        self._held = [*stack.modules(), *stack.parameters()]  # so that their ids stay their own
         heads, size = stack.layers[0].self_attention.query_key_value.heads, config.kv_channels
-        capacity = past + max(_MIN_SPARE_TOKENS, past // 4)
+        capacity = _reach(past + _MIN_SPARE_TOKENS)
         self._hidden = hidden.new_empty(rows, config.hidden_size)
         self._attended = hidden.new_empty(rows, len(heads.queries), size)
         self._cache = hidden.new_zeros(2 * len(stack.layers), capacity, rows, len(heads.key_values), size)
         self._visible = hidden.new_zeros(rows, capacity, dtype=torch.bool)
         self._length = hidden.new_zeros(1, dtype=torch.int64)
         self._rotation = hidden.new_empty(2, rows, config.rotary_channels // 2, dtype=torch.float32)
-        self._calls = [call for index, layer in enumerate(stack.layers) for call in self._layer(index, layer)]
+        self._scratch: dict[tuple[object, ...], Tensor] = {}
+        self.storage = self._cache.untyped_storage()  # of the keys and values
+        self._own_views = self._count_views()
+        self._modes = self._current_modes()
+        self._written = 0  # the cache holds zeros from this token on
+        self._is_all_visible = False
         self._presents: tuple[Past, ...] = ()
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graphs: graphs.Graphs | None = None
+        self._calls_by_reach: dict[int, list[Bound]] = {}
+        self._bind(_reach(past + 1))
 
     def has_room(self, rows: int, past: int) -> bool:
         return rows == len(self._hidden) and past < self._cache.size(1)
 
+    def suits_thread(self) -> bool:
+        return self._modes == self._current_modes()
+
+    def _current_modes(self) -> tuple[object, ...]:
+        """Inference mode is fixed in the buffers and TF32 in the graphs. Work on another stream could overtake ours."""
+        is_on_gpu = self._hidden.is_cuda and torch.cuda.is_initialized()
+        stream = torch.cuda.current_stream(self._hidden.device).cuda_stream if is_on_gpu else None
+        return torch.is_inference_mode_enabled(), torch.backends.cuda.matmul.fp32_precision, stream
+
+    def unload(self) -> None:
+        """The next call brings another text."""
+        self._presents = ()
+
+    def is_viewed(self) -> bool:
+        """Whether any tensor but the step's own shares the memory of its keys and values."""
+        return self._count_views() > self._own_views
+
+    def _count_views(self) -> int:
+        # torch has no public count; tests/inference/test_reuse.py fails if this one moves.
+        return torch._C._storage_Use_Count(self.storage._cdata)
+
     def __call__(self, hidden: Tensor, pasts: Sequence[Past], context: Context) -> tuple[Tensor, tuple[Past, ...]]:
-        past, mask = context.past_length, context.mask
+        past = context.past_length
         if list(map(id, pasts)) != list(map(id, self._presents)):
             self._load(pasts, past)
+        self._bind(_reach(past + 1))
         self._hidden.copy_(hidden[0])
         self._length.fill_(past)
-        if mask.query_segments is None or mask.key_segments is None:
-            self._visible.fill_(True)
-        else:
-            self._visible[:, : past + 1] = (mask.key_segments == mask.query_segments) & (mask.query_segments != 0)
+        self._set_visible(context)
         for buffer, table in zip(self._rotation, context.rotation or (), strict=False):
             buffer.copy_(table[0, :, 0])
+        self._written = past + 1
         with torch.cuda.device_of(self._hidden):
             self._run()
         tensors = self._cache[:, : past + 1].unbind()
@@ -101,44 +114,72 @@ class Step:
         tensors = (tensor for past in pasts for tensor in checked(past, self._cache.shape[2:]))
         for buffer, tensor in zip(self._cache[:, :length], tensors, strict=True):
             buffer.copy_(tensor)
+        if length + 1 < self._written:
+            # torch's attention reads the hidden places too, and a NaN of an earlier text would come through its mask.
+            self._cache[:, length : self._written].zero_()
+        usage.record("decode attention", self._attention_version)
+
+    def _set_visible(self, context: Context) -> None:
+        queries, keys = context.mask.query_segments, context.mask.key_segments
+        if queries is None or keys is None:
+            if not self._is_all_visible:
+                self._visible.fill_(True)
+            self._is_all_visible = True
+        else:
+            self._is_all_visible = False
+            torch.logical_and(keys == queries, queries, out=self._visible[:, : context.past_length + 1])
 
     def _run(self) -> None:
-        # The first token runs plainly, which lets the libraries set themselves up outside the recording.
-        if self._graph is None and self._presents and _can_record(self._hidden, self._group):
-            self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                self._run_calls()
-        if self._graph is None:
+        if not graphs.can_record(self._hidden.device, self._group):
             self._run_calls()
-        else:
-            self._graph.replay()
+            return
+        if self._graphs is None:
+            self._graphs = graphs.Graphs(has_collectives=self._group.size > 1)
+        self._graphs.run(self._reach, self._run_calls)
 
     def _run_calls(self) -> None:
         for call in self._calls:
             call()
 
+    def _bind(self, reach: int) -> None:
+        self._reach = reach
+        if reach not in self._calls_by_reach:
+            before, layers = self._count_views(), enumerate(self._stack.layers)
+            self._calls_by_reach[reach] = [call for index, layer in layers for call in self._layer(index, layer)]
+            self._own_views += self._count_views() - before
+        self._calls = self._calls_by_reach[reach]
+
+    def _buffer(self, name: str, *shape: int) -> Tensor:
+        """[rows, ...], which all layers and reaches use in turn."""
+        if (name, shape) not in self._scratch:
+            self._scratch[name, shape] = self._hidden.new_empty(len(self._hidden), *shape)
+        return self._scratch[name, shape]
+
     def _layer(self, index: int, layer: Any) -> Iterator[Bound]:
         config, attention, mlp = layer.config, layer.self_attention, layer.mlp
         projection = attention.query_key_value
-        fused = self._hidden.new_empty(len(self._hidden), len(projection.weight))
+        fused = self._buffer("fused", len(projection.weight))
         yield bind_linear(self._hidden, projection.weight, projection.bias, fused, _norm(layer.input_layernorm))
         if projection.is_shared:
-            heads = [self._attended.new_empty(self._attended.shape), *self._cache.new_empty(2, *self._cache.shape[2:])]
+            heads = [self._buffer("query", *self._attended.shape[1:])]
+            heads += [self._buffer(name, *self._cache.shape[3:]) for name in ("key", "value")]
             yield lambda: [own.copy_(sent[0]) for own, sent in zip(heads, projection.split(fused[None]), strict=True)]
         else:
             heads = [each[0] for each in projection.split(fused[None])]
-        yield bind_attention(
-            *(heads[0], heads[1], heads[2], self._cache[2 * index], self._cache[2 * index + 1]),
-            *(self._length, self._attended),
+        keys, values = self._cache[2 * index, : self._reach], self._cache[2 * index + 1, : self._reach]
+        attend = bind_attention(
+            *(heads[0], heads[1], heads[2], keys, values, self._length, self._attended),
             rotation=(self._rotation[0], self._rotation[1]) if config.rotary_channels else None,
-            visible=self._visible,
+            visible=self._visible[:, : self._reach],
             window=attention.window,
             scale=config.score_scale,
             backend=config.attention_backend,
         )
+        self._attention_version = _VERSIONS[attend.__name__]
+        yield attend
         yield from self._add(self._attended.flatten(1), attention.dense, Prologue())
         widen = mlp.dense_h_to_4h
-        features = self._hidden.new_empty(len(self._hidden), len(widen.weight))
+        features = self._buffer("features", len(widen.weight))
         yield bind_linear(self._hidden, widen.weight, widen.bias, features, _norm(layer.post_attention_layernorm))
         yield from self._add(features, mlp.dense_4h_to_h, Prologue(config.activation))
 
@@ -153,8 +194,3 @@ class Step:
 
 def _norm(norm: Any) -> Prologue:
     return Prologue("rmsnorm" if norm.bias is None else "layernorm", norm.weight, norm.bias, norm.epsilon)
-
-
-def _can_record(hidden: Tensor, group: Group) -> bool:
-    """gloo works on the host, which a graph does not record."""
-    return hidden.is_cuda and (group.size == 1 or group.uses_nccl)

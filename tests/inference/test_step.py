@@ -47,7 +47,7 @@ def test_the_cuda_op_decodes_as_transformers_and_steps_are_graphs():
         torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay
     ) as run:
         decodes_as_transformers("llama", backend="triton", changes={"head_dim": 16})
-    assert run.call_count >= 5
+    assert run.call_count >= 4  # of eight tokens, the first in each of four reaches runs plainly
 
 
 def test_beams_and_a_second_cache_within_one_call_keep_their_own_keys():
