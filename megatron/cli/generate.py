@@ -5,7 +5,7 @@ import io
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import fields
 from functools import partial
@@ -23,13 +23,15 @@ from megatron.checkpointing.source import Source, differences
 from megatron.config import ModelConfig, flag
 from megatron.data.tokenizer import Tokenizer, build_tokenizer
 from megatron.errors import UsageError
-from megatron.kernels import backends
+from megatron.kernels import backends, usage
 from megatron.parallel import Mesh, launch
+from megatron.parallel.group import Group
 from megatron.run_config import TokenizerConfig
 
 _SHARED = (
     *("load", "load_tag", "qkv_layout", "tensor_model_parallel_size"),
     *("seed", "fp16", "bf16", "micro_batch_size", "attention_backend"),
+    *("distributed_backend", "distributed_timeout_minutes"),
 )
 
 
@@ -64,12 +66,12 @@ def main(argv: Sequence[str]) -> None:
     tokenizer = _tokenizer(args, source)
     room = _room(args, source.config, prompts, tokenizer)
     dtype = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else torch.float32
+    was_running, mesh = dist.is_initialized(), _mesh(args)
     backends.require(args.attention_backend, launch.local_device(), dtype, source.config.kv_channels)
     # transformers takes seconds to import, which a mistyped flag should not wait for.
     from megatron.inference.completion import Transcript, complete
     from megatron.inference.generator import Generator
 
-    was_running, mesh = dist.is_initialized(), Mesh(args.tensor_model_parallel_size)
     is_printer, settings = mesh.world.rank == 0, _settings(args, source, tokenizer)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
@@ -82,11 +84,10 @@ def main(argv: Sequence[str]) -> None:
             options = {"qkv_layout": args.qkv_layout, "attention_backend": args.attention_backend}
             model = Generator(from_pretrained(path, dtype, mesh=mesh, **options))
         torch.manual_seed(args.seed)
-        size = args.micro_batch_size or 8
-        batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
-        for batch in batches or iter(partial(_typed_prompt, mesh), []):
+        usage.take()  # of whatever this process ran before
+        for batch in _batches(args, prompts, mesh):
             transcript = Transcript(batch, tokenizer, settings["eos_token_id"], write)
-            limit = room if batches else _room(args, source.config, batch, tokenizer)
+            limit = room if prompts else _room(args, source.config, batch, tokenizer)
             complete(model, transcript, tokenizer.eod, max_new_tokens=limit, **settings)
             for row, prompt in enumerate(batch if file else ()):
                 print(
@@ -94,6 +95,7 @@ def main(argv: Sequence[str]) -> None:
                     file=file,
                     flush=True,
                 )
+    _report_kernels(mesh.world)
     if dist.is_initialized() and not was_running:
         dist.barrier()
         dist.destroy_process_group()
@@ -110,12 +112,24 @@ def _check(args: argparse.Namespace) -> None:
         raise UsageError("--compile is for training; generation runs a fused step of its own, so leave it out")
     if args.fp16 and args.bf16:
         raise UsageError("--fp16 and --bf16 exclude each other; keep one")
-    for name in ("max_new_tokens", "prompt_chunk_size", "micro_batch_size", "temperature"):
+    for name in (
+        "max_new_tokens",
+        "prompt_chunk_size",
+        "micro_batch_size",
+        "temperature",
+        "distributed_timeout_minutes",
+    ):
         if getattr(args, name) is not None and not getattr(args, name) > 0:
             hint = "; for the likeliest token use --greedy" * (name == "temperature")
             raise UsageError(f"{flag(name)} must be positive, not {getattr(args, name)}{hint}")
     if args.top_k < 0 or args.num_samples < 0 or not 0 <= args.top_p <= 1:
         raise UsageError("--top-k and --num-samples must not be negative, and --top-p must be from 0 to 1")
+
+
+def _mesh(args: argparse.Namespace) -> Mesh:
+    if args.world_size > 1 or args.distributed_backend:
+        launch.init_distributed(args.distributed_backend, args.distributed_timeout_minutes)
+    return Mesh(args.tensor_model_parallel_size, timeout_minutes=args.distributed_timeout_minutes)
 
 
 def _tokenizer(args: argparse.Namespace, source: Source) -> Tokenizer:
@@ -173,12 +187,18 @@ def _appending(path: Path) -> Any:
         raise UsageError(f"cannot write --sample-output-file {path}: {error.strerror}") from error
 
 
-def _typed_prompt(mesh: Mesh) -> list[str]:
-    """The next line of the first rank's input that is not blank, as a batch; empty at the input's end."""
-    batch = []
-    if mesh.world.rank == 0:
-        if sys.stdin.isatty():
-            print("prompt> ", end="", file=sys.stderr, flush=True)
-        lines = (text_files.decode(line).rstrip("\r\n") for line in sys.stdin.buffer)
-        batch = [line] if (line := next((line for line in lines if line.strip()), None)) else []
-    return mesh.world.gather_objects(batch)[0]
+def _batches(args: argparse.Namespace, prompts: list[str], mesh: Mesh) -> Iterable[list[str]]:
+    if prompts:
+        size = args.micro_batch_size or 8
+        return [prompts[start : start + size] for start in range(0, len(prompts), size)]
+    from megatron.inference.typed_prompts import typed_prompts  # its package imports transformers
+
+    # Ranks that waited in NCCL would keep their GPUs busy, and learn only from the timeout that the first is gone.
+    ranks = mesh.side_group() if mesh.world.size > 1 else Group()
+    return ([prompt] for prompt in typed_prompts(ranks, 60 * args.distributed_timeout_minutes))
+
+
+def _report_kernels(ranks: Group) -> None:
+    kernels = usage.describe(pair for used in ranks.gather_objects(usage.take()) for pair in used)
+    if kernels and ranks.rank == 0:
+        print(f"> kernels that ran: {kernels}", file=sys.stderr, flush=True)

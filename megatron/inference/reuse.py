@@ -132,5 +132,3 @@ def _is_plain(stack: nn.Module, hidden: Tensor) -> bool:
         and not (module.training or module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
         for module in stack.modules()
     )
-
-

@@ -2,16 +2,23 @@ import contextlib
 import gzip
 import io
 import json
+import re
+import time
+from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import megatron
 from megatron.cli import generate
 from megatron.data.tokenizer import ByteTokenizer
 from megatron.errors import UsageError
 from megatron.inference.completion import Transcript
+from megatron.inference.typed_prompts import typed_prompts
+from megatron.parallel import launch
+from megatron.parallel.group import Group
 from tests.ranks import on_ranks
 from tests.training import runs
 
@@ -72,11 +79,52 @@ def test_prompts_are_read_as_people_save_or_type_them_and_a_seed_decides_the_sam
         ("--prompt 1 --sample-output-file absent/out", "cannot write"),
         ("--ds-sequence-parallel-fpdt", "--ds-sequence-parallel-fpdt"),
         ("--compile", "--compile is for training"),
+        ("--distributed-timeout-minutes 0", "--distributed-timeout-minutes must be positive"),
     ],
 )
 def test_a_mistake_is_named(trained, words, message):
     with pytest.raises(UsageError, match=message):
         run("--load", trained, *words.split())
+
+
+def test_it_ends_by_naming_the_kernels_that_ran(trained, capsys):
+    run("--load", trained, "--prompt", "5 6 7", "--greedy", "--max-new-tokens", 3)
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert re.match(r"> kernels that ran: attention: \S+.*; decode attention: (cpp|torch)", last)
+
+
+def test_the_back_end_and_the_timeout_are_the_flags(trained, monkeypatch):
+    monkeypatch.setattr(launch, "init_distributed", start := mock.Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        run("--load", trained, "--distributed-backend", "gloo", "--distributed-timeout-minutes", 3)
+    start.assert_called_once_with("gloo", 3)
+
+
+def slow_typist(timeout, is_interrupted):
+    """What a rank hears when the first one's user pauses for longer than the timeout, and then types or gives up."""
+
+    def lines():
+        yield b"first\n"
+        time.sleep(1.5 * timeout)
+        if is_interrupted:
+            raise KeyboardInterrupt
+        yield b"second\n"
+
+    dist.barrier()
+    ranks, heard = Group.of(dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))), []
+    with mock.patch("sys.stdin", mock.Mock(buffer=lines(), isatty=lambda: False)):
+        try:
+            for prompt in typed_prompts(ranks, timeout):
+                heard.append(prompt)
+        except (KeyboardInterrupt, RuntimeError):
+            heard.append("failed")
+    dist.destroy_process_group(ranks.handle)
+    return heard
+
+
+@pytest.mark.parametrize(("is_interrupted", "then"), [(False, "second"), (True, "failed")])
+def test_ranks_outlast_a_pause_but_not_the_first_rank(is_interrupted, then):
+    assert on_ranks(2, slow_typist, 2, is_interrupted) == [["first", then]] * 2
 
 
 def test_the_first_row_streams_in_whole_characters_and_the_next_waits_its_turn():
