@@ -1,4 +1,7 @@
-"""Runs a function on real ranks. The processes are kept between tests, because starting them costs seconds."""
+"""Runs a function on real ranks. The processes are kept between tests, because starting them costs seconds.
+
+With a GPU for each they talk over NCCL. With fewer they share the GPUs, or use the CPU, and talk over gloo.
+"""
 
 import multiprocessing
 import os
@@ -41,7 +44,7 @@ class _Pool:
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = rank, size, f"file://{self.folder.name}/store", torch.cuda.device_count() >= size, theirs
+            arguments = rank, size, f"file://{self.folder.name}/store", torch.cuda.device_count(), theirs
             self.processes.append(context.Process(target=_serve, args=arguments))
             self.processes[-1].start()
             self.pipes.append(ours)
@@ -68,18 +71,18 @@ class _Pool:
         self.folder.cleanup()
 
 
-def _serve(rank, size, address, has_gpus, pipe):
+def _serve(rank, size, address, gpus, pipe):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
     multiprocessing.set_start_method(None, force=True)  # data loaders start their workers as they do for users
     if hasattr(os, "SCHED_BATCH"):
         # With more ranks than cores, gloo's poller would preempt the thread that it is waiting for, and spin.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if has_gpus:
-        torch.cuda.set_device(rank)
+    if gpus:
+        torch.cuda.set_device(rank % gpus)
     else:
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
-    dist.init_process_group("nccl" if has_gpus else "gloo", address, timedelta(minutes=5), size, rank)
+    dist.init_process_group("nccl" if gpus >= size else "gloo", address, timedelta(minutes=5), size, rank)
     while True:
         function, args, kwargs = pickle.loads(pipe.recv_bytes())
         try:

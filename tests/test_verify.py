@@ -1,16 +1,23 @@
 import json
+import os
 import random
 import re
 from dataclasses import replace
+from unittest import mock
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from megatron.cli import verify
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
+from megatron.run_config import ParallelConfig
+from megatron.training import loop  # noqa: F401 (DeepSpeed must not be imported under the stand-in GPUs)
 from megatron.verification import trial
 from megatron.verification.shrink import shrink
 from tests.arguments.command_line import parse
+from tests.parallel.test_placement import visible_gpus
 from tests.training.runs import FPDT, INTERLEAVED, MODELS, layout
 
 SMALL = f"{MODELS['gpt']} --num-layers 2 --hidden-size 32 --seq-length 15 --max-position-embeddings 16"
@@ -119,3 +126,20 @@ def test_shrinking_keeps_what_matters_to_the_layout(seed):
     assert facts(small) == facts(large)
     assert max(small.model.ffn_hidden_size, small.model.vocab_size, small.data.seq_length) < 200
     assert small.model.num_layers < 6 * pp
+
+
+@pytest.mark.parametrize(
+    ("gpus", "backend", "gpu", "said"),
+    [(1, "gloo", 0, "1 GPU that the 4 ranks share over gloo"), (2, "gloo", 1, "2 GPUs that"), (4, "nccl", 3, "GPUs")],
+)
+def test_with_too_few_gpus_the_ranks_share_them(gpus, backend, gpu, said, tmp_path):
+    variables = dict.fromkeys(("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+    four_ranks = mock.Mock(parallel=ParallelConfig(world_size=4))
+    with visible_gpus("abcd"[:gpus], **variables) as patch:
+        for module, name in ((os, "dup2"), (os, "sched_setscheduler"), (torch, "set_num_threads")):
+            patch.setattr(module, name, lambda *_: None)
+        patch.setattr(dist, "init_process_group", start := mock.Mock(side_effect=InterruptedError))
+        assert trial.describe_devices(4).startswith(said)
+        with pytest.raises(InterruptedError):
+            trial._rank(3, four_ranks, tmp_path, trial.RandomTask, gpus)
+        assert (start.call_args.args[0], torch.cuda.current_device()) == (backend, gpu)

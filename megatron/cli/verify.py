@@ -28,7 +28,7 @@ from megatron.run_config import (
 from megatron.training.starting_point import find_checkpoint, fitted_model
 from megatron.verification.compare import Difference, differences
 from megatron.verification.shrink import shrink
-from megatron.verification.trial import run_trial, uses_gpus
+from megatron.verification.trial import describe_devices, run_trial
 
 # A warm-up would leave the weights almost still, and with a tiny epsilon Adam makes whole steps of rounding noise.
 _RATE, _EPSILON = 1e-3, 1e-3
@@ -55,15 +55,14 @@ def main(argv: Sequence[str]) -> None:
         raise UsageError(f"--steps {args.steps} must be positive, and --tolerance {args.tolerance} not negative")
     run = _short_run(args)
     run = shrink(run) if args.shrink else run
-    on_gpus = uses_gpus(run.parallel.world_size)
-    print(_describe(run, on_gpus), flush=True)
+    print(_describe(run), flush=True)
 
     for dtype in dict.fromkeys([torch.float32, run.model.params_dtype]):
         tolerance = args.tolerance if dtype == torch.float32 else _HALF_ROUNDINGS * torch.finfo(dtype).eps
         layout = replace(run, model=replace(run.model, **precision_fields(dtype)))
         with tempfile.TemporaryDirectory() as folder:
-            ours = run_trial(layout, Path(folder, "layout"), on_gpus)
-            found = differences(ours, run_trial(_one_process(layout), Path(folder, "one"), on_gpus))
+            ours = run_trial(layout, Path(folder, "layout"))
+            found = differences(ours, run_trial(_one_process(layout), Path(folder, "one")))
         name = str(dtype).removeprefix("torch.")
         print(f"\nIn {name}, the largest relative differences from one process (* is above {tolerance:.2g}):")
         if not _report(found, tolerance):
@@ -153,13 +152,13 @@ def _one_process(run: RunConfig) -> RunConfig:
     return replace(run, model=replace(run.model, **plain), parallel=ParallelConfig(), optimizer=optimizer)
 
 
-def _describe(run: RunConfig, on_gpus: bool) -> str:
+def _describe(run: RunConfig) -> str:
     model, parallel, schedule = run.model, run.parallel, run.schedule
     chunks = f", FPDT in chunks of {model.chunk_size}" * bool(model.chunk_size)
     return (
         f"layout: TP {parallel.tensor_model_parallel_size} x Ulysses {parallel.ds_sequence_parallel_size} x "
         f"PP {parallel.pipeline_model_parallel_size} x DP {parallel.data_parallel_size}, "
-        f"ZeRO {run.optimizer.zero_stage}{chunks}, on {'GPUs' if on_gpus else 'the CPU'}\n"
+        f"ZeRO {run.optimizer.zero_stage}{chunks}, on {describe_devices(parallel.world_size)}\n"
         f"model: {model.num_layers} layers, hidden size {model.hidden_size}, {model.num_attention_heads} query and "
         f"{model.num_key_value_heads} K/V heads of {model.kv_channels}, MLP {model.ffn_hidden_size}, "
         f"{model.vocab_size} words, from {run.checkpoint.load or 'random weights'}\n"

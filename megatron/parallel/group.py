@@ -30,21 +30,23 @@ class Group:
     rank: int = 0
     size: int = 1
     name: str = ""  # by which the functional collectives know it
+    uses_gloo: bool = False  # for CUDA tensors; a field, so that a compiled graph can read it
 
     @classmethod
     def of(cls, handle: Any) -> "Group":
         named: Any = handle or dist.group.WORLD
-        return cls(handle, dist.get_rank(handle), dist.get_world_size(handle), named.group_name)
+        uses_gloo = _cuda_backend(handle) == "gloo"
+        return cls(handle, dist.get_rank(handle), dist.get_world_size(handle), named.group_name, uses_gloo)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         return self
 
     @property
     def uses_nccl(self) -> bool:
-        """For CUDA tensors. The back end's name does not tell: it may be "undefined" or "cpu:gloo,cuda:nccl"."""
+        """For CUDA tensors."""
         if self.handle is None and self.size == 1:
             return False
-        return "cuda:nccl" in dist.get_backend_config(self.handle).split(",")
+        return _cuda_backend(self.handle) == "nccl"
 
     @property
     def device(self) -> torch.device:
@@ -70,13 +72,21 @@ class Group:
             return part
         longest = max(lengths) if lengths else len(part)
         if torch.compiler.is_compiling():
-            whole = functional.wait(functional.all_gather(_padded(part, longest), self.name, self.size))
+            whole = functional.wait(self.start_all_gather(_padded(part, longest)))
         else:
             whole = part.new_empty(self.size * longest, *part.shape[1:])
             dist.all_gather(list(whole.tensor_split(self.size)), _padded(part, longest), group=self.handle)
         if not lengths or min(lengths) == longest:
             return whole
         return torch.cat([whole.narrow(0, rank * longest, length) for rank, length in enumerate(lengths)])
+
+    def start_all_gather(self, part: Tensor) -> Tensor:
+        """Of parts of one length. The result holds nothing until it has passed through `functional.wait`."""
+        if self.uses_gloo and part.is_cuda:
+            # The functional gather is gloo's one collective that would read a GPU's address as the host's.
+            lengths = [len(part)] * self.size
+            return functional.all_to_all(torch.cat([part] * self.size), self.name, lengths, lengths)
+        return functional.all_gather(part, self.name, self.size)
 
     def reduce_scatter(self, whole: Tensor, lengths: Sequence[int]) -> Tensor:
         """This rank's part of the sum over the ranks."""
@@ -119,6 +129,11 @@ class Group:
         values = [None] * self.size
         dist.all_gather_object(values, value, group=self.handle)
         return values
+
+
+def _cuda_backend(handle: Any) -> str | None:
+    """The group's `get_backend` does not tell: it may be "undefined" or "cpu:gloo,cuda:nccl"."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(handle).split(",")).get("cuda")
 
 
 def _padded(tensor: Tensor, length: int) -> Tensor:

@@ -18,7 +18,7 @@ from megatron.checkpointing.folders import iteration_folder
 from megatron.checkpointing.native import NativeCheckpoint
 from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
-from megatron.parallel import Mesh
+from megatron.parallel import Mesh, placement
 from megatron.run_config import RunConfig, TokenizerConfig
 from megatron.training.starting_point import find_checkpoint
 from megatron.training.task import Task
@@ -55,11 +55,16 @@ class RandomTask(Task):
         return _RandomTexts(samples[0], self.run.data.seq_length + 1, self.tokenizer.eod), None, None
 
 
-def uses_gpus(ranks: int) -> bool:
-    return torch.cuda.device_count() >= ranks
+def describe_devices(ranks: int) -> str:
+    gpus = torch.cuda.device_count()
+    if not gpus:
+        return "the CPU"
+    if gpus >= ranks:
+        return "GPUs"
+    return f"{gpus} GPU{'s' if gpus > 1 else ''} that the {ranks} ranks share over gloo"
 
 
-def run_trial(run: RunConfig, folder: Path, on_gpus: bool) -> Trial:
+def run_trial(run: RunConfig, folder: Path) -> Trial:
     """`run.model` has its vocabulary, and `folder` does not exist."""
     folder.mkdir()
     run = replace(
@@ -69,22 +74,24 @@ def run_trial(run: RunConfig, folder: Path, on_gpus: bool) -> Trial:
     )
     # A fork server imports once for all ranks, but DeepSpeed looks for GPUs as it is imported.
     multiprocessing.set_forkserver_preload(["megatron.training.loop"])
-    arguments, method = (run, folder, RandomTask, on_gpus), "spawn" if torch.cuda.device_count() else "forkserver"
+    gpus = torch.cuda.device_count()
+    arguments, method = (run, folder, RandomTask, gpus), "spawn" if gpus else "forkserver"
     try:
         torch.multiprocessing.start_processes(_rank, arguments, run.parallel.world_size, start_method=method)
     except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException) as error:
         refusals = [path.read_text() for path in folder.glob("refusal-*")]
-        hint = "; if memory ran out, add --shrink" * (getattr(error, "signal_name", None) == "SIGKILL")
+        may_lack_memory = getattr(error, "signal_name", None) == "SIGKILL" or "out of memory" in str(error)
+        hint = "; if memory ran out, add --shrink" if may_lack_memory else ""
         raise UsageError(refusals[0] if refusals else f"a rank failed: {str(error).strip()}{hint}") from None
     losses, norms = map(list, zip(*json.loads((folder / "steps.json").read_text()), strict=True))
     first, last = (NativeCheckpoint(iteration_folder(folder / "saved", step)) for step in (1, len(losses)))
     return Trial(run, losses, norms, first, last)
 
 
-def _rank(rank: int, run: RunConfig, folder: Path, task: type[Task], on_gpus: bool) -> None:
+def _rank(rank: int, run: RunConfig, folder: Path, task: type[Task], gpus: int) -> None:
     ranks = run.parallel.world_size
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo")
-    if not on_gpus:
+    if not gpus:
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
@@ -92,14 +99,16 @@ def _rank(rank: int, run: RunConfig, folder: Path, task: type[Task], on_gpus: bo
 
     from megatron.training.loop import Trainer
 
-    if on_gpus:
-        torch.cuda.set_device(rank)
-    else:
+    backend = "nccl" if gpus >= ranks else "gloo"
+    if backend == "gloo":
         # With more ranks than cores, gloo's poller would preempt the thread that it is waiting for.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if gpus:
+        placement.choose_gpu()
+    else:
         get_accelerator().is_fp16_supported = lambda: True  # it refuses processors on which fp16 is merely slow
     timeout = timedelta(minutes=run.parallel.distributed_timeout_minutes)
-    dist.init_process_group("nccl" if on_gpus else "gloo", f"file://{folder}/store", timeout, ranks, rank)
+    dist.init_process_group(backend, f"file://{folder}/store", timeout, ranks, rank)
     try:
         mesh, steps = Mesh.for_run(run.parallel), []
         own = task(run, build_tokenizer(run.tokenizer), Timers(0, "max", mesh.world))

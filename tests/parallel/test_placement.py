@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megatron.errors import UsageError
-from megatron.parallel import Mesh, launch, placement
+from megatron.parallel import Mesh, functional, launch, placement
 from megatron.parallel.group import Group
 from tests.ranks import on_ranks
 
@@ -151,3 +151,19 @@ def test_messages_lie_on_the_gpu_whenever_nccl_carries_them(backend, device):
         assert group.device == torch.device(device)
         assert group.uses_nccl == (device != "cpu")
         assert Group().device == torch.device("cpu")
+
+
+def _gather_as_on_a_shared_gpu():
+    group = Mesh(tp=2).tp_group
+    part = torch.arange(6.0, device=launch.local_device()).view(2, 3).T + 10 * group.rank
+    with pytest.MonkeyPatch.context() as patch:
+        if not group.uses_nccl:
+            patch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+            patch.delattr(functional, "all_gather")
+        return functional.wait(group.start_all_gather(part)).cpu()
+
+
+def test_cuda_tensors_stay_away_from_the_one_gather_that_gloo_cannot_do_on_them():
+    part = torch.arange(6.0).view(2, 3).T
+    for whole in on_ranks(2, _gather_as_on_a_shared_gpu):
+        assert torch.equal(whole, torch.cat([part, part + 10]))
