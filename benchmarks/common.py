@@ -1,9 +1,8 @@
 """The models, the timing and the tables that the benchmarks share."""
 
-import copy
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from megatron.config import ModelConfig
 from megatron.kernels.linear import linear
+from megatron.parallel import launch
 from megatron.parallel.slices import Reader, Slice
 
 
@@ -29,6 +29,7 @@ class Shape:
 
 
 Shape.NAMED = {
+    "tiny": Shape(1, 64, 4, 2, 128, 1024),
     "small": Shape(4, 256, 4, 4, 640, 8192),
     "124m": Shape(12, 768, 12, 12, 2048, 50257),
     "1b": Shape(16, 2048, 32, 8, 8192, 128256),
@@ -55,7 +56,7 @@ def our_config(family: str, shape: Shape, length: int, *, recompute: bool, **set
 
 
 def peer_model(config: ModelConfig) -> Any:
-    """The same model in transformers, with its fused attention."""
+    """The same model in transformers, with its fused attention. It is built on the GPU, if there is one."""
     settings: dict[str, Any] = {
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
@@ -71,8 +72,10 @@ def peer_model(config: ModelConfig) -> Any:
         theirs = transformers.LlamaConfig(**settings, rms_norm_eps=config.layernorm_epsilon)
     else:
         theirs = transformers.GPT2Config(**settings, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-    model = transformers.AutoModelForCausalLM.from_config(theirs, dtype=config.params_dtype, attn_implementation="sdpa")
-    model = copy.deepcopy(model).train()
+    with launch.local_device():
+        model = transformers.AutoModelForCausalLM.from_config(
+            theirs, dtype=config.params_dtype, attn_implementation="sdpa"
+        ).train()
     if config.recompute_granularity:
         model.gradient_checkpointing_enable()
     return model
@@ -144,3 +147,25 @@ def ratio_cell(ours: Sequence[float], theirs: Sequence[float]) -> str:
     """How many times as fast we are, from each side's seconds: at the medians, and the range over the rounds."""
     ratios = [peer / own for own, peer in zip(ours, theirs, strict=True)]
     return f"{statistics.median(theirs) / statistics.median(ours):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
+def warm_up(peers: Mapping[str, Callable[..., Any]], **options: Any) -> dict[str, Any]:
+    """The first result of each way to run the peer. If it does not compile, it is compared eagerly alone."""
+    results = {}
+    for way, call in peers.items():
+        try:
+            results[way] = call(**options)
+        except RuntimeError as error:
+            if way == "eager":
+                raise
+            print(f"transformers, {way}, is left out: {error}")
+    return results
+
+
+def fastest_peer(seconds: Mapping[str, Sequence[float]], tokens: int) -> tuple[Sequence[float], str]:
+    """From the times of each way to run the peer: those of the fastest, and a cell with every way's tokens a second."""
+    speeds = {way: tokens / statistics.median(times) for way, times in seconds.items()}
+    ways = sorted(speeds, key=speeds.__getitem__, reverse=True)
+    if len(ways) == 1:
+        return seconds[ways[0]], f"{speeds[ways[0]]:,.1f}"
+    return seconds[ways[0]], "; ".join(f"{speeds[way]:,.1f} {way}" for way in ways)

@@ -13,7 +13,17 @@ from typing import Any
 
 import torch
 import transformers
-from common import Shape, bandwidth_ceiling, our_config, peer_model, print_table, ratio_cell, take_turns
+from common import (
+    Shape,
+    bandwidth_ceiling,
+    fastest_peer,
+    our_config,
+    peer_model,
+    print_table,
+    ratio_cell,
+    take_turns,
+    warm_up,
+)
 
 import megatron
 from megatron.parallel import launch
@@ -21,8 +31,7 @@ from megatron.parallel import launch
 
 def load(name: str, device: torch.device) -> Any:
     if name in Shape.NAMED:
-        with device:
-            return peer_model(our_config("llama", Shape.NAMED[name], 8192, recompute=False, bf16=device.type == "cuda"))
+        return peer_model(our_config("llama", Shape.NAMED[name], 8192, recompute=False, bf16=device.type == "cuda"))
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     # A copy, because weights that are mapped from GPT-2's file are misaligned, which slows transformers down.
     return copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)).to(device)
@@ -34,25 +43,32 @@ def compare(name: str, args: argparse.Namespace) -> dict[str, str]:
     ours = megatron.init_inference(copy.deepcopy(peer))
     ids = torch.randint(1000, (args.batch, args.prompt), device=device)
     settings = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0, "eos_token_id": None}
-    calls = [partial(model.generate, ids, max_new_tokens=args.tokens, **settings) for model in (ours, peer)]
-    one, other = (call(output_logits=True, return_dict_in_generate=True) for call in calls)  # the warm-up
-    if device.type == "cuda":  # in bf16 a near tie sends the texts apart, so only the first decoded logits are compared
-        torch.testing.assert_close(one.logits[1], other.logits[1], rtol=0, atol=0.05 * other.logits[1].abs().max())
-    elif not torch.equal(one.sequences, other.sequences):
-        raise SystemExit(f"the two sides wrote different tokens with {name}")
+    settings["max_new_tokens"] = args.tokens
+    our_call, peers = partial(ours.generate, ids, **settings), {"eager": partial(peer.generate, ids, **settings)}
+    if args.compile_peer:  # on a GPU, a static cache makes `generate` compile its step and replay it as a graph
+        peers["compiled"] = partial(peer.generate, ids, cache_implementation="static", **settings)
+    with_logits = {"output_logits": True, "return_dict_in_generate": True}
+    one, expected = our_call(**with_logits), warm_up(peers, **with_logits)
+    for other in expected.values():
+        if device.type == "cuda":  # in bf16 a near tie sends the texts apart, so only the first decoded logits count
+            torch.testing.assert_close(one.logits[1], other.logits[1], rtol=0, atol=0.05 * other.logits[1].abs().max())
+        elif not torch.equal(one.sequences, other.sequences):
+            raise SystemExit(f"the two sides wrote different tokens with {name}")
 
-    ceiling, seconds = bandwidth_ceiling(device), take_turns(calls, args.rounds)
-    speeds = [args.batch * args.tokens / statistics.median(side) for side in seconds]
+    ceiling = bandwidth_ceiling(device)
+    our_seconds, *their_seconds = take_turns([our_call, *(peers[way] for way in expected)], args.rounds)
+    peer_seconds, peer_cell = fastest_peer(dict(zip(expected, their_seconds, strict=True)), args.batch * args.tokens)
+    speed = args.batch * args.tokens / statistics.median(our_seconds)
     # A step reads each matrix once, but only one row of a table that is not also the output layer.
     tables = [module.weight for module in peer.modules() if isinstance(module, torch.nn.Embedding)]
     read = sum(p.nbytes for p in peer.parameters() if p is peer.lm_head.weight or all(p is not t for t in tables))
     return {
         "Model": name.rpartition("/")[2],
         "Batch": str(args.batch),
-        "Lockstep, tokens/s": f"{speeds[0]:,.1f}",
-        "transformers": f"{speeds[1]:,.1f}",
-        "Ratio (range)": ratio_cell(*seconds),
-        "Share of bandwidth": f"{speeds[0] / args.batch * read / ceiling:.0%} of {ceiling / 1e9:,.0f} GB/s",
+        "Lockstep, tokens/s": f"{speed:,.1f}",
+        "transformers": peer_cell,
+        "Ratio (range)": ratio_cell(our_seconds, peer_seconds),
+        "Share of bandwidth": f"{speed / args.batch * read / ceiling:.0%} of {ceiling / 1e9:,.0f} GB/s",
     }
 
 
@@ -61,6 +77,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
     for name, default in (("batch", 1), ("prompt", 32), ("tokens", 64), ("rounds", 5)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--compile-peer", action="store_true", help="run transformers compiled too; the faster counts")
     args = parser.parse_args()
     torch.manual_seed(0)
     print_table([compare(name, args) for name in args.models])

@@ -28,7 +28,7 @@ def make_step(side: str, args: argparse.Namespace, length: int) -> Step:
     config = our_config("llama", shape, length, recompute=True, bf16=device.type == "cuda")
     peer, text = peer_model(config), torch.randint(shape.words, (1, length + 1)).to(device)
     if side == "transformers":
-        return peer_step(peer.to(device), text)
+        return peer_step(peer, text)
     chunked = replace(
         config,
         ds_sequence_parallel_fpdt=side != "default",
@@ -41,7 +41,10 @@ def make_step(side: str, args: argparse.Namespace, length: int) -> Step:
 def one_step(side: str, args: argparse.Namespace, length: int) -> tuple[int, float, tuple[float, float]] | None:
     """Peak bytes, seconds and (loss, gradient norm), or None if it does not fit."""
     try:
-        step, start = make_step(side, args, length), time.perf_counter()
+        step = make_step(side, args, length)
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()  # the peer that gave the weights is gone
+        start = time.perf_counter()
         result = step()
     except torch.OutOfMemoryError:
         return None

@@ -2,24 +2,35 @@
 
 usage: python benchmarks/train.py [--models gpt2 llama] [--workloads 4x1024 1x8192] [--rounds 5] [--compile]
 
-On an H100, whose peak is 989 TFLOP/s:
-    python benchmarks/train.py --size 1b --models llama --workloads 1x8192 --no-recompute --compile --peak 989
-    python benchmarks/train.py --size 124m --models gpt2 --workloads 32x1024 --compile --peak 989
+parts.py has the commands for an H100.
 """
 
 import argparse
+import copy
 import math
 import statistics
 from collections.abc import Callable
 
 import torch
-from common import Shape, matmul_ceiling, our_config, peer_model, print_table, ratio_cell, take_turns, weights_of
+from common import (
+    Shape,
+    fastest_peer,
+    matmul_ceiling,
+    our_config,
+    peer_model,
+    print_table,
+    ratio_cell,
+    take_turns,
+    warm_up,
+    weights_of,
+)
 from torch import Tensor
 
 from megatron.checkpointing.native import MASTER
 from megatron.config import ModelConfig
 from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
+from megatron.parallel.slices import uninitialized
 from megatron.run_config import OptimizerConfig
 from megatron.training.engine import Engine
 from megatron.training.logs import flops_per_token
@@ -32,7 +43,8 @@ Step = Callable[[], tuple[float, float]]
 def our_step(config: ModelConfig, peer: torch.nn.Module, text: Tensor) -> Step:
     """What pretrain_gpt.py runs, DeepSpeed engine included."""
     mesh = Mesh()
-    engine = Engine(lambda: GPTModel(config, mesh=mesh), config, OptimizerConfig(), mesh)
+    with uninitialized():
+        engine = Engine(lambda: GPTModel(config, mesh=mesh), config, OptimizerConfig(), mesh)
     engine.load({MASTER: weights_of(peer)})
 
     def step() -> tuple[float, float]:
@@ -43,12 +55,13 @@ def our_step(config: ModelConfig, peer: torch.nn.Module, text: Tensor) -> Step:
     return step
 
 
-def peer_step(peer: torch.nn.Module, text: Tensor) -> Step:
+def peer_step(peer: torch.nn.Module, text: Tensor, *, compiled: bool = False) -> Step:
+    forward = torch.compile(peer) if compiled else peer
     optimizer = torch.optim.AdamW(peer.parameters(), RATE, weight_decay=0.0, fused=True)
     ids, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
 
     def step() -> tuple[float, float]:
-        loss = peer(ids, labels=ids, shift_labels=labels, use_cache=False).loss
+        loss = forward(ids, labels=ids, shift_labels=labels, use_cache=False).loss
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
         optimizer.step()
@@ -68,21 +81,26 @@ def compare(family: str, batch: int, length: int, args: argparse.Namespace) -> d
     device, shape = launch.local_device(), Shape.NAMED[args.size]
     recompute = length >= RECOMPUTE_FROM and not args.no_recompute
     config = our_config(family, shape, length, recompute=recompute, bf16=device.type == "cuda", compile=args.compile)
-    peer = peer_model(config).to(device)
+    peer = peer_model(config)
     text = torch.randint(shape.words, (batch, length + 1), device=device)
-    steps = [our_step(config, peer, text), peer_step(peer, text)]
-    require_agreement(*(step() for step in steps))  # the warm-up
+    ours, peers = our_step(config, peer, text), {"eager": peer_step(peer, text)}
+    if args.compile_peer:
+        peers["compiled"] = peer_step(copy.deepcopy(peer), text, compiled=True)
+    result, expected = ours(), warm_up(peers)
+    for other in expected.values():
+        require_agreement(result, other)
 
     ceiling = matmul_ceiling(config.params_dtype, device)
-    seconds = take_turns(steps, args.rounds)
-    speeds = [batch * length / statistics.median(side) for side in seconds]
-    flops = speeds[0] * flops_per_token(config, length)
+    our_seconds, *others = take_turns([ours, *(peers[way] for way in expected)], args.rounds)
+    peer_seconds, peer_cell = fastest_peer(dict(zip(expected, others, strict=True)), batch * length)
+    speed = batch * length / statistics.median(our_seconds)
+    flops = speed * flops_per_token(config, length)
     row = {
         "Model": family + f" {args.size}" * (args.size != "small") + ", compiled" * args.compile,
         "Tokens": f"{batch} x {length:,}" + ", full recomputation" * bool(config.recompute_granularity),
-        "Lockstep, tokens/s": f"{speeds[0]:,.0f}",
-        "transformers": f"{speeds[1]:,.0f}",
-        "Ratio (range)": ratio_cell(*seconds),
+        "Lockstep, tokens/s": f"{speed:,.0f}",
+        "transformers": peer_cell,
+        "Ratio (range)": ratio_cell(our_seconds, peer_seconds),
         "Share of ceiling": f"{flops / ceiling:.0%} of {ceiling / 1e9:,.0f} GFLOP/s",
     }
     if args.peak:
@@ -96,7 +114,8 @@ def main() -> None:
     parser.add_argument("--size", choices=Shape.NAMED, default="small")
     parser.add_argument("--workloads", nargs="+", default=["4x1024", "1x8192"], metavar="BATCHxLENGTH")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--compile", action="store_true", help="compile Lockstep's layers; transformers runs eagerly")
+    parser.add_argument("--compile", action="store_true", help="compile Lockstep's layers")
+    parser.add_argument("--compile-peer", action="store_true", help="run transformers compiled too; the faster counts")
     parser.add_argument("--no-recompute", action="store_true", help="keep the activations of long sequences too")
     parser.add_argument("--peak", type=float, metavar="TFLOPS", help="the maker's figure, to give a share of")
     args = parser.parse_args()
