@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pybind11
+from pybind11.setup_helpers import ParallelCompile
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
@@ -36,7 +37,9 @@ class BuildOps(build_ext):
         runtimes += [path for root in roots for path in Path(root).glob("targets/*/lib/libcudart_static.a")]
         if not runtimes:
             raise FileNotFoundError(f"{nvcc} has no libcudart_static.a")
-        subprocess.run(command, check=True)
+        newest_source = max(Path(source).stat().st_mtime for source in extension.depends)
+        if self.force or not target.exists() or target.stat().st_mtime < newest_source:
+            subprocess.run(command, check=True)
         extension.define_macros.append(("LOCKSTEP_CUDA", None))
         # A private copy of the runtime, so that it need not be the version that torch brings.
         extension.extra_objects += [str(target), str(runtimes[0])]
@@ -63,4 +66,5 @@ ops = Extension(
     optional=True,
 )
 
+ParallelCompile().install()  # each source on a core of its own
 setup(ext_modules=[ops], cmdclass={"build_ext": BuildOps})
