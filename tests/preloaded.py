@@ -1,14 +1,17 @@
 """What the fork server does once, so that no rank has to."""
 
 import gc
+from contextlib import suppress
 
 import deepspeed
 import megatron.core
 import pytest  # noqa: F401
-import torch.utils.tensorboard  # noqa: F401
 import transformers.modeling_utils  # noqa: F401
 
 import megatron.training.loop  # noqa: F401
+
+with suppress(ImportError):  # `make wheels` leaves it out
+    import torch.utils.tensorboard  # noqa: F401
 
 deepspeed.ops.__compatible_ops__  # noqa: B018 (the first use starts a process for each of its ops)
 gc.freeze()  # DeepSpeed collects garbage several times for each engine, which would walk through every module

@@ -11,6 +11,8 @@ SWEEP = Path(__file__).parents[1] / "examples/sequence_parallel/sweep.py"
 
 @pytest.fixture
 def sweep(tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+
     def run(flags):
         if torch.cuda.device_count() < 2:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

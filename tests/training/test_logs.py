@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron.errors import UsageError
 from megatron.training.logs import StepReport, TrainingLog, flops_per_token
 from tests.arguments.command_line import parse
+from tests.training.charts import read_events, require_tensorboard
 
 POSITION = {"iteration": 4, "consumed_samples": 16, "consumed_tokens": 256}
 
@@ -35,12 +35,13 @@ def printed_fields(capsys):
 
 def drawn(folder, flags=""):
     """Each tag's (step, value) points, after two iterations and a validation."""
+    require_tensorboard()
     log = make_log(f"--tensorboard-dir {folder} {flags}")
     for iteration in (1, 2):
         log.step(report(iteration, params_norm=7.0, optimizer_stats={"variance_l2": 2.0}))
     log.validation(0.0, **POSITION, samples=4, split="validation")
     log.close()
-    events = EventAccumulator(str(folder)).Reload()
+    events = read_events(folder)
     return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
 
 
@@ -150,14 +151,14 @@ def test_memory_is_drawn_on_any_device(tmp_path):
 
 
 def test_a_tensorboard_folder_that_cannot_be_made_is_refused(tmp_path):
+    require_tensorboard()
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match="--tensorboard-dir"):
         make_log(f"--tensorboard-dir {tmp_path}/file/events")
 
 
 def test_weights_and_biases_gets_the_scalars_offline(tmp_path, monkeypatch):
-    import wandb
-
+    wandb = pytest.importorskip("wandb")
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off", "CACHE_DIR": tmp_path}.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
     monkeypatch.chdir(tmp_path)

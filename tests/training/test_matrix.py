@@ -9,6 +9,7 @@ from megatron.arguments import parse_run
 from megatron.data.loader import build_datasets
 from tests import reference
 from tests.models import assert_matches
+from tests.training.charts import require_tensorboard
 from tests.training.runs import (
     ADAM,
     FPDT,
@@ -85,6 +86,7 @@ def test_loss_gradient_norm_and_updated_weights_equal_one_process(model, ranks, 
 
 @pytest.mark.parametrize("zero", range(4))
 def test_adam_with_a_growing_batch_and_its_logged_norms_equal_one_process(zero, corpus, one_process, tmp_path):
+    require_tensorboard()
     flags = MODELS["gpt"], ADAM, "--train-samples 20 --rampup-batch-size 4 4 4 --log-params-norm"
     flags += (f"--tensorboard-dir {tmp_path.parent}/board --log-optimizer-states-to-tensorboard",)
     expected, folder = one_process(*flags)

@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.ranks import on_ranks
+from tests.training.charts import read_events, require_tensorboard
 from tests.training.runs import ADAM, MODELS, _pretrain, latest, pretrain, words
 
 ROOT = Path(__file__).parents[2]
@@ -53,6 +53,7 @@ def test_every_launcher_logs_the_same_losses_and_compiles_nothing(launcher, corp
         "torchrun": f"-m torch.distributed.run --nproc-per-node {ranks} --ds-sequence-parallel-size 2",
         "deepspeed": f"-m deepspeed.launcher.runner --num_gpus {ranks} --zero-stage 3 --cpu-optimizer",
     }[launcher]
+    require_tensorboard()
     flags = words(corpus, LLAMA, f"--tensorboard-dir {tmp_path}/board --num-workers 1")
     with ExitStack() as stack:
         process = start(stack, *command.split(), *flags, TORCH_EXTENSIONS_DIR=f"{tmp_path}/built", CXX="/bin/false")
@@ -60,7 +61,7 @@ def test_every_launcher_logs_the_same_losses_and_compiles_nothing(launcher, corp
     assert process.returncode == 0, output
     expected = pretrain(1, corpus, LLAMA).column("loss").tolist()
     assert losses(output) == pytest.approx(expected, rel=1e-5)
-    drawn = EventAccumulator(f"{tmp_path}/board").Reload().Scalars("lm-loss-training/lm loss")
+    drawn = read_events(tmp_path / "board").Scalars("lm-loss-training/lm loss")
     assert [event.value for event in drawn] == pytest.approx(expected, rel=1e-5)
     assert not (tmp_path / "built").exists()
 
