@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiling every module at install takes minutes, so Python keeps the bytecode of those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: env test test-all lint demo bench gpu-check
+.PHONY: env test test-all lint demo bench gpu-check wheels
 
 env: .venv/installed
 
@@ -28,19 +28,24 @@ lint: env
 demo: env
 	$(BIN)/python examples/demo.py runs/demo
 
-# PART names some parts of benchmarks/run.py; DRY_RUN=1 lists them with their commands.
-RUN = $(PART) $(if $(DRY_RUN),--dry-run)
+# PART names some parts of benchmarks/parts.py; DRY_RUN=1 lists them with their commands. docs/gpu-check.md has the rest.
+RUN = $(PART) $(if $(DRY_RUN),--dry-run) $(if $(REHEARSE),--rehearse)
+RUN += $(if $(MINUTES),--minutes $(MINUTES)) $(if $(RESULTS),--results "$(RESULTS)")
 
 bench: env
 	$(BIN)/python benchmarks/run.py bench $(RUN)
+
+# What `make gpu-check WHEELS=wheels` needs on an offline machine with Python 3.12, torch 2.11 and nvcc.
+wheels:
+	$(PYTHON) benchmarks/wheels.py "$(or $(WHEELS),wheels)"
 
 # With WHEELS=FOLDER it needs no network: $(PYTHON) has torch, and the folder has whatever else is missing.
 gpu-check:
 ifdef WHEELS
 	$(PYTHON) benchmarks/run.py gpu-check $(RUN) --wheels "$(WHEELS)"
 else
-ifndef DRY_RUN
-	@nvidia-smi -L 2>/dev/null || { echo "gpu-check needs a CUDA GPU, and nvidia-smi finds none" >&2; exit 1; }
+ifeq ($(DRY_RUN)$(REHEARSE),)
+	@nvidia-smi -L 2>/dev/null || { echo "gpu-check needs a CUDA GPU, and nvidia-smi finds none; REHEARSE=1 runs it on the CPU" >&2; exit 1; }
 endif
 	$(MAKE) env
 	$(BIN)/python benchmarks/run.py gpu-check $(RUN)

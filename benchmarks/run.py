@@ -1,127 +1,193 @@
 """What `make bench` and `make gpu-check` run: named parts, one after the other, each in processes of its own."""
 
 import argparse
+import math
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import time
+from enum import Enum
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
+import offline
+from parts import SUITES, Part
+from processes import GRACE_SECONDS, run_limited
+from results import Results
 
 ROOT = Path(__file__).resolve().parents[1]
-SITE = ROOT / "build" / "site"
+# gpu-check's limits. They include the time that it takes to end a part.
+TOTAL_MINUTES = 25
+PART_SECONDS = 8 * 60
+ENDING_SECONDS = 3 * GRACE_SECONDS
+SHORTEST_SECONDS = 20  # with less than this left, a part would only get through its imports
+LARGE_GPU_GIB = 70
 
 
-class Part(NamedTuple):
-    purpose: str
-    arguments: str  # of Python
+class Outcome(Enum):
+    PASSED = "passed"
+    FAILED = "FAILED"
+    TOO_SLOW = "FAILED: ended at the limit for one part"
+    CUT_SHORT = "unfinished: the run's time ended"
+    NO_TIME = "not run: no time was left"
+    NO_LARGE_GPU = f"not run: it needs a GPU with more than {LARGE_GPU_GIB} GiB"
 
 
-CPU_ROWS = {
-    "cpu-train": Part("target: 1.15x transformers", "benchmarks/train.py --workloads 4x1024 --rounds 9"),
-    "cpu-train-long": Part("target: 1.0x transformers", "benchmarks/train.py --workloads 1x8192 --rounds 3"),
-    "cpu-fpdt": Part(
-        "target: a quarter of transformers' memory for each added token, within 15% of the default path's speed",
-        "benchmarks/long_sequences.py",
-    ),
-    "cpu-decode": Part("target: 1.6x transformers", "benchmarks/decode.py"),
-    "cpu-decode-attention": Part("target: 2x torch's SDPA", "benchmarks/decode_attention.py"),
-}
-H100_ROWS = {
-    "attention": Part("target: 0.98x torch's fastest back end", "benchmarks/attention.py --masks causal"),
-    "masked-attention": Part("target: 1.0x FlexAttention", "benchmarks/attention.py --masks documents padding"),
-    "train-1b": Part(
-        "target: 1.3x transformers, 45% of peak",
-        "benchmarks/train.py --size 1b --models llama --workloads 1x8192 --no-recompute --compile --peak 989",
-    ),
-    "train-124m": Part(
-        "target: 400K tokens/s",
-        "benchmarks/train.py --size 124m --models gpt2 --workloads 32x1024 --compile --peak 989",
-    ),
-    "longest": Part(
-        "target: 512K tokens fit", "benchmarks/long_sequences.py --lengths 524288 --sides fpdt-offload --rounds 0"
-    ),
-    "fpdt-speed": Part("target: 0.9x the default path", "benchmarks/long_sequences.py --lengths --rounds 3"),
-    "decode-8b": Part("target: 3x transformers, 150 tokens/s", "benchmarks/decode.py --models 8b --tokens 256"),
-    "decode-attention": Part(
-        "the CUDA op beside torch's SDPA", "benchmarks/decode_attention.py --heads 32 --key-value-heads 8 --size 128"
-    ),
-}
-_TRITON, _COMPILE = "tests/kernels/test_triton.py", "tests/model/test_compile.py"
-CUDA_TESTS = {
-    "report": Part("each kernel against float64", "-m megatron report"),
-    "test-kernels": Part("torch's back ends and the decoding ops", f"-m pytest tests/kernels --ignore {_TRITON}"),
-    "test-triton": Part("the Triton kernels", f"-m pytest {_TRITON}"),
-    "test-model": Part(
-        "the model and its batches", f"-m pytest tests/model tests/data/test_batch.py --ignore {_COMPILE}"
-    ),
-    "test-compile": Part("compiled layers", f"-m pytest {_COMPILE}"),
-    "test-parallel": Part("TP, Ulysses and FPDT", "-m pytest tests/parallel"),
-    "test-inference": Part("generation, CUDA graphs and the hybrid engine", "-m pytest tests/inference"),
-    "test-training": Part("the engine", "-m pytest tests/training/test_engine.py tests/training/test_apex.py"),
-    "test-scripts": Part("scripts and verify", "-m pytest tests/compat tests/test_verify.py"),
-}
-SUITES = {"bench": CPU_ROWS | H100_ROWS, "gpu-check": CUDA_TESTS | H100_ROWS}
+class Runner:
+    """Runs the parts of one invocation, within its limits."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.results = Results(None if args.dry_run else args.results)
+        self.deadline = time.monotonic() + 60 * args.minutes - ENDING_SECONDS
+        self.part_seconds = PART_SECONDS - ENDING_SECONDS if args.suite == "gpu-check" else math.inf
+        self.environment = dict(os.environ)
+
+    def run(self, name: str, part: Part) -> Outcome:
+        arguments = shlex.split(part.arguments)
+        if self.args.rehearse:
+            arguments += shlex.split(part.rehearsal)
+        seconds_left = self.deadline - time.monotonic()
+        if seconds_left < SHORTEST_SECONDS:
+            return self.leave_out(name, Outcome.NO_TIME)
+
+        environment, prefix = self.environment, ""
+        if part.hides_gpus or self.args.rehearse:
+            environment, prefix = environment | {"CUDA_VISIBLE_DEVICES": ""}, "CUDA_VISIBLE_DEVICES= "
+        self.results.say(f"\n## {name} ({part.purpose})\n\n$ {prefix}python {shlex.join(arguments)}")
+        if self.args.dry_run:
+            return Outcome.PASSED
+
+        self.results.record(f"{name}: started")
+        start = time.monotonic()
+        status = run_limited(
+            [sys.executable, *arguments],
+            seconds=min(self.part_seconds, seconds_left),
+            folder=ROOT,
+            environment=environment,
+            write=self.results.write,
+        )
+        if status is None:
+            outcome = Outcome.CUT_SHORT if seconds_left < self.part_seconds else Outcome.TOO_SLOW
+        else:
+            outcome = Outcome.PASSED if status == 0 else Outcome.FAILED
+        line = f"{name}: {outcome.value} ({time.monotonic() - start:.0f} s)"
+        self.results.record(line)
+        # A benchmark's own last line is its result.
+        if self.args.suite == "gpu-check" or outcome is not Outcome.PASSED:
+            self.results.say(f"\n{line}")
+        return outcome
+
+    def leave_out(self, name: str, outcome: Outcome) -> Outcome:
+        self.report(f"{name}: {outcome.value}")
+        return outcome
+
+    def report(self, line: str) -> None:
+        self.results.record(line)
+        self.results.say(line)
+
+    def install_wheels(self, folder: Path) -> None:
+        setup = Part(
+            "install what this Python lacks, and build ops/", shlex.join(["benchmarks/offline.py", str(folder)])
+        )
+        if self.run("setup", setup) is not Outcome.PASSED:
+            raise SystemExit("the setup did not succeed, so no part ran")
+        self.environment |= offline.environment()
 
 
-def has_large_gpu() -> bool:
-    return torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory > 70 * 2**30
+def gpu_gib() -> float:
+    """The memory of the first GPU, or 0. Another process asks, so that this one holds none of it."""
+    script = "import torch; print(torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0)"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    if result.returncode:
+        raise SystemExit(f"{result.stderr}\n{sys.executable} must have a working torch")
+    return int(result.stdout.split()[-1]) / 2**30
 
 
-def python(arguments: list[str], *, dry_run: bool, hides_gpus: bool = False) -> bool:
-    print(f"$ {'CUDA_VISIBLE_DEVICES= ' * hides_gpus}python {shlex.join(arguments)}", flush=True)
-    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if hides_gpus else {})
-    return dry_run or subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment).returncode == 0
+def command_for(names: list[str], args: argparse.Namespace) -> str:
+    """The command that runs these parts as this run would have."""
+    words = ["make", args.suite, f"PART={' '.join(names)}"]
+    if args.wheels:
+        words += [f"WHEELS={os.path.relpath(args.wheels, ROOT)}", f"PYTHON={sys.executable}"]
+    if args.rehearse:
+        words.append("REHEARSE=1")
+    return shlex.join(words)
 
 
-def prepare(wheels: Path, dry_run: bool) -> None:
-    """What `make env` does, with no network and with nothing written outside the checkout."""
-    # The checkout comes first, or megatron-core's part of `megatron` would be found before ours.
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(SITE), os.getenv("PYTHONPATH")]))
-    install = ["-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--upgrade", "--target", str(SITE)]
-    files = sorted(str(path) for path in wheels.resolve().glob("*.whl"))
-    for step in [[*install, *files]] * bool(files) + [["setup.py", "--quiet", "build_ext", "--inplace"]]:
-        if not python(step, dry_run=dry_run):
-            raise SystemExit(
-                f"that step failed; {wheels} must have a wheel of each package that {sys.executable} lacks"
-            )
+def conclude(outcomes: dict[str, Outcome], runner: Runner) -> None:
+    """Say what is left to do, and exit with an error unless everything that was required has passed."""
+    args, parts = runner.args, SUITES[runner.args.suite]
+    failed = [name for name, outcome in outcomes.items() if outcome in (Outcome.FAILED, Outcome.TOO_SLOW)]
+    unfinished = [name for name, outcome in outcomes.items() if outcome in (Outcome.CUT_SHORT, Outcome.NO_TIME)]
+    if args.suite == "gpu-check" and not args.dry_run:
+        passed = [name for name, outcome in outcomes.items() if outcome is Outcome.PASSED]
+        runner.report(f"\n{len(passed)} of {len(outcomes)} parts passed; the output is in {args.results}")
+    if unfinished:
+        runner.report(f"To run the parts that got no time, or too little: {command_for(unfinished, args)}")
+    if failed:
+        runner.report(f"To run the failed parts again: {command_for(failed, args)}")
+
+    if args.parts:
+        missed = [name for name, outcome in outcomes.items() if outcome is not Outcome.PASSED]
+    else:
+        missed = failed + [name for name in unfinished if not parts[name].is_optional]
+    if missed:
+        raise SystemExit(f"these parts failed or could not run: {', '.join(missed)}")
 
 
-def main() -> None:
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("parts", nargs="*", help="without any, all that this machine can run")
-    parser.add_argument("--wheels", type=Path, metavar="FOLDER", help="first install these and build the ops in place")
+    parser.add_argument("--wheels", type=Path, metavar="FOLDER", help="first install from here and build the ops")
+    parser.add_argument("--results", type=Path, metavar="FOLDER", help="for gpu-check, runs/gpu-check by default")
+    parser.add_argument("--minutes", type=float, help=f"for the whole run; for gpu-check, {TOTAL_MINUTES} by default")
+    parser.add_argument("--rehearse", action="store_true", help="run on the CPU, at small sizes")
     parser.add_argument("--dry-run", action="store_true", help="print the commands, whatever the machine")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
+
     parts = SUITES[args.suite]
     if unknown := [name for name in args.parts if name not in parts]:
         parser.error(f"{args.suite} has no part {', '.join(unknown)}; it has {', '.join(parts)}")
     if args.wheels and not args.wheels.is_dir():
-        parser.error(f"{args.wheels} is not a folder")
-    if args.suite == "gpu-check" and not (args.dry_run or torch.cuda.is_available()):
-        raise SystemExit(f"gpu-check needs a CUDA GPU, and torch {torch.__version__} finds none")
-    if args.wheels:
-        prepare(args.wheels, args.dry_run)
+        parser.error(f"{args.wheels} is not a folder; `make wheels` makes one on a machine with a network")
+    if args.minutes is None:
+        args.minutes = TOTAL_MINUTES if args.suite == "gpu-check" else math.inf
+    if not 60 * args.minutes > SHORTEST_SECONDS + ENDING_SECONDS:
+        parser.error(f"{args.minutes:g} minutes leave no time for any part; give at least 1")
+    if args.suite == "gpu-check" and not args.results:
+        args.results = ROOT / "runs" / "gpu-check"
+    return args
 
-    failed = []
-    for name in args.parts or parts:
-        print(f"\n## {name} ({parts[name].purpose})\n")
-        if name in H100_ROWS and not (args.dry_run or has_large_gpu()):
-            print("Not run: it needs a GPU with more than 70 GiB.")
-            failed += [name] * bool(args.parts)
-            continue
-        start = time.perf_counter()
-        if not python(parts[name].arguments.split(), dry_run=args.dry_run, hides_gpus=name in CPU_ROWS):
-            failed.append(name)
-        if not args.dry_run:
-            print(f"\n{name} {'FAILED after' if name in failed else 'took'} {time.perf_counter() - start:.0f} s")
-    if failed:
-        raise SystemExit(f"these parts failed or could not run: {', '.join(failed)}")
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    runner, suite = Runner(args), SUITES[args.suite]
+    parts = {name: suite[name] for name in args.parts or suite}
+
+    has_room = True
+    needs_gpu = args.suite == "gpu-check" or any(part.needs_large_gpu for part in parts.values())
+    if needs_gpu and not (args.dry_run or args.rehearse):
+        memory = gpu_gib()
+        if args.suite == "gpu-check" and not memory:
+            raise SystemExit("gpu-check needs a CUDA GPU, and torch finds none; REHEARSE=1 runs it on the CPU")
+        has_room = memory > LARGE_GPU_GIB
+
+    runner.results.record(f"# {time.strftime('%Y-%m-%d %H:%M:%S')} {command_for(list(parts), args)}")
+    if args.wheels:
+        runner.install_wheels(args.wheels.resolve())
+    outcomes = {}
+    for name, part in parts.items():
+        if part.needs_large_gpu and not has_room:
+            outcomes[name] = runner.leave_out(name, Outcome.NO_LARGE_GPU)
+        else:
+            outcomes[name] = runner.run(name, part)
+    conclude(outcomes, runner)
 
 
 if __name__ == "__main__":
+    # As an exception, a signal ends the running part's processes too.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
     main()

@@ -1,0 +1,121 @@
+"""The parts of `make bench` and `make gpu-check`, in the order in which they run."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Part:
+    purpose: str
+    arguments: str  # of Python
+    rehearsal: str = ""  # further arguments, which make it small enough for a CPU
+    hides_gpus: bool = False
+    needs_large_gpu: bool = False
+    is_optional: bool = False  # unless it is asked for by name, lacking the time for it is no failure
+
+
+def cpu_row(purpose: str, arguments: str) -> Part:
+    return Part(purpose, arguments, hides_gpus=True)
+
+
+def h100_row(purpose: str, arguments: str, *, rehearsal: str) -> Part:
+    return Part(purpose, arguments, rehearsal, needs_large_gpu=True)
+
+
+def tests(purpose: str, paths: str, *, rehearsal: str) -> Part:
+    """A rehearsal collects all of the tests, and runs those with the word `rehearsal` in their name or their file's."""
+    return Part(purpose, f"-m pytest {paths}", f"-k {rehearsal}", is_optional=True)
+
+
+REPORT = {"report": Part("each kernel against float64", "-m megatron report")}
+
+MAIN_JOB = {
+    "main-job": Part("preprocess, train with Ulysses and FPDT, resume, export, generate", "benchmarks/main_job.py")
+}
+
+ANY_MACHINE = {
+    "budgets": Part("what a step of an 8B Llama launches, moves and waits for", "benchmarks/budgets.py"),
+    "initialization": Part("the time to draw a model's initial weights", "benchmarks/initialization.py"),
+}
+
+CPU_ROWS = {
+    "cpu-train": cpu_row("target: 1.15x transformers", "benchmarks/train.py --workloads 4x1024 --rounds 9"),
+    "cpu-train-long": cpu_row("target: 1.0x transformers", "benchmarks/train.py --workloads 1x8192 --rounds 3"),
+    "cpu-fpdt": cpu_row(
+        "target: a quarter of transformers' memory for each added token, within 15% of the default path's speed",
+        "benchmarks/long_sequences.py",
+    ),
+    "cpu-decode": cpu_row("target: 1.6x transformers", "benchmarks/decode.py"),
+    "cpu-decode-attention": cpu_row("target: 2x torch's SDPA", "benchmarks/decode_attention.py"),
+}
+
+_SMALL_ATTENTION = "--length 256 --heads 2 --rounds 1"
+_SMALL_TRAINING = "--size tiny --workloads 2x64 --rounds 1"
+# The two long-sequence rows take minutes each, so they come last.
+H100_ROWS = {
+    "attention": h100_row(
+        "target: 0.98x torch's fastest back end", "benchmarks/attention.py --masks causal", rehearsal=_SMALL_ATTENTION
+    ),
+    "train-1b": h100_row(
+        "target: 1.3x transformers, compiled if that is faster; 45% of peak",
+        "benchmarks/train.py --size 1b --models llama --workloads 1x8192 --no-recompute --compile --compile-peer "
+        "--peak 989",
+        rehearsal=_SMALL_TRAINING,
+    ),
+    "decode-8b": h100_row(
+        "target: 3x transformers, 150 tokens/s",
+        "benchmarks/decode.py --models 8b --tokens 256 --rounds 3 --compile-peer",
+        rehearsal="--models small --tokens 8 --rounds 1",
+    ),
+    "masked-attention": h100_row(
+        "target: 1.0x FlexAttention", "benchmarks/attention.py --masks documents padding", rehearsal=_SMALL_ATTENTION
+    ),
+    "train-124m": h100_row(
+        "target: 400K tokens/s",
+        "benchmarks/train.py --size 124m --models gpt2 --workloads 32x1024 --compile --compile-peer --peak 989",
+        rehearsal=_SMALL_TRAINING,
+    ),
+    "decode-attention": h100_row(
+        "the CUDA op beside torch's SDPA",
+        "benchmarks/decode_attention.py --heads 32 --key-value-heads 8 --size 128",
+        rehearsal="--rounds 1",
+    ),
+    "fpdt-speed": h100_row(
+        "target: 0.9x the default path",
+        "benchmarks/long_sequences.py --lengths --rounds 3",
+        rehearsal="--size tiny --speed-length 512 --chunk-size 128 --rounds 1",
+    ),
+    "longest": h100_row(
+        "target: 512K tokens fit",
+        "benchmarks/long_sequences.py --lengths 524288 --sides fpdt-offload --rounds 0",
+        rehearsal="--size tiny --lengths 1024 --chunk-size 128",
+    ),
+}
+
+_TRITON, _COMPILE = "tests/kernels/test_triton.py", "tests/model/test_compile.py"
+CUDA_TESTS = {
+    "test-kernels": tests(
+        "torch's back ends, the fused ops and the decoding ops",
+        f"tests/kernels --ignore {_TRITON}",
+        rehearsal="test_linear.py",
+    ),
+    "test-triton": tests("the Triton attention kernels", _TRITON, rehearsal="refused"),
+    "test-model": tests(
+        "the model and its batches",
+        f"tests/model tests/data/test_batch.py --ignore {_COMPILE}",
+        rehearsal="test_masks.py",
+    ),
+    "test-compile": tests("compiled layers", _COMPILE, rehearsal="one_graph"),
+    "test-parallel": tests("TP, Ulysses and FPDT", "tests/parallel", rehearsal="test_exchange.py"),
+    "test-inference": tests(
+        "generation, CUDA graphs and the hybrid engine", "tests/inference", rehearsal="test_step.py"
+    ),
+    "test-training": tests(
+        "the engine", "tests/training/test_engine.py tests/training/test_apex.py", rehearsal="test_apex.py"
+    ),
+    "test-scripts": tests("scripts and verify", "tests/compat tests/test_verify.py", rehearsal="test_helpers.py"),
+}
+
+SUITES = {
+    "bench": CPU_ROWS | ANY_MACHINE | H100_ROWS | MAIN_JOB,
+    "gpu-check": REPORT | MAIN_JOB | H100_ROWS | CUDA_TESTS,
+}
