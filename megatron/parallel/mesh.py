@@ -42,13 +42,13 @@ class Mesh:
         self._arrange(pp, ranks // replica, sp, tp, timeout)
 
     def _arrange(self, pp: int, dp: int, sp: int, tp: int, timeout: timedelta | None) -> None:
-        def along(*axes: int) -> Group:
+        def along(*axes: int, is_second: bool = False) -> Group:
             if timeout is None:
                 return Group()
             grid = torch.arange(pp * dp * sp * tp, device="cpu").view(pp, dp, sp, tp)
             members = grid.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1)
             partition = tuple(map(tuple, members.reshape(len(members), -1).T.tolist()))
-            return _group(dist.group.WORLD, partition, timeout)
+            return _group(dist.group.WORLD, partition, timeout, is_second=is_second)
 
         self.tp, self.sp, self.pp, self.dp, self._timeout = tp, sp, pp, dp, timeout
         self._chunk_sizes: set[int | None] = set()  # of the modules built on this mesh
@@ -61,7 +61,7 @@ class Mesh:
         self.world = along(0, 1, 2, 3)
         self.pp_rank = self.pp_group.rank
         if pp > 1:
-            self.links = Links(self.pp_group)
+            self.links = Links(self.pp_group, along(0, is_second=True))
         self.dp_rank, self.sp_rank, self.tp_rank = self.dp_group.rank, self.sp_group.rank, self.tp_group.rank
 
     @classmethod
@@ -206,9 +206,18 @@ class Mesh:
 
 
 @cache
-def _group(world: Any, partition: tuple[tuple[int, ...], ...], timeout: timedelta, backend: str | None = None) -> Group:
-    """This rank's group among `partition`. Groups hold sockets or GPU memory, so meshes share them."""
-    if len(partition) == 1 and not backend:
+def _group(
+    world: Any,
+    partition: tuple[tuple[int, ...], ...],
+    timeout: timedelta,
+    backend: str | None = None,
+    is_second: bool = False,
+) -> Group:
+    """This rank's group among `partition`. Groups hold sockets or GPU memory, so meshes share them.
+
+    `is_second` gives another of the same ranks, whose messages do not queue behind the first one's.
+    """
+    if len(partition) == 1 and not backend and not is_second:
         return Group.of(world)
     handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout, backend)
     return Group.of(handle)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron.errors import UsageError
 from megatron.parallel.group import even_lengths, spans
-from megatron.parallel.links import BACKWARD, FORWARD
+from megatron.parallel.links import TensorSpec
 from megatron.parallel.mesh import Mesh
 
 _active: ContextVar["Stage | None"] = ContextVar("active", default=None)
@@ -78,37 +78,42 @@ class Stage:
             return result
         return _StandIn.apply(result, ranks.broadcast(result.new_empty(shape, dtype=dtype), ranks.size - 1))
 
-    def send(self, tensor: Tensor, step: int) -> None:
-        """A schedule exchanges tensors between the passes."""
-        (self.mesh.links.post if self.is_scheduled else self.mesh.links.send)(tensor, step)
-
-    def fetch(self, step: int, device: torch.device) -> Tensor:
-        return (self.mesh.links.take if self.is_scheduled else self.mesh.links.receive)(step).to(device)
-
 
 class _Receive(torch.autograd.Function):
+    """A schedule starts the messages between its passes. Without one, each travels when it is needed."""
+
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, stage: Stage) -> Tensor:
-        ctx.stage = stage
-        return stage.fetch(FORWARD, anchor.device)
+        ctx.stage, link = stage, stage.mesh.links.forward
+        hidden = link.take() if stage.is_scheduled else link.receive(None)
+        return hidden.to(anchor.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        ctx.stage.send(grad, BACKWARD)
+        link = ctx.stage.mesh.links.backward
+        if ctx.stage.is_scheduled:
+            link.post(grad)
+        else:
+            link.send(grad)
         return None, None
 
 
 class _PassOn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, stage: Stage) -> Tensor:
-        ctx.stage = stage
-        stage.send(hidden, FORWARD)
+        ctx.stage, ctx.spec, link = stage, TensorSpec.of(hidden), stage.mesh.links.forward
+        if stage.is_scheduled:
+            link.post(hidden)
+        else:
+            link.send(hidden, with_header=True)
         return hidden.new_zeros((), dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        link = ctx.stage.mesh.links.backward
         # The last stage has applied the loss scale and every other factor.
-        return ctx.stage.fetch(BACKWARD, grad.device), None
+        received = link.take() if ctx.stage.is_scheduled else link.receive(ctx.spec)
+        return received.to(grad.device), None
 
 
 class _StandIn(torch.autograd.Function):

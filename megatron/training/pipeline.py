@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from megatron.errors import UsageError
 from megatron.parallel import Mesh
-from megatron.parallel.links import BACKWARD, FORWARD
+from megatron.parallel.links import BACKWARD, FORWARD, Links, TensorSpec
 from megatron.parallel.slices import one_seed
 from megatron.parallel.stage import Stage
 from megatron.training.engine import Engine
@@ -29,9 +31,21 @@ class Pass(NamedTuple):
         """Whether another stage sends it its input."""
         return 0 <= self.stage * ranks + rank - self.step < stages * ranks
 
+    def has_target(self, rank: int, ranks: int, stages: int) -> bool:
+        """Whether it sends its result to another stage."""
+        return 0 <= self.stage * ranks + rank + self.step < stages * ranks
+
+
+class Exchange(NamedTuple):
+    """The messages that set off together in one direction."""
+
+    is_forward: bool
+    sender: Pass | None  # the pass that has just made one
+    receiver: Pass | None  # the pass that will take one
+
 
 def rounds(rank: int, ranks: int, stages: int, micro_batches: int, trains: bool = True) -> list[list[Pass]]:
-    """Before each round a rank sends what the last one made and receives what this one needs, all at once."""
+    """A round has at most one pass in each direction. What it makes is needed in the neighbour's next round."""
     later = ranks - 1 - rank
     if stages == 1:
         forward, backward = ([[Pass(way, 0, index)] for index in range(micro_batches)] for way in (True, False))
@@ -52,6 +66,57 @@ def rounds(rank: int, ranks: int, stages: int, micro_batches: int, trains: bool 
     return result
 
 
+def actions(schedule: list[list[Pass]], rank: int, ranks: int, stages: int, is_early: bool) -> list[Pass | Exchange]:
+    """A rank's rounds, with the points at which messages set off.
+
+    Each round sends what it has made, and starts to receive what the next one needs. With `is_early` the hidden states
+    set off before the round's backward pass, and travel under it. Both orders end even if every exchange blocks.
+    """
+    result: list[Pass | Exchange] = []
+    for passes, next_passes in pairwise([[], *schedule]):
+        senders = {each.is_forward: each for each in passes if each.has_target(rank, ranks, stages)}
+        receivers = {each.is_forward: each for each in next_passes if each.has_source(rank, ranks, stages)}
+        exchanges = [Exchange(way, senders.get(way), receivers.get(way)) for way in (True, False)]
+        hidden_states, gradients = ([each] if each.sender or each.receiver else [] for each in exchanges)
+        forward = [each for each in passes if each.is_forward]
+        backward = [each for each in passes if not each.is_forward]
+        if is_early:
+            result += [*forward, *hidden_states, *backward, *gradients]
+        else:
+            result += [*forward, *backward, *hidden_states, *gradients]
+    return result
+
+
+class _Messages:
+    """Starts a batch's exchanges. Without a `promised` shape, a header goes before each hidden state."""
+
+    def __init__(self, links: Links, promised: TensorSpec | None) -> None:
+        self._links, self._promised = links, promised
+        self._sent: dict[tuple[int, int], TensorSpec] = {}  # by stage and micro-batch; the gradients are alike
+
+    def start(self, exchange: Exchange) -> None:
+        is_forward, sender, receiver = exchange
+        if not is_forward:
+            self._links.backward.start(self._sent.pop(receiver[1:]) if receiver else None)
+            return
+        link = self._links.forward
+        if sender:
+            self._sent[sender[1:]] = spec = link.posted_spec()
+            if self._promised and spec != self._promised:
+                raise UsageError(
+                    f"a stage's hidden states are {spec}, but its task promised the next stage {self._promised}; "
+                    "if they vary, let the task's hidden_spec give None"
+                )
+        if self._promised:
+            link.start(self._promised if receiver else None)
+        else:
+            link.start(link.swap_headers(receives=receiver is not None))
+
+    def finish(self) -> None:
+        self._links.forward.finish_sending()
+        self._links.backward.finish_sending()
+
+
 def run_passes(engine: Engine, task: Task, batches: Batches, micro_batches: int, trains: bool) -> list[Loss]:
     """One batch on an engine of `Stages`. It gives the results of this rank's last stage, detached."""
     mesh, stages = engine.mesh, len(batches)
@@ -66,16 +131,31 @@ def run_passes(engine: Engine, task: Task, batches: Batches, micro_batches: int,
             results.append((loss.detach(), detached))
         return loss
 
-    for passes in schedule:
-        if mesh.pp > 1:
-            with task.timers("send-recv", log_level=2):
-                mesh.links.exchange([each.step for each in passes if each.has_source(mesh.pp_rank, mesh.pp, stages)])
-        for each in passes:
-            with task.timers("forward-compute" if each.is_forward else "backward-compute", log_level=2):
-                if each.is_forward:
-                    waiting[each[1:]] = engine(each.stage, partial(forward, each.stage))
-                else:
-                    engine.backward(waiting.pop(each[1:]), micro_batches, is_last=each[1:] == (0, micro_batches - 1))
+    def run(each: Pass) -> None:
+        with task.timers("forward-compute" if each.is_forward else "backward-compute", log_level=2):
+            if each.is_forward:
+                waiting[each[1:]] = engine(each.stage, partial(forward, each.stage))
+            else:
+                engine.backward(waiting.pop(each[1:]), micro_batches, is_last=each[1:] == (0, micro_batches - 1))
+
+    if mesh.pp == 1:
+        for each in chain.from_iterable(schedule):
+            run(each)
+        return results
+
+    promised, timer = task.hidden_spec(next(engine.model.children())), task.timers("send-recv", log_level=2)
+    messages = _Messages(mesh.links, promised)
+    # In plain 1F1B an early receive is for a tensor that is still being made. Reading its header, or a timer that waits
+    # for the device, would hold the backward pass up until it is.
+    is_early = stages > 1 or (promised is not None and not timer.is_exact)
+    for action in actions(schedule, mesh.pp_rank, mesh.pp, stages, is_early):
+        if isinstance(action, Pass):
+            run(action)
+        else:
+            with timer:
+                messages.start(action)
+    with timer:
+        messages.finish()
     return results
 
 

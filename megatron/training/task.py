@@ -12,6 +12,8 @@ from megatron.data.batch import Batch, make_batch
 from megatron.data.loader import build_datasets
 from megatron.data.tokenizer import Tokenizer
 from megatron.model import GPTModel
+from megatron.parallel.links import TensorSpec
+from megatron.parallel.sequence import Cut, chunk_lengths
 from megatron.parallel.stage import Stage
 from megatron.run_config import RunConfig
 from megatron.training.starting_point import fitted_model
@@ -44,6 +46,17 @@ class Task:
         # The batch stays on the host, and the loop seeds all ranks alike, so the model has nothing to wait for.
         seed = int(torch.randint(2**62, (), device="cpu"))
         return mean_loss(model, batch, sequence_length=batch.tokens.size(1), dropout_seed=seed), {}
+
+    def hidden_spec(self, model: Any) -> TensorSpec | None:
+        """Of the hidden states that pass between stages. None if they may vary: a header then travels with each."""
+        if type(self).loss is not Task.loss:
+            return None  # a script, for one, may cut its samples to any length
+        config, mesh = model.config, model.mesh
+        cut = Cut.even(chunk_lengths(self.run.data.seq_length, config.chunk_size), mesh.sp)
+        tokens = cut.lengths[mesh.sp_rank]
+        if config.sequence_parallel:
+            tokens = Cut.even(cut.held_by(mesh.sp_rank), mesh.tp).lengths[mesh.tp_rank]
+        return TensorSpec((tokens, self.run.schedule.micro_batch_size, config.hidden_size), config.params_dtype)
 
     def observe(self, trainer: Any) -> None:
         """Called before the providers above, and whenever the run's counts have moved."""

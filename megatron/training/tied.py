@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron.parallel import Mesh, launch
-from megatron.parallel.links import BACKWARD, FORWARD
+from megatron.parallel.links import TensorSpec
 from megatron.training import zero
 
 
@@ -23,11 +23,13 @@ class TiedEmbeddings:
         self._copy: Tensor | None = None
         self._grad: Tensor | None = None
         self._is_due = False
+        self._spec: TensorSpec | None = None  # of the table and of its gradient
         tables: list[Any] = [module for module in model.modules() if getattr(module, "is_tied_across_stages", False)]
         for table in tables:
+            shape, dtype = tuple(table.layouts["weight"].shape), table.weight.dtype
+            self._spec = TensorSpec(shape, dtype)
             if table.layouts["weight"].is_copy:
-                shape, dtype = table.layouts.pop("weight").shape, table.weight.dtype
-                del table.weight
+                del table.layouts["weight"], table.weight
                 table.weight = self._copy = torch.empty(shape, dtype=dtype, device=launch.local_device())
                 self._copy.requires_grad_().register_post_accumulate_grad_hook(self._collect)
             else:
@@ -44,21 +46,23 @@ class TiedEmbeddings:
         if not self._is_due:
             return grad
         self._is_due = False
-        return grad + self._mesh.links.receive(FORWARD).to(grad.device)
+        return grad + self._mesh.links.forward.take().to(grad.device)
 
     def before_last_backward(self) -> None:
-        """The first stage's last backward pass ends after the last stage's, so the gradient is whole by then."""
-        self._is_due = True
+        """The last stage has ended its passes by now, so its gradient is whole, and travels under our last one."""
+        if self._trained is not None:
+            self._mesh.links.forward.start(self._spec)
+            self._is_due = True
 
     def send_gradient(self) -> None:
         if self._copy is not None and self._grad is not None:
-            self._mesh.links.send(self._grad.to(self._copy.dtype), FORWARD)
+            self._mesh.links.forward.send(self._grad.to(self._copy.dtype))
             self._grad = None
 
     @torch.no_grad()
     def update_copy(self) -> None:
         if self._trained is not None:
             with zero.gathered([self._trained]):
-                self._mesh.links.send(self._trained, BACKWARD)
+                self._mesh.links.backward.send(self._trained)
         elif self._copy is not None:
-            self._copy.copy_(self._mesh.links.receive(BACKWARD))
+            self._copy.copy_(self._mesh.links.backward.receive(self._spec))

@@ -3,16 +3,20 @@
 import math
 from collections import Counter, deque
 from dataclasses import replace
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, product
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from megatron.errors import UsageError
 from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
-from megatron.run_config import OptimizerConfig
+from megatron.run_config import DataConfig, OptimizerConfig
 from tests import reference
-from tests.models import GPT, assert_matches, reader, sample
+from tests.models import GPT, LLAMA, assert_matches, reader, sample
 from tests.ranks import on_ranks
 from tests.training.runs import (
     ADAM,
@@ -191,30 +195,149 @@ def test_a_nan_on_one_stage_skips_the_step_on_all(zero_stage):
     on_ranks(4, check_skip, zero_stage)
 
 
-@pytest.mark.parametrize(("ranks", "stages"), [(1, 1), *product((2, 3, 4, 7), (1, 2, 3))])
+def logged_batch(stages, micro_batches, promised_length=13):
+    """A batch of the standard task on two ranks: its passes, and where each message sets off and is waited for."""
+    from megatron.training.engine import Engine
+    from megatron.training.pipeline import Stages, run_passes
+    from megatron.training.task import Task
+    from megatron.training.timers import Timers
+
+    config, mesh, events, numbers = replace(LLAMA, num_layers=4), Mesh(pp=2), [], Counter()
+    engine = Engine(
+        lambda: Stages.build(lambda _: GPTModel(config, mesh=mesh), mesh, stages), config, OptimizerConfig(), mesh
+    )
+    run = SimpleNamespace(data=DataConfig(seq_length=promised_length), schedule=SimpleNamespace(micro_batch_size=3))
+    task = Task(run, SimpleNamespace(eod=0), Timers(0, "max", mesh.world))
+    start, backward = dist.batch_isend_irecv, engine.backward
+
+    def logged_start(operations):
+        names = []
+        for each in operations:
+            assert each.tensor.shape == (13, 3, 32), "no header may travel"
+            kind = f"{each.op.__name__[1:]} {'hidden' if each.group is mesh.pp_group.handle else 'grad'}"
+            names.append(f"{kind} {numbers[kind]}")
+            numbers[kind] += 1
+        events.extend(names)
+        works = start(operations)
+
+        def wait():
+            events.extend(f"wait {name}" for name in names)
+            for work in works:
+                work.wait()
+
+        return [SimpleNamespace(wait=wait)]
+
+    def logged_backward(*args, **kwargs):
+        backward(*args, **kwargs)
+        events.append("BACKWARD")
+
+    engine.backward = logged_backward
+    engine.model.register_forward_hook(lambda *_: events.append("FORWARD"))
+    batches = [iter([{"text": sample(length=14)[0].cpu()}] * micro_batches) for _ in range(stages)]
+    try:
+        with mock.patch.object(dist, "batch_isend_irecv", logged_start):
+            run_passes(engine, task, batches, micro_batches, trains=True)
+    finally:
+        engine.close()
+    return events
+
+
+def test_a_send_travels_under_the_next_pass_and_a_hidden_state_arrives_under_the_one_before():
+    first, last = on_ranks(2, logged_batch, 1, 2)
+    assert first == [
+        *("FORWARD", "send hidden 0"),
+        *("FORWARD", "wait send hidden 0", "send hidden 1", "recv grad 0"),
+        *("wait recv grad 0", "BACKWARD", "recv grad 1"),
+        *("wait recv grad 1", "BACKWARD", "wait send hidden 1"),
+    ]
+    assert last == [
+        "recv hidden 0",
+        *("wait recv hidden 0", "FORWARD", "recv hidden 1", "BACKWARD", "send grad 0"),
+        *("wait recv hidden 1", "FORWARD", "BACKWARD", "wait send grad 0", "send grad 1"),
+        "wait send grad 1",
+    ]
+
+
+def test_in_the_interleaved_steady_state_every_message_travels_under_a_pass():
+    events = on_ranks(2, logged_batch, 2, 6)[0]
+    started = [event for event in events if event.startswith(("send", "recv"))]
+    assert sorted(f"wait {event}" for event in started) == sorted(e for e in events if e.startswith("wait"))
+    steady = events[events.index("BACKWARD") : len(events) - events[::-1].index("FORWARD")]
+    spans = [steady[steady.index(e) : steady.index(f"wait {e}")] for e in started if {e, f"wait {e}"} <= set(steady)]
+    assert len(spans) > 12
+    assert all({"FORWARD", "BACKWARD"} & set(span) for span in spans)
+
+
+def check_broken_promise():
+    if dist.get_rank() == 0:
+        with pytest.raises(UsageError, match=r"are \[13, 3, 32\] in torch.float32, but .* \[12, 3, 32\]"):
+            logged_batch(1, 1, promised_length=12)
+    else:
+        with mock.patch("megatron.training.pipeline.run_passes"):  # nothing will be sent to it
+            logged_batch(1, 1, promised_length=12)
+
+
+def test_a_stage_refuses_to_send_another_shape_than_its_task_promised():
+    on_ranks(2, check_broken_promise)
+
+
+def blocking_exchanges(rank, ranks, stages, count, trains, is_early):
+    """The messages of each of a rank's exchanges, as (from, to, micro-batch) by the stages' numbers."""
+    from megatron.training.pipeline import Pass, actions, rounds
+
+    exchanges, outbox, inbox = deque(), {}, {}
+    for action in actions(rounds(rank, ranks, stages, count, trains), rank, ranks, stages, is_early):
+        way = action.is_forward
+        if isinstance(action, Pass):
+            assert inbox.pop(way, None) == (action if action.has_source(rank, ranks, stages) else None)
+            assert way not in outbox
+            if action.has_target(rank, ranks, stages):
+                outbox[way] = action
+            if rank == 0 < ranks - 1 and action == (False, 0, count - 1):
+                exchanges.append({"the tied table's gradient"})
+            continue
+        assert action.sender == outbox.pop(way, None)
+        messages = set()
+        if sender := action.sender:
+            here = sender.stage * ranks + rank
+            messages.add((here, here + sender.step, sender.micro_batch))
+        if receiver := action.receiver:
+            assert way not in inbox
+            inbox[way], here = receiver, receiver.stage * ranks + rank
+            messages.add((here - receiver.step, here, receiver.micro_batch))
+        exchanges.append(messages)
+    assert not outbox and not inbox
+    if trains and rank == ranks - 1 > 0:
+        exchanges.append({"the tied table's gradient"})
+    return exchanges
+
+
+SIZES = [(1, 1), *product((2, 3, 4, 7), (1, 2, 3))]
+
+
+@pytest.mark.parametrize(("ranks", "stages"), SIZES)
 @pytest.mark.parametrize("trains", [True, False])
-def test_the_schedule_never_leaves_a_message_pending_and_holds_few_micro_batches(ranks, stages, trains):
-    from megatron.training.pipeline import rounds
+def test_the_schedule_has_every_pass_once_and_holds_few_micro_batches(ranks, stages, trains):
+    from megatron.training.pipeline import Pass, actions, rounds
 
-    for count in range(1, 4 * ranks):
-        exchanges = []  # for each rank in turn, the messages of each exchange as (from, to, micro-batch)
-        for rank in range(ranks):
-            schedule = rounds(rank, ranks, stages, count, trains)
-            order = [each for passes in schedule for each in passes]
-            assert sorted(order) == sorted(product({True, not trains}, range(stages), range(count)))
-            assert all(order.index((True, *each[1:])) <= index for index, each in enumerate(order))
-            if trains:
-                held = max(accumulate(1 if each.is_forward else -1 for each in order))
-                assert held <= (ranks - rank if stages == 1 else (stages + 1) * ranks)
-                assert order[-1] == (False, 0, count - 1)
+    for count, rank, is_early in product(range(1, 4 * ranks), range(ranks), (True, False)):
+        schedule = actions(rounds(rank, ranks, stages, count, trains), rank, ranks, stages, is_early)
+        order = [each for each in schedule if isinstance(each, Pass)]
+        assert sorted(order) == sorted(product({True, not trains}, range(stages), range(count)))
+        places = {each: index for index, each in enumerate(order)}
+        assert all(places[True, *each[1:]] <= index for each, index in places.items())
+        if trains:
+            held = max(accumulate(1 if each.is_forward else -1 for each in order))
+            assert held <= (ranks - rank if stages == 1 else (stages + 1) * ranks)
+            assert order[-1] == (False, 0, count - 1)
 
-            def messages(passes, shift, rank=rank):
-                starts = [(each.stage * ranks + rank - shift * each.step, each) for each in passes]
-                found = {(start, start + each.step, each.micro_batch) for start, each in starts}
-                return {message for message in found if all(0 <= end < ranks * stages for end in message[:2])}
 
-            assert not schedule[-1]
-            exchanges.append(deque(messages(a, 0) | messages(b, 1) for a, b in pairwise([[], *schedule])))
+@pytest.mark.parametrize(("ranks", "stages"), SIZES)
+@pytest.mark.parametrize("trains", [True, False])
+def test_the_schedule_would_end_even_if_every_exchange_blocked(ranks, stages, trains):
+    """A later wait, or a wait for the whole device at any point, asks no more of the other ranks than this does."""
+    for count, is_early in product(range(1, 4 * ranks), (True, False)):
+        exchanges = [blocking_exchanges(rank, ranks, stages, count, trains, is_early) for rank in range(ranks)]
         # The strictest network: an exchange ends only while all of its partners are in the matching ones.
         while any(exchanges):
             ready = {rank for rank in range(ranks) if exchanges[rank]}
