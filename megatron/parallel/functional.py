@@ -27,11 +27,7 @@ def all_reduce_in_place(tensor: Tensor, group: str) -> Tensor:
 
 
 def all_gather(part: Tensor, group: str, size: int) -> Tensor:
-    if torch.compiler.is_compiling():
-        return _OPS.all_gather_into_tensor(part.contiguous(), size, group)
-    # That operator takes gloo's coalesced gather, which cannot read a GPU's memory. This one takes the plain gather.
-    whole = part.new_empty(size * len(part), *part.shape[1:])
-    return _OPS.all_gather_into_tensor_out(part.contiguous(), size, group, out=whole)
+    return _OPS.all_gather_into_tensor(part.contiguous(), size, group)
 
 
 def reduce_scatter(whole: Tensor, group: str, size: int) -> Tensor:

@@ -21,7 +21,7 @@ Wait = Callable[[], Tensor]  # gives a collective's result; call it exactly once
 def start_gather(part: Tensor, group: Group, lengths: Sequence[int]) -> Wait:
     """The ranks' parts end to end."""
     longest = max(lengths)
-    in_flight = functional.all_gather(_padded(part, [len(part)], longest), group.name, group.size)
+    in_flight = group.start_all_gather(_padded(part, [len(part)], longest))
 
     def wait() -> Tensor:
         whole = functional.wait(in_flight)

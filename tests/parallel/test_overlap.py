@@ -68,6 +68,7 @@ class Products(TorchDispatchMode):
 
     EVENTS = (
         ("all_gather", "gather"),
+        ("all_to_all", "gather"),  # as which ranks that share a GPU gather
         ("all_reduce", "reduce"),
         ("reduce_scatter", "reduce"),
         ("wait_tensor", "wait"),
@@ -98,6 +99,8 @@ def mlp_timelines(tokens, sequence_parallel, granularity=None):
         output = mlp(hidden, [tokens] * 2 if sequence_parallel else None)
     with Products() as backward:
         torch.autograd.grad(output, [hidden, *mlp.parameters()], grad)
+    if mesh.tp_group.uses_gloo and device.type == "cuda":  # that gather copies its part, once for each rank
+        return [[event for event in each.events if event != "copy"] for each in (forward, backward)]
     return forward.events, backward.events
 
 
