@@ -23,11 +23,12 @@ class TiedEmbeddings:
         self._copy: Tensor | None = None
         self._grad: Tensor | None = None
         self._is_due = False
-        self._spec: TensorSpec | None = None  # of the table and of its gradient
+        self._grad_spec: TensorSpec | None = None
         tables: list[Any] = [module for module in model.modules() if getattr(module, "is_tied_across_stages", False)]
         for table in tables:
             shape, dtype = tuple(table.layouts["weight"].shape), table.weight.dtype
-            self._spec = TensorSpec(shape, dtype)
+            # In fp16 the sum over the micro-batches may overflow, though none of its terms does.
+            self._grad_spec = TensorSpec(shape, torch.float32 if dtype == torch.float16 else dtype)
             if table.layouts["weight"].is_copy:
                 del table.layouts["weight"], table.weight
                 table.weight = self._copy = torch.empty(shape, dtype=dtype, device=launch.local_device())
@@ -46,17 +47,21 @@ class TiedEmbeddings:
         if not self._is_due:
             return grad
         self._is_due = False
-        return grad + self._mesh.links.forward.take().to(grad.device)
+        copys, total = self._mesh.links.forward.take().to(grad.device), zero.fp32_sum(self._trained)
+        if total is None:
+            return (grad + copys).to(grad.dtype)
+        total.add_(copys)
+        return grad
 
     def before_last_backward(self) -> None:
         """The last stage has ended its passes by now, so its gradient is whole, and travels under our last one."""
         if self._trained is not None:
-            self._mesh.links.forward.start(self._spec)
+            self._mesh.links.forward.start(self._grad_spec)
             self._is_due = True
 
     def send_gradient(self) -> None:
-        if self._copy is not None and self._grad is not None:
-            self._mesh.links.forward.send(self._grad.to(self._copy.dtype))
+        if self._grad_spec is not None and self._grad is not None:
+            self._mesh.links.forward.send(self._grad.to(self._grad_spec.dtype))
             self._grad = None
 
     @torch.no_grad()
@@ -65,4 +70,4 @@ class TiedEmbeddings:
             with zero.gathered([self._trained]):
                 self._mesh.links.backward.send(self._trained)
         elif self._copy is not None:
-            self._copy.copy_(self._mesh.links.backward.receive(self._spec))
+            self._copy.copy_(self._mesh.links.backward.receive(TensorSpec.of(self._copy)))

@@ -78,6 +78,11 @@ def _add_to_fp32_sum(parameter: Any) -> None:
     parameter.grad = None
 
 
+def fp32_sum(parameter: Tensor) -> Tensor | None:
+    """The batch's gradient so far, where stage 1 sums it in fp32. The later stages keep only parts of it."""
+    return getattr(parameter, "grad_accum", None)
+
+
 def accessors(mesh: Callable[[], Mesh]) -> dict[str, Callable[..., Any]]:
     """The mesh as Megatron's `mpu` gives it. Without the sequence-and-data group DeepSpeed is silently wrong."""
     groups = {
