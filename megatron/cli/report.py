@@ -9,7 +9,7 @@ import torch
 
 import megatron
 from megatron.errors import Parser, UsageError
-from megatron.kernels import backends, checks, decoding
+from megatron.kernels import backends, checks, decoding, fused
 from megatron.kernels.decoding import native
 from megatron.model.compiled import require_compiler
 from megatron.parallel import launch
@@ -27,9 +27,11 @@ def main(argv: Sequence[str]) -> None:
         _say(name, fact)
 
     failed = []
+    fused_reasons = dict.fromkeys(checks.FUSED, fused.unavailable(device))
     for title, reasons, checks_of in (
         ("Attention, forward and backward", backends.availability(device), checks.attention_checks),
         ("Decode attention", decoding.availability(device), checks.decode_checks),
+        ("Fused kernels, forward and backward", fused_reasons, checks.fused_checks),
     ):
         print(f"\n{title}")
         for name, reason in reasons.items():

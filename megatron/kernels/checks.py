@@ -1,4 +1,4 @@
-"""Runs each kernel on this machine beside a few lines of float64 attention."""
+"""Runs each kernel on this machine beside a few lines of float64."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -6,10 +6,11 @@ from itertools import product
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.errors import UsageError
-from megatron.kernels import Mask, attention, backends, tiles
+from megatron.kernels import Mask, attention, backends, fused, loss, tiles
 from megatron.kernels.decoding import decode_attention
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -43,6 +44,101 @@ def decode_checks(name: str, device: torch.device) -> Iterator[Check]:
     """The output and the cache after one step with rotary, grouped heads and padding."""
     for dtype, window in product(_DTYPES, (None, _WINDOW)):
         yield Check(_name(dtype) + ", window" * bool(window), partial(_decode_error, name, device, dtype, window))
+
+
+def fused_checks(name: str, device: torch.device) -> Iterator[Check]:
+    """The outputs and all gradients of one of `FUSED`, at sizes that are not powers of two."""
+    for dtype in _DTYPES:
+        if fused.serves(torch.empty(0, device=device, dtype=dtype)):
+            for label, case in FUSED[name](device, dtype).items():
+                yield Check(f"{_name(dtype)}, {label}", partial(fused_error, case))
+
+
+class FusedCase(NamedTuple):
+    """Two functions from the same inputs to the same outputs."""
+
+    ours: Callable[..., Sequence[Tensor]]
+    plain: Callable[..., Sequence[Tensor]]
+    inputs: Sequence[Tensor]
+
+
+def fused_error(case: FusedCase) -> float:
+    dtype = case.inputs[0].dtype
+
+    def results(function: Callable[..., Sequence[Tensor]], kind: torch.dtype) -> list[Tensor]:
+        inputs = [tensor.detach().to(kind).requires_grad_() for tensor in case.inputs]
+        outputs = function(*inputs)
+        grads = _random(inputs[0].device, dtype, *(output.shape for output in outputs))
+        return [*(output.detach() for output in outputs), *torch.autograd.grad(outputs, inputs, grads)]
+
+    return _share_of_allowed(results(case.ours, dtype), results(case.plain, dtype), results(case.plain, torch.float64))
+
+
+def _norm_cases(device: torch.device, dtype: torch.dtype) -> dict[str, FusedCase]:
+    width, epsilon = 1200, 1e-5
+    inputs = _random(device, dtype, (9, _BATCH, width), (9, _BATCH, width), (width,), (width,))
+
+    def ours(hidden: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None = None) -> Sequence[Tensor]:
+        stream, normed = fused.add_and_normalize(hidden, update, weight, bias, epsilon)
+        return stream, normed, fused.normalize(update, weight, bias, epsilon)
+
+    def plain(hidden: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None = None) -> Sequence[Tensor]:
+        norm = F.rms_norm if bias is None else partial(F.layer_norm, bias=bias)
+        return hidden + update, *(norm(rows, [width], weight, eps=epsilon) for rows in (hidden + update, update))
+
+    return {"RMSNorm": FusedCase(ours, plain, inputs[:3]), "LayerNorm": FusedCase(ours, plain, inputs)}
+
+
+def _rotary_cases(device: torch.device, dtype: torch.dtype) -> dict[str, FusedCase]:
+    def case(batch: int, half: int) -> FusedCase:
+        (angles,) = _random(device, torch.float32, (5, batch, 1, half))
+        cos, sin = angles.cos(), angles.sin()
+
+        def turn(heads: Tensor) -> Tensor:
+            x, y, still = heads.split([half, half, _SIZE - 2 * half], 3)
+            own_cos, own_sin = cos.to(heads.dtype), sin.to(heads.dtype)
+            return torch.cat([x * own_cos - y * own_sin, y * own_cos + x * own_sin, still], 3)
+
+        def ours(product: Tensor) -> Sequence[Tensor]:
+            return fused.rotate(product[:, :, :9], product[:, :, 9:12], cos, sin)
+
+        def plain(product: Tensor) -> Sequence[Tensor]:
+            return turn(product[:, :, :9]), turn(product[:, :, 9:12])
+
+        return FusedCase(ours, plain, _random(device, dtype, (5, _BATCH, 15, _SIZE)))
+
+    return {"all channels": case(1, _SIZE // 2), "some channels, and positions for each row": case(_BATCH, 10)}
+
+
+def _swiglu_cases(device: torch.device, dtype: torch.dtype) -> dict[str, FusedCase]:
+    width = 1200
+
+    def plain(features: Tensor) -> Sequence[Tensor]:
+        return [F.silu(features[..., :width]) * features[..., width:]]
+
+    inputs = _random(device, dtype, (9, _BATCH, 2 * width))
+    return {"gate and up": FusedCase(lambda features: [fused.swiglu(features)], plain, inputs)}
+
+
+def _loss_cases(device: torch.device, dtype: torch.dtype) -> dict[str, FusedCase]:
+    tokens, words, rows = 24, 4999, 5120
+    labels = torch.arange(tokens, device=device) * 997 % words
+    labels[::5] = loss.IGNORED
+
+    def ours(hidden: Tensor, weight: Tensor) -> Sequence[Tensor]:
+        # Several chunks, so that the weight's gradient is added up inside a product.
+        vocabulary = loss.Vocabulary(range(words))
+        return [loss.token_losses(hidden, weight, labels, vocabulary, chunk_tokens=tokens // 2)]
+
+    def plain(hidden: Tensor, weight: Tensor) -> Sequence[Tensor]:
+        logits = (hidden @ weight[:words].T).to(torch.promote_types(hidden.dtype, torch.float32))
+        return [F.cross_entropy(logits, labels, reduction="none", ignore_index=loss.IGNORED)]
+
+    inputs = _random(device, dtype, (tokens, 16), (rows, 16))
+    return {"padding and ignored labels": FusedCase(ours, plain, inputs)}
+
+
+FUSED = {"norm": _norm_cases, "rotary": _rotary_cases, "swiglu": _swiglu_cases, "loss": _loss_cases}
 
 
 def _serves(name: str, query: Tensor, key: Tensor, mask: Mask) -> bool:
@@ -100,10 +196,10 @@ def _plain(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor
 
 def _share_of_allowed(ours: Sequence[Tensor], plain: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     """fp32 may err by 1e-5 of the largest value, and half precision by twice what plain torch does in it."""
-    shares = []
+    shares, is_half = [], any(tensor.dtype != torch.float32 for tensor in plain)
     for mine, theirs, right in zip(ours, plain, exact, strict=True):
         allowed = 1e-5 * right.abs().max()
-        if theirs.dtype != torch.float32:
+        if is_half:
             allowed = allowed.maximum(2 * (theirs - right).abs().max())
         shares.append((mine - right).abs().max() / allowed)
     return torch.stack(shares).max().item()

@@ -1,6 +1,7 @@
-"""A Llama's elementwise steps with their derivatives written out.
+"""The steps between a layer's matrix products: the activation, the norms and rotary positions.
 
-Autograd's own would keep more tensors and pass over memory about twice as often. A compiler does better with the
+The Triton kernels of `fused` serve where they can. Elsewhere torch's operators do, with the derivatives written out,
+since autograd's own would keep more tensors and pass over memory about twice as often. A compiler does better with the
 plain formulas, which it can fuse with their neighbours.
 """
 
@@ -11,15 +12,56 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron.kernels import fused, usage
 from megatron.kernels.backends.base import accumulation_dtype
 
 
-def swiglu(features: Tensor) -> Tensor:
+def swiglu(features: Tensor, fused_kernels: bool = True) -> Tensor:
     """silu(gate) x up, where the last dimension holds the gate and then up."""
     if torch.compiler.is_compiling():
         gate, up = features.chunk(2, dim=-1)
         return F.silu(gate) * up
+    if fused_kernels and fused.serves(features) and features.size(-1) % 2 == 0:
+        usage.record("swiglu", "triton")
+        return fused.swiglu(features)
+    usage.record("swiglu", "torch")
     return _SwiGLU.apply(features)
+
+
+def normalize(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, fused_kernels: bool = True
+) -> Tensor:
+    """LayerNorm, or RMSNorm if there is no bias."""
+    if fused_kernels and _suits_fused_norm(hidden, None, weight, bias):
+        usage.record("norm", "triton")
+        return fused.normalize(hidden, weight, bias, epsilon)
+    if not torch.compiler.is_compiling():
+        usage.record("norm", "torch")
+    if bias is None:
+        return rms_norm(hidden, weight, epsilon)
+    return F.layer_norm(hidden, weight.shape, weight, bias, epsilon)
+
+
+def add_and_normalize(
+    hidden: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """The residual stream, which is `hidden` plus the update if there is one, and its norm."""
+    if _suits_fused_norm(hidden, update, weight, bias):
+        usage.record("norm", "triton")
+        return fused.add_and_normalize(hidden, update, weight, bias, epsilon)
+    stream = hidden if update is None else hidden + update
+    return stream, normalize(stream, weight, bias, epsilon)
+
+
+def _suits_fused_norm(hidden: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None) -> bool:
+    """Shapes that do not match go to torch, which broadcasts or complains where the kernel would read out of bounds."""
+    return (
+        fused.serves(hidden, update, weight, bias)
+        and hidden.size(-1) <= fused.WIDEST_NORM
+        and weight.shape == hidden.shape[-1:]
+        and (bias is None or bias.shape == weight.shape)
+        and (update is None or update.shape == hidden.shape)
+    )
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -29,6 +71,18 @@ def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     if hidden.is_cuda and hidden.dtype == weight.dtype:  # torch has a fused kernel for this case alone
         return F.rms_norm(hidden, weight.shape, weight, epsilon)
     return _RMSNorm.apply(hidden.contiguous(), weight, epsilon)
+
+
+def rotate_both(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, fused_kernels: bool = True
+) -> tuple[Tensor, Tensor]:
+    """`rotate` for queries and keys of [s, b, heads, d], with tables of [s, b or 1, 1, n]."""
+    if fused_kernels and fused.serves(query, key, cos, sin) and 2 * cos.size(-1) <= query.size(-1):
+        usage.record("rotary", "triton")
+        return fused.rotate(query, key, cos, sin)
+    if not torch.compiler.is_compiling():
+        usage.record("rotary", "torch")
+    return rotate(query, cos, sin), rotate(key, cos, sin)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

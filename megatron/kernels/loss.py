@@ -3,19 +3,21 @@
 `hidden` is [tokens, h], `weight` is this rank's rows of the output matrix, and a label of -100 has no loss.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron.kernels import fused, usage
 from megatron.kernels.backends.base import accumulation_dtype
 from megatron.kernels.linear import linear, suits_onednn, weight_gradient
 
 IGNORED = -100
-# Logits in one chunk. The CPU wants them to stay in its cache; a GPU wants few, large products.
-CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
+# Logits in one chunk. The CPU wants them to stay in its cache; a GPU wants few, large products. The fused kernels make
+# no fp32 copy, so the same memory holds four times as many.
+CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27, "fused": 2**29}
 _MIN_CHUNK_TOKENS = 256  # each chunk reads the whole weight and rewrites its gradient
 
 
@@ -26,23 +28,32 @@ class Vocabulary(NamedTuple):
     gather: Callable[[Tensor], Tensor] | None = None  # joins the ranks' tensors along dimension 0
 
 
-def token_losses(hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary) -> Tensor:
+def token_losses(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    vocabulary: Vocabulary,
+    fused_kernels: bool = True,
+    chunk_tokens: int | None = None,
+) -> Tensor:
     """The loss of each token. Backward computes the logits again."""
-    return _TokenLosses.apply(hidden, weight, labels, vocabulary)
+    return _TokenLosses.apply(hidden, weight, labels, vocabulary, _plan(hidden, weight, fused_kernels, chunk_tokens))
 
 
-def weighted_loss(hidden: Tensor, weight: Tensor, labels: Tensor, factors: Tensor, vocabulary: Vocabulary) -> Tensor:
+def weighted_loss(
+    hidden: Tensor, weight: Tensor, labels: Tensor, factors: Tensor, vocabulary: Vocabulary, fused_kernels: bool = True
+) -> Tensor:
     """The sum of the losses times `factors`. The gradients are made on the way, so the logits are computed once."""
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        return _WeightedLoss.apply(hidden, weight, labels, factors, vocabulary)
-    return (token_losses(hidden, weight, labels, vocabulary) * factors).sum()
+        return _WeightedLoss.apply(hidden, weight, labels, factors, vocabulary, _plan(hidden, weight, fused_kernels))
+    return (token_losses(hidden, weight, labels, vocabulary, fused_kernels) * factors).sum()
 
 
-class _Chunk:
-    """The softmax of some tokens."""
+class _TorchChunk:
+    """The softmax of some tokens, by torch's operators."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary) -> None:
-        words = vocabulary.words
+        self.hidden, self.weight, words = hidden, weight, vocabulary.words
         logits = linear(hidden, weight).to(accumulation_dtype(hidden))
         logits[:, len(words) :] = -torch.inf
         self.live = labels != IGNORED
@@ -52,81 +63,153 @@ class _Chunk:
         # A rank may hold nothing but padding.
         self.peak = logits.amax(1).clamp_(min=torch.finfo(logits.dtype).min)
         self.exponentials = logits.sub_(self.peak[:, None]).exp_()
-        self.lse = self.peak + self.exponentials.sum(1).log_()
-        if vocabulary.gather:
-            ranks = vocabulary.gather(torch.stack([self.lse, target])[None])
-            self.lse, target = ranks[:, 0].logsumexp(0), ranks[:, 1].sum(0)
+        self.lse, target = _over_ranks(self.peak + self.exponentials.sum(1).log_(), target, vocabulary)
         self.losses = (self.lse - target).where(self.live, 0)
 
-    def grad_logits(self, factors: Tensor) -> Tensor:
-        """Softmax minus one-hot, times `factors`. It overwrites the exponentials."""
+    def backward(self, factors: Tensor, grad_hidden: Tensor, grad_weight: Tensor | None) -> Tensor:
+        """Fills `grad_hidden`, and gives the weight's gradient so far plus this chunk's. It overwrites the softmax."""
         factors = factors * self.live
         grad = self.exponentials.mul_(((self.peak - self.lse).exp_() * factors)[:, None])
-        return grad.scatter_add_(1, self.column, -(factors * self.is_here)[:, None])
+        grad = grad.scatter_add_(1, self.column, -(factors * self.is_here)[:, None]).to(self.hidden.dtype)
+        grad_hidden.copy_(linear(grad, self.weight.T))
+        if grad_weight is None:
+            grad_weight = _zero_gradient(self.weight)
+        if grad.dtype == grad_weight.dtype and not suits_onednn(grad, self.weight.T):
+            return grad_weight.addmm_(grad.T, self.hidden)
+        return grad_weight.add_(weight_gradient(grad, self.hidden))
 
 
-def _spans(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
+class _FusedChunk:
+    """The same by the Triton kernels. Outside the products a logit is read twice and written once, as it is."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary) -> None:
+        self.hidden, self.weight, self.labels = hidden, weight, labels
+        self.words = vocabulary.words.start, len(vocabulary.words)
+        # With `out`, autocast leaves the product alone.
+        self.logits = torch.mm(hidden, weight.T, out=hidden.new_empty(len(hidden), len(weight)))
+        self.live = labels != IGNORED
+        lse, target = fused.logsumexp_and_target(self.logits, labels, *self.words)
+        self.lse, target = _over_ranks(lse, target, vocabulary)
+        self.losses = (self.lse - target).where(self.live, 0)
+
+    def backward(self, factors: Tensor, grad_hidden: Tensor, grad_weight: Tensor | None) -> Tensor:
+        fused.logits_to_gradient(self.logits, self.labels, self.lse, factors * self.live, *self.words)
+        torch.mm(self.logits, self.weight, out=grad_hidden)
+        return _add_product(grad_weight, self.logits.T, self.hidden)
+
+
+class _Plan(NamedTuple):
+    chunk: type[_TorchChunk] | type[_FusedChunk]
+    spans: list[slice]  # the tokens of each chunk
+
+
+def _plan(hidden: Tensor, weight: Tensor, fused_kernels: bool, chunk_tokens: int | None = None) -> _Plan:
+    is_fused = fused_kernels and fused.serves(hidden, weight) and hidden.dtype == weight.dtype
+    if not torch.compiler.is_compiling():
+        usage.record("loss", "triton" if is_fused else "torch")
     # Ranks must cut alike, and they do: all hold the same number of rows.
-    size = max(_MIN_CHUNK_TOKENS, CHUNK_LOGITS.get(hidden.device.type, 0) // len(weight))
-    return (slice(start, start + size) for start in range(0, len(hidden), size))
+    fitting = CHUNK_LOGITS.get("fused" if is_fused else hidden.device.type, 0) // len(weight)
+    if is_fused:
+        fitting -= fitting % _MIN_CHUNK_TOKENS  # whole tiles of the matrix products
+    size = chunk_tokens or max(_MIN_CHUNK_TOKENS, fitting)
+    spans = [slice(start, start + size) for start in range(0, len(hidden), size)]
+    return _Plan(_FusedChunk if is_fused else _TorchChunk, spans)
+
+
+def _over_ranks(lse: Tensor, target: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
+    """The logsumexp and the label's logit over the whole vocabulary, from those over this rank's words."""
+    if vocabulary.gather is None:
+        return lse, target
+    ranks = vocabulary.gather(torch.stack([lse, target])[None])
+    return ranks[:, 0].logsumexp(0), ranks[:, 1].sum(0)
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right` in fp32, in place. The product does the adding, and the first one needs no zeros."""
+    options: dict[str, Any] = {}
+    if left.is_cuda and left.dtype != torch.float32:
+        options["out_dtype"] = torch.float32
+    else:  # torch has `out_dtype` only on a GPU
+        left, right = left.float(), right.float()
+    if total is None:
+        return torch.mm(left, right, **options, out=left.new_empty(len(left), right.size(1), dtype=torch.float32))
+    return torch.addmm(total, left, right, **options, out=total)
+
+
+def _zero_gradient(weight: Tensor) -> Tensor:
+    return weight.new_zeros(weight.shape, dtype=accumulation_dtype(weight))
 
 
 class _Gradients:
     """One pass over the chunks. It gives the losses, and the gradients of their weighted sum divided by `unit`."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, factors: Tensor, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, factors: Tensor, vocabulary: Vocabulary, plan: _Plan
+    ) -> None:
         dtype = accumulation_dtype(hidden)
         self.losses = hidden.new_empty(len(hidden), dtype=dtype)
         self.hidden = hidden.new_empty(hidden.shape)
-        self.weight = weight.new_zeros(weight.shape, dtype=dtype)
         # Factors of about 1 keep half precision from underflowing before the loss scale has been applied.
         factors = factors.to(dtype)
         self.unit = torch.cat([factors.abs(), factors.new_full((1,), torch.finfo(dtype).tiny)]).max()
-        for span in _spans(hidden, weight):
-            chunk = _Chunk(hidden[span], weight, labels[span], vocabulary)
+        grad_weight = None
+        for span in plan.spans:
+            chunk = plan.chunk(hidden[span], weight, labels[span], vocabulary)
             self.losses[span] = chunk.losses
-            grad = chunk.grad_logits(factors[span] / self.unit).to(hidden.dtype)
-            self.hidden[span] = linear(grad, weight.T)
-            if hidden.dtype == dtype and not suits_onednn(grad, weight.T):
-                self.weight.addmm_(grad.T, hidden[span])
-            else:
-                self.weight += weight_gradient(grad, hidden[span])
+            grad_weight = chunk.backward(factors[span] / self.unit, self.hidden[span], grad_weight)
+            del chunk  # or its logits would stay while the next ones are made
+        self.weight = _zero_gradient(weight) if grad_weight is None else grad_weight
 
 
-def _scaled(grad: Tensor, scale: Tensor) -> Tensor:
+def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """`grad * scale` in this dtype, which a GPU makes in one pass."""
     # A 0-d factor would be rounded to the other operand's dtype, where a loss scale overflows.
-    return (grad * scale.view(1, 1)).to(grad.dtype)
+    return torch.mul(grad, scale.view(1, 1), out=grad.new_empty(grad.shape, dtype=dtype))
 
 
 class _TokenLosses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary, plan: _Plan
+    ) -> Tensor:
         ctx.save_for_backward(hidden, weight, labels)
-        ctx.vocabulary = vocabulary
+        ctx.vocabulary, ctx.plan = vocabulary, plan
         losses = hidden.new_empty(len(hidden), dtype=accumulation_dtype(hidden))
-        for span in _spans(hidden, weight):
-            losses[span] = _Chunk(hidden[span], weight, labels[span], vocabulary).losses
+        for span in plan.spans:
+            losses[span] = plan.chunk(hidden[span], weight, labels[span], vocabulary).losses
         return losses
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels = ctx.saved_tensors
-        grads = _Gradients(hidden, weight, labels, grad, ctx.vocabulary)
-        return _scaled(grads.hidden, grads.unit), grads.weight.mul_(grads.unit), None, None
+        grads = _Gradients(hidden, weight, labels, grad, ctx.vocabulary, ctx.plan)
+        if weight.is_cpu or weight.dtype == grads.weight.dtype:  # the CPU would make an fp32 copy before it casts
+            grad_weight = grads.weight.mul_(grads.unit)
+        else:
+            grad_weight = _scaled(grads.weight, grads.unit, weight.dtype)
+        return _scaled(grads.hidden, grads.unit, hidden.dtype), grad_weight, None, None, None
 
 
 class _WeightedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, factors: Tensor, vocabulary: Vocabulary
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        factors: Tensor,
+        vocabulary: Vocabulary,
+        plan: _Plan,
     ) -> Tensor:
-        grads = _Gradients(hidden, weight, labels, factors, vocabulary)
+        grads = _Gradients(hidden, weight, labels, factors, vocabulary, plan)
         ctx.save_for_backward(grads.hidden, grads.weight, grads.unit, grads.losses)
+        ctx.weight_dtype = weight.dtype
         return (grads.losses * factors).sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight, unit, losses = ctx.saved_tensors
-        return _scaled(grad_hidden, grad * unit), _scaled(grad_weight, grad * unit), None, losses * grad, None
+        grad_hidden = _scaled(grad_hidden, grad * unit, grad_hidden.dtype)
+        return grad_hidden, _scaled(grad_weight, grad * unit, ctx.weight_dtype), None, losses * grad, None, None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron.config import ModelConfig
+from megatron.kernels.elementwise import rotate_both
 from megatron.model import cache
 from megatron.model.cache import Past
 from megatron.model.chunked import run_in_chunks
@@ -96,7 +97,8 @@ class ParallelAttention(nn.Module):
         """q, k and v as [our tokens, b, heads, d], rotated."""
         query, key, value = self.query_key_value(hidden, context.tp_lengths)
         if context.rotation is not None:
-            query, key = context.rotation(query), context.rotation(key)
+            cos, sin = context.rotation
+            query, key = rotate_both(query, key, cos, sin, self.config.fused_kernels)
         return query, key, value
 
     def _attend(self, context: Context, runs: Sequence[Run], query: Tensor, key: Tensor, value: Tensor) -> Tensor:

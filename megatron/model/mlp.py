@@ -15,11 +15,14 @@ from megatron.parallel.group import even_lengths, spans
 from megatron.parallel.layers import ColumnParallelLinear, Lengths, RowParallelLinear
 from megatron.parallel.mesh import Mesh
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "swiglu": swiglu,
-}
+
+def _activation(config: ModelConfig) -> Callable[[Tensor], Tensor]:
+    activations: dict[str, Callable[[Tensor], Tensor]] = {
+        "gelu": F.gelu,
+        "gelu_tanh": partial(F.gelu, approximate="tanh"),
+        "swiglu": partial(swiglu, fused_kernels=config.fused_kernels),
+    }
+    return activations[config.activation]
 
 
 class ParallelMLP(nn.Module):
@@ -32,7 +35,7 @@ class ParallelMLP(nn.Module):
         outputs = {f"{name}.{part}": (width, own) for part in (("gate", "up") if config.swiglu else ("up",))}
         self.dense_h_to_4h = ColumnParallelLinear(config, mesh, outputs, config.add_bias_linear)
         self.dense_4h_to_h = RowParallelLinear(config, mesh, f"{name}.down", width, own)
-        self.activation = _ACTIVATIONS[config.activation]
+        self.activation = _activation(config)
         self.recomputes = config.recompute_granularity == "selective" and not config.chunk_size
 
     def forward(self, hidden: Tensor, lengths: Lengths = None) -> Tensor:

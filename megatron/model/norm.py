@@ -1,10 +1,10 @@
 """LayerNorm and RMSNorm."""
 
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron.config import ModelConfig
-from megatron.kernels.elementwise import rms_norm
+from megatron.kernels import elementwise, fused
+from megatron.model.hooks import is_watched
 from megatron.parallel.layers import Lengths, replicated
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.slices import Layout, Slice, SlicedModule, constant
@@ -14,6 +14,7 @@ class Norm(SlicedModule):
     def __init__(self, config: ModelConfig, mesh: Mesh, name: str) -> None:
         super().__init__()
         self.group, self.shape, self.epsilon = mesh.tp_group, (config.hidden_size,), config.layernorm_epsilon
+        self.fused_kernels = config.fused_kernels
 
         def parameter(kind: str, value: float) -> Tensor:
             layout = Layout([Slice.whole(f"{name}.{kind}", config.hidden_size)], sharded=False)
@@ -22,8 +23,26 @@ class Norm(SlicedModule):
         self.weight = parameter("weight", 1)
         self.bias = parameter("bias", 0) if config.normalization == "layernorm" else None
 
-    def forward(self, hidden: Tensor, lengths: Lengths = None) -> Tensor:
+    def forward(
+        self, hidden: Tensor, lengths: Lengths = None, *, update: Tensor | None = None, with_stream: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """The norm of `hidden`. The keyword arguments are for `add_and_normalize`, and give its pair instead."""
         weight = replicated(self.weight, self.group, lengths)
-        if self.bias is None:
-            return rms_norm(hidden, weight, self.epsilon)
-        return F.layer_norm(hidden, self.shape, weight, replicated(self.bias, self.group, lengths), self.epsilon)
+        bias = None if self.bias is None else replicated(self.bias, self.group, lengths)
+        if with_stream or update is not None:
+            return elementwise.add_and_normalize(hidden, update, weight, bias, self.epsilon)
+        return elementwise.normalize(hidden, weight, bias, self.epsilon, self.fused_kernels)
+
+
+def add_and_normalize(
+    norm: nn.Module, hidden: Tensor, update: Tensor | None, lengths: Lengths
+) -> tuple[Tensor, Tensor]:
+    """The residual stream, which is `hidden` plus the update if there is one, and `norm` of it.
+
+    One kernel does both, within the module's call, since that is when ZeRO-3 has the weights gathered. A norm that a
+    user has hooked, wrapped or replaced is given the sum, and returns one tensor.
+    """
+    if fused.serves(hidden) and type(norm) is Norm and norm.fused_kernels and not is_watched(norm):
+        return norm(hidden, lengths, update=update, with_stream=True)
+    stream = hidden if update is None else hidden + update
+    return stream, norm(stream, lengths)

@@ -1,15 +1,18 @@
 """Decode attention: one call turns the new query and key, appends to the cache, and attends."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.errors import UsageError
+from megatron.kernels import usage
 from megatron.kernels.decoding import native
+from megatron.kernels.decoding.mask import StepMask
 from megatron.kernels.decoding.native import Bound
-from megatron.kernels.elementwise import rotate
+from megatron.kernels.elementwise import rotate_both
 
 # What --attention-backend means here. The CUDA op has not been measured, so "auto" leaves a GPU to torch.
 _VERSIONS = {
@@ -61,12 +64,17 @@ def bind_attention(
     window: int | None = None,
     scale: float | None = None,
     backend: str = "auto",
+    fused_kernels: bool = True,
+    masks: dict[int, StepMask] | None = None,
 ) -> Bound:
     """The new token's `query` and `output` are [b, heads, d], and its `key` and `value` [b, K/V heads, d].
 
     The cache, `keys` and `values`, is [capacity, b, K/V heads, d]. The new token goes to the place that the one int64
     of `length` names. `rotation` is cos and sin in fp32, each [b or 1, rotating channels / 2], and `visible` is
     boolean, [b, capacity]. torch's version reads the hidden places too, so they must be finite.
+
+    Calls that have the same `length`, `visible` and dtype, and always run in the order in which they were bound, may be
+    given one dictionary `masks`, empty at first. torch's version then makes each window's mask only once in a step.
     """
     if query.dim() != 3 or keys.dim() != 4 or not keys.size(2) or query.size(1) % keys.size(2):
         raise UsageError(
@@ -83,12 +91,19 @@ def bind_attention(
     if (reason := native.availability(query.device)[version]) and (backend == version or version == "cuda"):
         raise UsageError(f"the {version} version of decode attention is not available: {reason}")
     if version == "cpp" and problem.suits_ops:
+        usage.record("decode attention", "cpp")
         return problem.call().on_cpu
     if version == "cuda" and problem.suits_cuda_op:
+        usage.record("decode attention", "cuda")
         processors = torch.cuda.get_device_properties(query.device).multi_processor_count
         wanted = -(-4 * processors // (len(query) * key.size(1)))
         return problem.call(splits=max(1, min(wanted, min(problem.window, len(keys)) // _KEYS_PER_SPLIT))).on_cuda
-    return problem.with_torch
+    usage.record("decode attention", "torch")
+    masks = {} if masks is None else masks
+    is_first = problem.window not in masks
+    if is_first:
+        masks[problem.window] = StepMask(length, visible, problem.window, keys)
+    return partial(problem.with_torch, masks[problem.window], is_first, fused_kernels)
 
 
 @dataclass(frozen=True)
@@ -151,20 +166,17 @@ class _Problem:
         )
 
     @torch.no_grad()
-    def with_torch(self) -> None:
-        query, key = self.query, self.key
+    def with_torch(self, mask: StepMask, updates_mask: bool, fused_kernels: bool) -> None:
+        query, key = self.query[None], self.key[None]
         if self.cos is not None and self.sin is not None:
-            query, key = (rotate(heads, self.cos[:, None], self.sin[:, None]) for heads in (query, key))
-        self.keys.index_copy_(0, self.length, key[None])
+            query, key = rotate_both(query, key, self.cos[None, :, None], self.sin[None, :, None], fused_kernels)
+        self.keys.index_copy_(0, self.length, key)
         self.values.index_copy_(0, self.length, self.value[None])
-        # A GPU is not asked how far the cache is filled: a graph must have the same shapes in every step.
-        stop = int(self.length) + 1 if query.is_cpu else len(self.keys)
-        age = self.length - torch.arange(stop, device=query.device)
-        seen = ((age >= 0) & (age < self.window))[None, None, None]
-        if self.visible is not None:
-            seen = seen & self.visible[:, None, None, :stop]
+        if updates_mask:
+            mask.update()
         # The queries that share a K/V head become rows of one matrix, so that the cache is not repeated.
-        grouped = query.contiguous().unflatten(1, (key.size(1), -1))
-        keys, values = (cache[:stop].permute(1, 2, 0, 3) for cache in (self.keys, self.values))
-        attended = F.scaled_dot_product_attention(grouped, keys, values, seen, scale=self.scale)
-        self.output.copy_(attended.where(seen.any(3, keepdim=True), 0).flatten(1, 2))
+        groups = (key.size(2), -1)
+        grouped = query[0].contiguous().unflatten(1, groups)
+        keys, values = (cache[: mask.bias.size(3)].permute(1, 2, 0, 3) for cache in (self.keys, self.values))
+        attended = F.scaled_dot_product_attention(grouped, keys, values, mask.bias, scale=self.scale)
+        torch.where(mask.sees_any, attended, mask.zero, out=self.output.unflatten(1, groups))

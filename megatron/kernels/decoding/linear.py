@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.errors import UsageError
+from megatron.kernels import usage
 from megatron.kernels.decoding import native
 from megatron.kernels.decoding.native import Bound
-from megatron.kernels.elementwise import rms_norm
+from megatron.kernels.elementwise import normalize, swiglu
 
 MAX_ROWS = 32  # beyond this the product is bound by arithmetic, which is BLAS's trade
 
@@ -21,15 +22,16 @@ class Prologue(NamedTuple):
     weight: Tensor | None = None  # a norm's
     bias: Tensor | None = None
     epsilon: float = 0.0
+    fused_kernels: bool = True  # whether torch's version may use the Triton kernels
 
     def __call__(self, rows: Tensor) -> Tensor:
         if self.weight is not None:
-            if self.name == "rmsnorm":
-                return rms_norm(rows, self.weight, self.epsilon)
-            return F.layer_norm(rows, self.weight.shape, self.weight, self.bias, self.epsilon)
+            if self.name == "layernorm" and self.bias is None:  # `normalize` would take it for RMSNorm
+                return F.layer_norm(rows, self.weight.shape, self.weight, None, self.epsilon)
+            bias = self.bias if self.name == "layernorm" else None
+            return normalize(rows, self.weight, bias, self.epsilon, self.fused_kernels)
         if self.name == "swiglu":
-            gate, up = rows.chunk(2, dim=1)
-            return F.silu(gate).mul_(up)
+            return swiglu(rows, self.fused_kernels)
         return rows if self.name == "none" else F.gelu(rows, approximate="none" if self.name == "gelu" else "tanh")
 
 
@@ -59,6 +61,7 @@ def bind_linear(
         norm = {"norm_weight": prologue.weight, "norm_bias": prologue.bias, "epsilon": prologue.epsilon}
         sizes = {"rows": len(rows), "inputs": inputs, "outputs": outputs}
         kind = getattr(native.ops.Prologue, prologue.name)
+        usage.record("decode linear", "cpp")
         return native.Call("Linear", rows, prologue=kind, accumulates=accumulates, **tensors, **norm, **sizes).on_cpu
 
     def with_torch() -> None:
@@ -71,6 +74,7 @@ def bind_linear(
         else:
             torch.addmm(bias, prologue(rows), weight.T, out=output)
 
+    usage.record("decode linear", "torch")
     return with_torch
 
 
