@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from megatron.inference import graphs
 from megatron.kernels import usage
-from megatron.kernels.decoding import Bound, Prologue, bind_attention, bind_linear
+from megatron.kernels.decoding import Bound, Prologue, StepMask, bind_attention, bind_linear
 from megatron.model.cache import Past, checked
 from megatron.model.context import Context
 
@@ -145,7 +145,8 @@ class Step:
         self._reach = reach
         if reach not in self._calls_by_reach:
             before, layers = self._count_views(), enumerate(self._stack.layers)
-            self._calls_by_reach[reach] = [call for index, layer in layers for call in self._layer(index, layer)]
+            masks: dict[int, StepMask] = {}
+            self._calls_by_reach[reach] = [call for index, layer in layers for call in self._layer(index, layer, masks)]
             self._own_views += self._count_views() - before
         self._calls = self._calls_by_reach[reach]
 
@@ -155,7 +156,7 @@ class Step:
             self._scratch[name, shape] = self._hidden.new_empty(len(self._hidden), *shape)
         return self._scratch[name, shape]
 
-    def _layer(self, index: int, layer: Any) -> Iterator[Bound]:
+    def _layer(self, index: int, layer: Any, masks: dict[int, StepMask]) -> Iterator[Bound]:
         config, attention, mlp = layer.config, layer.self_attention, layer.mlp
         projection = attention.query_key_value
         fused = self._buffer("fused", len(projection.weight))
@@ -174,6 +175,8 @@ class Step:
             window=attention.window,
             scale=config.score_scale,
             backend=config.attention_backend,
+            fused_kernels=config.fused_kernels,
+            masks=masks,
         )
         self._attention_version = _VERSIONS[attend.__name__]
         yield attend
@@ -181,7 +184,8 @@ class Step:
         widen = mlp.dense_h_to_4h
         features = self._buffer("features", len(widen.weight))
         yield bind_linear(self._hidden, widen.weight, widen.bias, features, _norm(layer.post_attention_layernorm))
-        yield from self._add(features, mlp.dense_4h_to_h, Prologue(config.activation))
+        activation = Prologue(config.activation, fused_kernels=config.fused_kernels)
+        yield from self._add(features, mlp.dense_4h_to_h, activation)
 
     def _add(self, features: Tensor, linear: Any, prologue: Prologue) -> Iterator[Bound]:
         """A branch's last projection, added to the hidden state. The first rank's part of the sum holds the rest."""
@@ -193,4 +197,5 @@ class Step:
 
 
 def _norm(norm: Any) -> Prologue:
-    return Prologue("rmsnorm" if norm.bias is None else "layernorm", norm.weight, norm.bias, norm.epsilon)
+    name = "rmsnorm" if norm.bias is None else "layernorm"
+    return Prologue(name, norm.weight, norm.bias, norm.epsilon, norm.fused_kernels)

@@ -75,7 +75,7 @@ def fused_error(case: FusedCase) -> float:
 
 
 def _norm_cases(device: torch.device, dtype: torch.dtype) -> dict[str, FusedCase]:
-    width, epsilon = 1200, 1e-5
+    width, epsilon = 1200 if device.type == "cuda" else 72, 1e-5  # Triton's interpreter is slow
     inputs = _random(device, dtype, (9, _BATCH, width), (9, _BATCH, width), (width,), (width,))
 
     def ours(hidden: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None = None) -> Sequence[Tensor]:
@@ -121,7 +121,7 @@ def _swiglu_cases(device: torch.device, dtype: torch.dtype) -> dict[str, FusedCa
 
 
 def _loss_cases(device: torch.device, dtype: torch.dtype) -> dict[str, FusedCase]:
-    tokens, words, rows = 24, 4999, 5120
+    tokens, words, rows = 200 if device.type == "cuda" else 6, 4999, 5120
     labels = torch.arange(tokens, device=device) * 997 % words
     labels[::5] = loss.IGNORED
 

@@ -27,6 +27,7 @@ class _WordTable(SlicedModule):
         if not config.vocab_size:
             raise UsageError("a model with embeddings needs the config's vocab_size")
         self.group, self.vocab_size = mesh.tp_group, config.vocab_size
+        self.fused_kernels = config.fused_kernels
         self.counts = even_lengths(config.vocab_size, mesh.tp)
         self.words = spans(self.counts)[mesh.tp_rank]
         if tied_to is not None:
@@ -81,5 +82,5 @@ class VocabParallelOutput(_WordTable):
         vocabulary = loss.Vocabulary(self.words, self.group.all_gather if self.group.size > 1 else None)
         inputs = hidden.flatten(0, 1), weight, to_device(labels.flatten().long(), hidden.device)
         if factors is None:
-            return loss.token_losses(*inputs, vocabulary).view(labels.shape)
-        return loss.weighted_loss(*inputs, factors.flatten(), vocabulary)
+            return loss.token_losses(*inputs, vocabulary, self.fused_kernels).view(labels.shape)
+        return loss.weighted_loss(*inputs, factors.flatten(), vocabulary, self.fused_kernels)

@@ -27,13 +27,17 @@ class CompileOnly:
         return compile_
 
 
-def main(generation, dtypes):
+def pretend_gpu(generation):
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", generation * 10, 32),
     )
     triton.runtime.driver.set_active(driver)
+
+
+def main(generation, dtypes):
+    pretend_gpu(generation)
     triton_attention._generation = lambda tensor: generation
     kernels = {name: CompileOnly(getattr(triton_kernels, name)) for name in triton_attention.KERNELS}
     vars(triton_kernels).update(kernels)

@@ -1,7 +1,6 @@
 """Decode attention: one call turns the new query and key, appends to the cache, and attends."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -103,7 +102,14 @@ def bind_attention(
     is_first = problem.window not in masks
     if is_first:
         masks[problem.window] = StepMask(length, visible, problem.window, keys)
-    return partial(problem.with_torch, masks[problem.window], is_first, fused_kernels)
+    mask = masks[problem.window]
+
+    def with_torch() -> None:
+        if is_first:
+            mask.update()
+        problem.with_torch(mask, fused_kernels)
+
+    return with_torch
 
 
 @dataclass(frozen=True)
@@ -166,14 +172,12 @@ class _Problem:
         )
 
     @torch.no_grad()
-    def with_torch(self, mask: StepMask, updates_mask: bool, fused_kernels: bool) -> None:
+    def with_torch(self, mask: StepMask, fused_kernels: bool) -> None:
         query, key = self.query[None], self.key[None]
         if self.cos is not None and self.sin is not None:
             query, key = rotate_both(query, key, self.cos[None, :, None], self.sin[None, :, None], fused_kernels)
         self.keys.index_copy_(0, self.length, key)
         self.values.index_copy_(0, self.length, self.value[None])
-        if updates_mask:
-            mask.update()
         # The queries that share a K/V head become rows of one matrix, so that the cache is not repeated.
         groups = (key.size(2), -1)
         grouped = query[0].contiguous().unflatten(1, groups)

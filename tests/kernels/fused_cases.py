@@ -1,0 +1,373 @@
+"""The fused kernels against float64. Without a GPU, test_fused.py runs this file in Triton's interpreter."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megatron.kernels import checks, elementwise, fused, loss, usage
+from megatron.kernels.decoding import Prologue, decode_attention
+from megatron.kernels.fused import norm
+from megatron.model import ParallelTransformerLayer
+from megatron.parallel import Mesh
+from tests import reference
+from tests.kernels.test_attention import strided
+from tests.models import GPT, LLAMA, assert_gradients_match, assert_matches, build, expected_weights, sample
+from tests.parallel.test_fpdt import chunked
+from tests.parallel.test_layouts import in_layout
+from tests.ranks import on_ranks
+from tests.training import runs
+
+slow = pytest.mark.slow
+HALVES = [torch.float16, torch.bfloat16] if torch.cuda.is_available() else [torch.float16]
+
+
+@pytest.fixture(autouse=True)
+def best_device():
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        yield torch.empty(0).device
+
+
+class Launches(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.counts[operator.name()] += 1
+        return operator(*args, **kwargs or {})
+
+
+def assert_same(ours, plain, inputs, make_grad=torch.randn):
+    """Outputs and gradients. `plain` runs in float64."""
+    mine = [tensor.detach().requires_grad_() for tensor in inputs]
+    exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    outputs, expected = ours(*mine), plain(*exact)
+    grads = [make_grad(output.shape) for output in outputs]
+    outputs = *outputs, *torch.autograd.grad(outputs, mine, grads)
+    expected = *expected, *torch.autograd.grad(expected, exact, grads)
+    for actual, right in zip(outputs, expected, strict=True):
+        assert_matches(actual, right)
+
+
+def plain_norm(stream, weight, bias=None):
+    centred = stream if bias is None else stream - stream.mean(-1, keepdim=True)
+    normed = centred / (centred.square().mean(-1, keepdim=True) + 0.01).sqrt() * weight
+    return normed if bias is None else normed + bias
+
+
+def plain_rotary(heads, cos, sin):
+    half = cos.size(3)
+    turned = torch.complex(heads[..., :half], heads[..., half : 2 * half]) * torch.complex(cos, sin)
+    return torch.cat([turned.real, turned.imag, heads[..., 2 * half :]], 3)
+
+
+def plain_swiglu(features):
+    gate, up = features.chunk(2, -1)
+    return [gate * gate.sigmoid() * up]
+
+
+@pytest.mark.parametrize("name", checks.FUSED)
+def test_the_cases_of_the_report_match_in_each_dtype(name, best_device):
+    cases = list(checks.fused_checks(name, best_device))
+    assert len({case.split(",")[0] for case, _ in cases}) == 1 + len(HALVES)
+    for case, run in cases:
+        assert run() <= 1, case
+
+
+@pytest.mark.parametrize(
+    ("shape", "has_bias"),
+    [
+        ((5, 2, 33), True),
+        ((3, 3, 48), False),
+        ((0, 2, 8), True),
+        pytest.param((1, 1, 1), False, marks=slow),
+        pytest.param((7, 1, 1030), False, marks=slow),
+        pytest.param((3, 1, 4100), True, marks=slow),
+        pytest.param((150, 2, 100), True, marks=slow),
+    ],
+    ids=str,
+)
+def test_a_norm_takes_any_strides_and_sizes(shape, has_bias, monkeypatch):
+    monkeypatch.setattr(norm, "_BACKWARD_PROGRAMS", 2)  # so that a program takes several blocks of rows
+    make = partial(strided, random.Random(sum(shape)))
+    inputs = [make(shape), make(shape), *(make(shape[2:]) for _ in range(1 + has_bias))]
+
+    def ours(hidden, update, weight, bias=None):
+        stream, first = fused.add_and_normalize(hidden, None, weight, bias, 0.01)
+        return first, *fused.add_and_normalize(stream, update, weight, bias, 0.01)
+
+    def plain(hidden, update, *parameters):
+        return plain_norm(hidden, *parameters), hidden + update, plain_norm(hidden + update, *parameters)
+
+    assert_same(ours, plain, inputs, make)
+
+
+@slow
+def test_a_norms_weight_gradient_is_summed_over_many_programs():
+    shares = torch.randn(300, 2, 40)
+    for actual, right in zip(norm._sum(shares, torch.float32, torch.float32), shares.double().sum(0), strict=True):
+        assert_matches(actual, right)
+
+
+@pytest.mark.parametrize(
+    ("length", "batch", "table_batch", "heads", "size", "half"),
+    [
+        (2, 2, 2, (3, 1), 13, 3),
+        (0, 2, 1, (2, 1), 8, 4),
+        pytest.param(3, 3, 1, (5, 5), 24, 12, marks=slow),
+        pytest.param(2, 1, 1, (40, 20), 256, 128, marks=slow),
+        pytest.param(1, 2, 2, (1, 0), 2, 1, marks=slow),
+        pytest.param(2, 1, 1, (2, 1), 8, 0, marks=slow),
+    ],
+    ids=str,
+)
+def test_rotary_takes_any_strides_and_sizes(length, batch, table_batch, heads, size, half):
+    make = partial(strided, random.Random(size))
+    cos, sin = (make((length, table_batch, 1, half)) for _ in range(2))
+    assert_same(
+        lambda query, key: fused.rotate(query, key, cos, sin),
+        lambda *both: [plain_rotary(each, cos.double(), sin.double()) for each in both],
+        [make((length, batch, count, size)) for count in heads],
+        make,
+    )
+
+
+@pytest.mark.parametrize("shape", [(5, 2, 14), (0, 2, 8), (3, 2), (5, 1, 2060)], ids=str)
+def test_swiglu_takes_any_strides_and_sizes(shape):
+    make = partial(strided, random.Random(sum(shape)))
+    assert_same(lambda features: [fused.swiglu(features)], plain_swiglu, [make(shape)], make)
+
+
+def test_swiglu_stays_finite_far_from_zero():
+    assert_same(lambda features: [fused.swiglu(features)], plain_swiglu, [torch.tensor([[-200.0, 200, 3, 3]])])
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_an_update_in_half_precision_joins_an_fp32_stream(dtype):
+    hidden, weight, update = torch.randn(3, 2, 24), torch.randn(24), torch.randn(3, 2, 24).to(dtype)
+    inputs = [tensor.requires_grad_() for tensor in (hidden, update, weight)]
+    stream, normed = fused.add_and_normalize(*inputs, None, 0.01)
+    assert torch.equal(stream, hidden + update)
+    assert_matches(normed, plain_norm(stream.double(), weight.double()))
+    grad_hidden, grad_update = torch.autograd.grad(normed.sin().sum(), inputs[:2])
+    assert torch.equal(grad_update, grad_hidden.to(dtype))
+
+
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_the_loss_takes_strided_inputs_and_several_chunks(tokens, monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK_LOGITS", {})
+    monkeypatch.setattr(loss, "_MIN_CHUNK_TOKENS", 3)
+    make = partial(strided, random.Random(1))
+    labels, factors = torch.tensor([0, 1, 36, 1, loss.IGNORED, 1, 7, 1, 20, 1])[: 2 * tokens : 2], make((tokens,))
+
+    def plain(hidden, weight):
+        return [(F.cross_entropy(30 * hidden @ weight[:37].T, labels, reduction="none") * factors).sum()]
+
+    def ours(hidden, weight):
+        return [loss.weighted_loss(30 * hidden, weight, labels, factors, loss.Vocabulary(range(37)))]
+
+    usage.take()
+    assert_same(ours, plain, [make((tokens, 8)), make((40, 8))])
+    assert usage.take() == {("loss", "triton")}
+
+
+@pytest.mark.parametrize("words", [range(10, 17), range(17, 17)], ids=["some words", "only padding"])
+def test_a_rank_reads_and_writes_only_its_own_words(words):
+    logits, labels = torch.randn(3, 8), torch.tensor([12, 17, 3])
+    logits[:, len(words) :] = torch.nan
+    own, is_label = logits[:, : len(words)].double(), labels[:, None] == torch.tensor(words)
+    lse, target = fused.logsumexp_and_target(logits, labels, words.start, len(words))
+    assert_matches(lse.exp(), own.exp().sum(1))
+    assert_matches(target, (own * is_label).sum(1))
+    whole, factors = torch.full((3,), 4.0), torch.tensor([1.0, -2, 0.5])
+    fused.logits_to_gradient(logits, labels, whole, factors, words.start, len(words))
+    assert_matches(logits, F.pad(((own - 4).exp() - is_label.double()) * factors[:, None], (0, 8 - len(words))))
+
+
+@pytest.mark.parametrize("overflow", [torch.inf, torch.nan])
+def test_a_logit_that_is_not_finite_shows_in_the_loss(overflow):
+    logits = torch.zeros(1, 8)
+    logits[0, 5] = overflow
+    assert not fused.logsumexp_and_target(logits, torch.tensor([0]), 0, 8)[0].isfinite()
+
+
+@slow
+@pytest.mark.parametrize("dim", range(2))
+def test_offsets_beyond_32_bits_are_reached(dim, tmp_path):
+    if torch.cuda.is_available():
+        storage = torch.empty(2**31 + 128, dtype=torch.float16)
+    else:  # a sparse file takes neither memory nor disk
+        storage = torch.from_file(str(tmp_path / "sparse"), shared=True, size=2**31 + 128, dtype=torch.float16)
+    strides = [4, 1]
+    strides[dim] = 2**31 // 3 + 16
+    far = storage.as_strided((4, 4), strides).normal_()
+    near, weight, labels, table = far.contiguous(), torch.randn(4), torch.arange(4), torch.randn(4, 1, 1, 2)
+    for function in (
+        fused.swiglu,
+        lambda rows: fused.normalize(rows, weight, weight, 0.01),
+        lambda rows: fused.rotate(rows[:, None, None], rows[:, None, None], table, table)[1],
+        lambda rows: fused.logsumexp_and_target(rows, labels, 0, 4)[1],
+        lambda rows: fused.logits_to_gradient(rows, labels, weight, weight, 0, 4) or rows,
+    ):
+        torch.testing.assert_close(function(far), function(near))
+
+
+@slow
+def test_the_operators_declare_their_results_and_mutations_truthfully():
+    rows, vector, heads, labels = torch.randn(3, 8), torch.randn(8), torch.randn(3, 1, 2, 8), torch.arange(3)
+    operators = torch.ops.lockstep
+    for operator, arguments in {
+        operators.swiglu: (rows,),
+        operators.swiglu_backward: (rows, rows[:, :4]),
+        operators.rotary: (heads, heads[:, :, :1], heads[:, :, :1, :3], heads[:, :, 1:, :3], 1.0),
+        operators.norm: (rows, rows.half(), vector, vector, 0.01),
+        operators.norm_backward: (rows, vector, torch.rand(3, 2), rows, None, True),
+        operators.norm_parameter_gradients: (torch.randn(3, 2, 8), torch.float16, torch.float32),
+        operators.logsumexp_and_target: (rows, labels, 0, 7),
+        operators.logits_to_gradient: (rows.clone(), labels, vector[:3], vector[:3], 0, 7),
+    }.items():
+        torch.library.opcheck(operator.default, arguments, test_utils=("test_schema", "test_faketensor"))
+
+
+def test_float64_goes_to_torch():
+    usage.take()
+    rows = torch.randn(2, 1, 1, 8, dtype=torch.float64)
+    elementwise.swiglu(rows)
+    elementwise.normalize(rows, rows[0, 0, 0], None, 0.01)
+    elementwise.rotate_both(rows, rows, rows[..., :4], rows[..., :4])
+    assert usage.take() == {("swiglu", "torch"), ("norm", "torch"), ("rotary", "torch")}
+
+
+def check_model(config, mesh):
+    model, weights = build(config, mesh), expected_weights(config)
+    ids, labels, segments, loss_mask = sample(batch=2, length=5)
+    losses = reference.token_losses(reference.gpt(config, weights, ids, segments)[0], labels)
+    expected = (losses * loss_mask).sum() / loss_mask.sum()
+    expected.backward()
+    usage.take()
+    mean, _ = model(mesh.split(ids, 1), None, segments, labels=mesh.split(labels, 1), loss_mask=loss_mask)
+    mean.backward()
+    mesh.reduce_gradients(model)
+    assert_matches(mean, expected)
+    assert_gradients_match(model, weights)
+    operations = ["loss", "norm", "rotary", "swiglu"] if config.swiglu else ["loss", "norm"]
+    kernel = "triton" if config.fused_kernels else "torch"
+    assert {pair for pair in usage.take() if pair[0] in checks.FUSED} == {(name, kernel) for name in operations}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        pytest.param(replace(GPT, num_layers=1), id="gpt"),
+        pytest.param(replace(LLAMA, num_layers=1), id="llama"),
+        pytest.param(replace(LLAMA, fused_kernels=False), id="switched off"),
+        pytest.param(chunked(replace(LLAMA, num_layers=1), 3), id="fpdt"),
+        pytest.param(chunked(GPT, 2, True, recompute_granularity="full"), id="fpdt, offloaded", marks=slow),
+        pytest.param(replace(LLAMA, recompute_granularity="full"), id="recomputed", marks=slow),
+        pytest.param(replace(LLAMA, recompute_granularity="selective"), id="selective", marks=slow),
+    ],
+)
+def test_a_model_trains_through_the_kernels(config):
+    check_model(config, Mesh.single())
+
+
+@slow
+@pytest.mark.parametrize(
+    ("config", "tp", "sp", "sequence_parallel"),
+    [(GPT, 2, 1, True), (LLAMA, 2, 1, False), (chunked(LLAMA, 4), 1, 2, False)],
+    ids=["tp and its sequence parallelism", "tp", "ulysses and fpdt"],
+)
+def test_ranks_train_through_the_kernels(config, tp, sp, sequence_parallel):
+    in_layout(check_model, config, tp, sp, sequence_parallel)
+
+
+def pretrain_and_count(argv):
+    """The losses, the gradient norms, and how many norms took the residual stream along."""
+    calls = []
+    with pytest.MonkeyPatch.context() as patch:
+        original = fused.add_and_normalize
+        patch.setattr(fused, "add_and_normalize", lambda *arguments: calls.append(1) or original(*arguments))
+        result = runs._pretrain(argv)
+    return result.column("loss"), result.column("grad_norm"), len(calls)
+
+
+@slow
+def test_zero_3_keeps_the_addition_inside_the_norm(corpus):
+    small = "--seq-length 4 --micro-batch-size 1 --global-batch-size 2 --eval-iters 0"
+    flags = runs.MODELS["llama"], runs.SGD, runs.layout(zero=3), small
+    with torch.device("cpu"):
+        *ours, calls = on_ranks(2, pretrain_and_count, runs.words(corpus, *flags))[-1]
+        *plain, plain_calls = on_ranks(2, pretrain_and_count, runs.words(corpus, *flags, "--no-fused-kernels"))[-1]
+    assert (calls, plain_calls) == (3 * 2 * 2, 0)  # steps, layers, norms
+    for actual, expected in zip(ours, plain, strict=True):
+        assert_matches(actual, expected)
+
+
+def test_a_layer_takes_one_launch_for_each_step_in_each_direction():
+    layer, hidden = build(LLAMA, kind=ParallelTransformerLayer), torch.randn(2, 1, 32, requires_grad=True)
+    with Launches() as forward:
+        output, _ = layer(hidden)
+    with Launches() as backward:
+        output.backward(output.detach())
+    assert [forward.counts[f"lockstep::{name}"] for name in ("norm", "rotary", "swiglu")] == [2, 1, 1]
+    assert [backward.counts[f"lockstep::{name}"] for name in ("norm_backward", "rotary", "swiglu_backward")] == [
+        2,
+        1,
+        1,
+    ]
+    assert backward.counts["aten::add.Tensor"] + backward.counts["aten::add_.Tensor"] == 0
+
+
+def test_a_hooked_norm_gets_the_sum_and_gives_one_tensor():
+    def hooked(config):
+        layer, seen = build(config, kind=ParallelTransformerLayer), []
+        for module in (layer.input_layernorm, layer.post_attention_layernorm):
+            module.register_forward_hook(lambda _, inputs, output: seen.append(inputs[0]) or 2 * output)
+        return torch.stack([layer(hidden)[0], *seen])
+
+    hidden = torch.randn(2, 1, 32)
+    assert_matches(hooked(GPT), hooked(replace(GPT, fused_kernels=False)))
+
+
+@slow
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("config", [GPT, LLAMA], ids=["gpt", "llama"])
+def test_autocast_errs_at_most_twice_as_much_as_with_torchs_operators(config, dtype, best_device):
+    def gradients(fused_kernels, is_cast):
+        model = build(replace(config, fused_kernels=fused_kernels))
+        with torch.autocast(best_device.type, dtype, enabled=is_cast):
+            mean, _ = model(ids, labels=labels, loss_mask=loss_mask)
+        return torch.cat([grad.flatten() for grad in torch.autograd.grad(mean, list(model.parameters()))])
+
+    ids, labels, _, loss_mask = sample(batch=2, length=5)
+    exact = gradients(False, False)
+    assert (gradients(True, True) - exact).norm() <= 2 * (gradients(False, True) - exact).norm()
+
+
+def test_the_decoding_step_uses_the_kernels():
+    usage.take()
+    rows, weight, bias = torch.randn(2, 12), torch.randn(12), torch.randn(12)
+    assert_matches(Prologue("rmsnorm", weight, None, 0.01)(rows), plain_norm(rows, weight))
+    assert_matches(Prologue("layernorm", weight, bias, 0.01)(rows), plain_norm(rows, weight, bias))
+    assert_matches(Prologue("swiglu")(rows), *plain_swiglu(rows))
+    (query, key, value), (keys, values), (cos, sin) = (
+        torch.randn(3, 2, 1, 8),
+        torch.randn(2, 3, 2, 1, 8),
+        rows[:, None, :4],
+    )
+    output = decode_attention(query, key, value, keys, values, 2, rotation=(cos, sin), backend="torch")
+    query, key = (plain_rotary(heads[None], cos[None, None], sin[None, None]) for heads in (query, key))
+    assert_matches(keys[2:], key)
+    assert_matches(output[None], reference.attention(query, keys, values, reference.visibility(1, 3)))
+    assert usage.take() == {
+        ("norm", "triton"),
+        ("swiglu", "triton"),
+        ("rotary", "triton"),
+        ("decode attention", "torch"),
+    }
