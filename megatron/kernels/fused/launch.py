@@ -18,12 +18,13 @@ def launch(name: str, programs: int, like: Tensor, *arguments: Any, tile: int, *
         return
     warps = min(max(tile // _ELEMENTS_PER_WARP, 1), _MOST_WARPS)
     with torch.cuda.device_of(like):
-        getattr(triton_kernels, name)[(programs,)](*arguments, **constants, num_warps=warps)
+        getattr(triton_kernels, name)[(programs,)](*arguments, **constants, num_warps=warps, enable_fp_fusion=True)
 
 
 def with_strides(tensor: Tensor) -> tuple[Any, ...]:
     """A kernel's `View`. The stride of a dimension of size 1 is arbitrary, and would cause needless compiling."""
-    return tensor, *(stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    outer = [tensor.stride(dim) if tensor.size(dim) > 1 else 0 for dim in range(tensor.dim() - 1)]
+    return tensor, *outer, tensor.stride(-1) if tensor.size(-1) > 1 else 1
 
 
 def as_rows(tensor: Tensor) -> Tensor:
