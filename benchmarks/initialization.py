@@ -58,7 +58,7 @@ def measure(builders: Sequence[Callable[[], nn.Module]], is_plain: bool) -> tupl
         cpu_seconds += time.process_time() - cpu_start
         for parameter in module.parameters():
             count += parameter.numel()
-            checksum += sum(int(part.sum()) for part in parameter.detach().view(torch.int16).flatten().split(2**22))
+            checksum += int(parameter.detach().view(torch.int64).sum())
         del module
     row = {
         "Drawn": "plainly" if is_plain else f"by Lockstep, with {launch.own_cores()} cores",

@@ -80,6 +80,7 @@ def _serve(rank, size, address, gpus, pipe):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if gpus:
         torch.cuda.set_device(rank % gpus)
+        os.environ["LOCAL_RANK"] = str(rank % gpus)  # DeepSpeed's GPU, in tests that make an engine as a script would
     else:
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
     dist.init_process_group("nccl" if gpus >= size else "gloo", address, timedelta(minutes=5), size, rank)

@@ -152,6 +152,7 @@ def test_copies_and_pickles_leave_the_step_behind(model, peer, counts):
     assert kept(model)() is not None
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # older releases have no other name
 @pytest.mark.parametrize("variant", ["llama", "mistral"])
 def test_a_returned_cache_never_changes_and_can_be_continued(variant, counts):
     peer = make(variant)

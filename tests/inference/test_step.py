@@ -13,6 +13,7 @@ from megatron.inference import step
 from megatron.kernels.decoding import native
 from megatron.model import ParallelTransformer
 from tests.checkpointing.sources import VARIANTS
+from tests.inference.fake_graphs import counted_graphs
 from tests.inference.models import make, prompts
 from tests.models import assert_matches
 from tests.ranks import on_ranks
@@ -43,11 +44,16 @@ def test_every_family_decodes_as_in_transformers(variant, has_ops, monkeypatch):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_the_cuda_op_decodes_as_transformers_and_steps_are_graphs():
-    with mock.patch.object(
-        torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay
-    ) as run:
+    with counted_graphs() as counts:
         decodes_as_transformers("llama", backend="triton", changes={"head_dim": 16})
-    assert run.call_count >= 4  # of eight tokens, the first in each of four reaches runs plainly
+    assert counts.replays == 4
+
+
+@pytest.mark.parametrize(("variant", "beams"), [("gpt2", 1), ("mistral", 3)])
+def test_replayed_graphs_decode_as_transformers_while_the_buffers_are_outgrown(variant, beams):
+    with counted_graphs() as counts:
+        decodes_as_transformers(variant, num_beams=beams)
+    assert counts.replays == 4  # of eight tokens, the first in each of four reaches runs plainly
 
 
 def test_beams_and_a_second_cache_within_one_call_keep_their_own_keys():

@@ -5,14 +5,17 @@ import os
 import socket
 from contextlib import contextmanager, redirect_stderr
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import megatron
 from megatron.errors import UsageError
 from megatron.parallel import Mesh, functional, launch, placement
 from megatron.parallel.group import Group
+from tests.inference.models import make
 from tests.ranks import on_ranks
 
 
@@ -46,7 +49,7 @@ def _enter(way):
 
 def _gpu_in_a_running_group(case, way, chosen, environment):
     rank = dist.get_rank()
-    with visible_gpus("abcd", chosen[rank], **environment[rank]) as patch:
+    with visible_gpus("abcd", chosen[rank], **{"LOCAL_RANK": rank} | environment[rank]) as patch:
         patch.setattr(socket, "gethostname", lambda: case)  # the ranks keep their store between tests
         _enter(way)
         return launch.local_device().index, os.environ.get("LOCAL_RANK")
@@ -81,8 +84,32 @@ def test_a_missing_local_rank_is_worked_out(request, environment, expected):
     assert results == [(gpu, str(gpu)) for gpu in expected]
 
 
+def test_init_inference_takes_the_ranks_gpu_even_without_a_process_group():
+    model, init_inference = make(), megatron.init_inference
+    with visible_gpus("abcd", LOCAL_RANK=2) as patch:
+        patch.setattr("megatron.inference.engine.inject", inject := mock.Mock(side_effect=InterruptedError))
+        with pytest.raises(InterruptedError):
+            init_inference(model)
+    assert inject.call_args.args[3] == torch.device("cuda", 2)
+
+
+def _what_the_hybrid_engine_tells_deepspeed():
+    import deepspeed
+
+    rank, init_hybrid_engine = dist.get_rank(), megatron.init_hybrid_engine  # imported while torch.cuda is real
+    with visible_gpus("a", LOCAL_RANK=rank) as patch:
+        patch.setattr("megatron.training.zero.connect", lambda: None)
+        patch.setattr(deepspeed, "initialize", lambda args, *_, **__: (os.environ["LOCAL_RANK"], args.local_rank))
+        config = {"hybrid_engine": {"enabled": False}}
+        return init_hybrid_engine(SimpleNamespace(local_rank=rank), torch.nn.Identity(), config=config)
+
+
+def test_the_hybrid_engine_keeps_deepspeed_on_a_shared_gpu():
+    assert on_ranks(2, _what_the_hybrid_engine_tells_deepspeed) == [("0", -1)] * 2
+
+
 def _gpu_bound_to_the_group():
-    with visible_gpus("abcd") as patch:
+    with visible_gpus("abcd", LOCAL_RANK=dist.get_rank()) as patch:
         patch.setattr(dist.ProcessGroup, "bound_device_id", torch.device("cuda", 3 * (1 - dist.get_rank())))
         patch.setattr(socket, "gethostname", lambda: "bound")
         launch.init_distributed()
@@ -100,7 +127,7 @@ def _start(case, gpus, backend):
     """What a rank would start torch.distributed with."""
     rank, started, said = dist.get_rank(), [], io.StringIO()
     store = dist.PrefixStore(case, dist.group.WORLD.get_group_store())
-    with visible_gpus(gpus[rank]) as patch, redirect_stderr(said):
+    with visible_gpus(gpus[rank], LOCAL_RANK=rank) as patch, redirect_stderr(said):
         patch.setattr(dist, "is_initialized", lambda: False)
         patch.setattr(dist, "is_backend_available", lambda _: True)
         patch.setattr(dist, "rendezvous", lambda *_, **__: iter([(store, rank, 2)]))
