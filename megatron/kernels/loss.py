@@ -95,7 +95,9 @@ class _FusedChunk:
     def backward(self, factors: Tensor, grad_hidden: Tensor, grad_weight: Tensor | None) -> Tensor:
         fused.logits_to_gradient(self.logits, self.labels, self.lse, factors * self.live, *self.words)
         torch.mm(self.logits, self.weight, out=grad_hidden)
-        return _add_product(grad_weight, self.logits.T, self.hidden)
+        total = self.weight.new_empty(self.weight.shape, dtype=torch.float32) if grad_weight is None else grad_weight
+        _add_product(total, self.logits.T, self.hidden, 0.0 if grad_weight is None else 1.0)
+        return total
 
 
 class _Plan(NamedTuple):
@@ -124,16 +126,19 @@ def _over_ranks(lse: Tensor, target: Tensor, vocabulary: Vocabulary) -> tuple[Te
     return ranks[:, 0].logsumexp(0), ranks[:, 1].sum(0)
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """`total + left @ right` in fp32, in place. The product does the adding, and the first one needs no zeros."""
-    options: dict[str, Any] = {}
+# An operator of our own, because the fake tensors of torch 2.11 fail on `addmm` with `out_dtype`.
+@torch.library.custom_op("lockstep::addmm_", mutates_args=("total",))
+def _add_product(total: Tensor, left: Tensor, right: Tensor, beta: float) -> None:
+    """The fp32 `total` becomes `beta * total + left @ right`, within the product. With a `beta` of 0 it is not read."""
     if left.is_cuda and left.dtype != torch.float32:
-        options["out_dtype"] = torch.float32
+        torch.addmm(total, left, right, out_dtype=torch.float32, beta=beta, out=total)
     else:  # torch has `out_dtype` only on a GPU
-        left, right = left.float(), right.float()
-    if total is None:
-        return torch.mm(left, right, **options, out=left.new_empty(len(left), right.size(1), dtype=torch.float32))
-    return torch.addmm(total, left, right, **options, out=total)
+        total.addmm_(left.float(), right.float(), beta=beta)
+
+
+@_add_product.register_fake
+def _(total: Tensor, left: Tensor, right: Tensor, beta: float) -> None:
+    return None
 
 
 def _zero_gradient(weight: Tensor) -> Tensor:

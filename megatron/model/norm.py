@@ -13,7 +13,7 @@ from megatron.parallel.slices import Layout, Slice, SlicedModule, constant
 class Norm(SlicedModule):
     def __init__(self, config: ModelConfig, mesh: Mesh, name: str) -> None:
         super().__init__()
-        self.group, self.shape, self.epsilon = mesh.tp_group, (config.hidden_size,), config.layernorm_epsilon
+        self.group, self.epsilon = mesh.tp_group, config.layernorm_epsilon
         self.fused_kernels = config.fused_kernels
 
         def parameter(kind: str, value: float) -> Tensor:

@@ -36,10 +36,12 @@ def best_device():
 class Launches(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.counts = Counter()
+        self.counts, self.added_shapes = Counter(), []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         self.counts[operator.name()] += 1
+        if operator in (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor):
+            self.added_shapes.append(args[0].shape)
         return operator(*args, **kwargs or {})
 
 
@@ -229,6 +231,7 @@ def test_the_operators_declare_their_results_and_mutations_truthfully():
         operators.norm: (rows, rows.half(), vector, vector, 0.01),
         operators.norm_backward: (rows, vector, torch.rand(3, 2), rows, None, True),
         operators.norm_parameter_gradients: (torch.randn(3, 2, 8), torch.float16, torch.float32),
+        operators.addmm_: (torch.randn(3, 3), rows.half(), rows.half().T, 1.0),
         operators.logsumexp_and_target: (rows, labels, 0, 7),
         operators.logits_to_gradient: (rows.clone(), labels, vector[:3], vector[:3], 0, 7),
     }.items():
@@ -321,7 +324,7 @@ def test_a_layer_takes_one_launch_for_each_step_in_each_direction():
         1,
         1,
     ]
-    assert backward.counts["aten::add.Tensor"] + backward.counts["aten::add_.Tensor"] == 0
+    assert [each.added_shapes.count(hidden.shape) for each in (forward, backward)] == [1, 0]  # the MLP's output
 
 
 def test_a_hooked_norm_gets_the_sum_and_gives_one_tensor():

@@ -13,7 +13,16 @@ import torch
 import torch.nn.functional as F
 
 from megatron.errors import UsageError
-from megatron.kernels.decoding import Prologue, attention, availability, bind_linear, decode_attention, linear, native
+from megatron.kernels.decoding import (
+    Prologue,
+    attention,
+    availability,
+    bind_attention,
+    bind_linear,
+    decode_attention,
+    linear,
+    native,
+)
 from tests.models import assert_matches
 
 ROOT = Path(__file__).parents[2]
@@ -199,3 +208,20 @@ def test_the_install_built_what_the_compilers_allow():
     if shutil.which("nvcc"):
         assert availability(torch.device("cuda"))["cuda"] is None
         assert all(f"sm_{number}".encode() in Path(native.ops.__file__).read_bytes() for number in (80, 90))
+
+
+def test_calls_that_share_masks_keep_their_own_windows_as_the_cache_fills(device):
+    (query, key, value), (keys, values) = torch.randn(3, 2, 1, 8), torch.randn(2, 9, 2, 1, 8)
+    length, visible = torch.zeros(1, dtype=torch.long), torch.rand(2, 9) < 0.7
+    windows, outputs, masks = [None, 3, None, 3], torch.empty(4, 2, 1, 8), {}
+    tensors, options = (query, key, value, keys, values), {"visible": visible, "backend": "torch"}
+    calls = [
+        bind_attention(*tensors, length, output, window=window, masks=masks, **options)
+        for output, window in zip(outputs, windows, strict=True)
+    ]
+    assert len(masks) == 2
+    for held in (4, 7):
+        length.fill_(held)
+        for call, output, window in zip(calls, outputs, windows, strict=True):
+            call()
+            assert_matches(output, decode_attention(*tensors, held, window=window, **options))

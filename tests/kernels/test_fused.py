@@ -60,10 +60,8 @@ class Traffic(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.name().split("::")[1].split(".")[0]
-        if name in ("mm", "addmm"):
-            return kwargs["out"]
         result = operator(*args, **kwargs)
-        if not (operator.is_view or "empty" in name or operator.namespace == "prim"):
+        if not (operator.is_view or "empty" in name or name in ("mm", "addmm_") or operator.namespace == "prim"):
             overwritten = args[0] if name == "logits_to_gradient" else None
             tensors = [leaf for leaf in tree_leaves((args, result, overwritten)) if isinstance(leaf, torch.Tensor)]
             self.bytes += sum(tensor.nbytes for tensor in tensors)
@@ -73,7 +71,6 @@ class Traffic(TorchDispatchMode):
 def test_the_loss_of_an_8b_llama_moves_at_most_12_bytes_for_each_logit(monkeypatch):
     """Fake tensors also refuse to give the host a value, so nothing here waits for the device."""
     monkeypatch.setattr(fused, "unavailable", lambda device: None)
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     tokens, words = 8192, 128256
     with FakeTensorMode():
         hidden, weight = (torch.empty(rows, 4096, dtype=torch.bfloat16, requires_grad=True) for rows in (tokens, words))
