@@ -268,7 +268,7 @@ def check_model(config, mesh):
     "config",
     [
         pytest.param(replace(GPT, num_layers=1), id="gpt"),
-        pytest.param(replace(LLAMA, num_layers=1), id="llama"),
+        pytest.param(replace(LLAMA, num_layers=1), id="llama", marks=slow),
         pytest.param(replace(LLAMA, fused_kernels=False), id="switched off"),
         pytest.param(chunked(replace(LLAMA, num_layers=1), 3), id="fpdt"),
         pytest.param(chunked(GPT, 2, True, recompute_granularity="full"), id="fpdt, offloaded", marks=slow),

@@ -145,7 +145,7 @@ def check_model(config, mesh):
 
 @pytest.mark.parametrize("path", ["default", "ulysses", "fpdt"])
 def test_a_packed_and_padded_batch_trains_through_the_kernels(path):
-    config = replace(with_heads(2, 1), num_layers=1, attention_backend="triton")
+    config = replace(with_heads(2, 1), num_layers=1, attention_backend="triton", fused_kernels=False)
     if path != "ulysses":
         check_model(chunked(config, 6) if path == "fpdt" else config, Mesh.single())
     elif torch.cuda.device_count() == 1:
