@@ -7,9 +7,12 @@ unexport PYTHONDONTWRITEBYTECODE
 
 env: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard ops/*.* ops/*/*)
+# The second has only what Lockstep needs to run, and so is ready sooner.
+.venv/installed: PACKAGE = .[dev]
+.venv/installed-without-tools: PACKAGE = .
+.venv/installed .venv/installed-without-tools: pyproject.toml constraints.txt setup.py $(wildcard ops/*.* ops/*/*)
 	$(PYTHON) -m venv .venv
-	DS_BUILD_OPS=0 $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable '.[dev]'
+	DS_BUILD_OPS=0 $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable '$(PACKAGE)'
 	touch $@
 
 PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
@@ -32,7 +35,13 @@ demo: env
 RUN = $(PART) $(if $(DRY_RUN),--dry-run) $(if $(REHEARSE),--rehearse)
 RUN += $(if $(MINUTES),--minutes $(MINUTES)) $(if $(RESULTS),--results "$(RESULTS)")
 
-bench: env
+# The main job is what a newcomer runs first, and needs no development tools.
+BENCH_ENV = env
+ifeq ($(strip $(PART))$(wildcard .venv/installed),main-job)
+BENCH_ENV = .venv/installed-without-tools
+endif
+
+bench: $(BENCH_ENV)
 	$(BIN)/python benchmarks/run.py bench $(RUN)
 
 # What `make gpu-check WHEELS=wheels` needs on an offline machine with Python 3.12, torch 2.11 and nvcc.
