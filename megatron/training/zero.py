@@ -12,6 +12,7 @@ from unittest import mock
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.engine import ZERO_OPTIMIZATION, DeepSpeedEngine
 from deepspeed.runtime.zero import partitioned_param_coordinator
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
@@ -30,8 +31,10 @@ _SCALER_STATE = {
 
 def connect() -> None:
     """Let DeepSpeed use the running process group."""
-    # Otherwise it spends two minutes compiling a shared-memory all-reduce on the CPU.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Otherwise it spends two minutes compiling a shared-memory all-reduce on the CPU. On a GPU it has none, and
+    # touching this table would make it probe the machine for every one of its ops.
+    if get_accelerator().device_name() == "cpu":
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # ZeRO-3 would have all ranks confirm that they ran the same modules, which pipeline stages do not.
     partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda _: None
     warnings.filterwarnings(
@@ -55,8 +58,8 @@ def on_current_device() -> Iterator[None]:
 
 def initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], mesh: Mesh) -> Any:
     """DeepSpeed's engine, on the ZeRO optimizer of the config's stage."""
-    # For bf16 with fp32 sums at stage 1 it would choose its pipeline engine's optimizer, which applies a gradient that
-    # is not finite. Stage 1's own can sum in fp32 too, as it does for fp16.
+    # For bf16 with fp32 sums at stage 1 it would choose its pipeline engine's optimizer, whose partitions and overflow
+    # handling are not those that this file knows. Stage 1's own can sum in fp32 too, as it does for fp16.
     wrapper = ZERO_OPTIMIZATION if config["zero_optimization"]["stage"] else None
     with on_current_device(), mock.patch.object(DeepSpeedEngine, "_do_optimizer_sanity_check", return_value=wrapper):
         engine, *_ = deepspeed.initialize(
@@ -64,7 +67,25 @@ def initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[
         )
     if getattr(engine.optimizer, "use_grad_accum_attribute", False):
         engine.optimizer._fill_param_grad_accum_attribute = _add_to_fp32_sum
+    if engine.zero_optimization_stage() == 3 and not engine.zero_cpu_offload():
+        _let_the_host_run_ahead(engine.optimizer)
     return engine
+
+
+def _let_the_host_run_ahead(optimizer: Any) -> None:
+    """Stage 3 has the host wait for the GPU after every micro-batch and after the update, for results that only kernels
+    read. It is enough that the stream waits.
+    """
+    if (stream := optimizer.reduce_and_partition_stream) is not None:
+        stream.synchronize = lambda: torch.cuda.current_stream().wait_stream(stream)
+    small_parameters, post_step = optimizer.persistent_parameters, optimizer._post_step
+
+    def post_step_and_gather(timer_names: set[str]) -> None:
+        post_step(timer_names)
+        if small_parameters:
+            small_parameters[0].all_gather_coalesced(small_parameters).wait()
+
+    optimizer.persistent_parameters, optimizer._post_step = [], post_step_and_gather
 
 
 def _add_to_fp32_sum(parameter: Any) -> None:
