@@ -35,12 +35,14 @@ def run_compiled(layer: Any, hidden: Tensor, context: Context) -> Tensor:
         torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
         torch._functorch.config.patch(recompute_views=True),
     ):
-        return _compiled_transform()(layer, hidden.contiguous(), traced)
+        return _compiled_transform(has_collectives=layer.mesh.model_group.size > 1)(layer, hidden.contiguous(), traced)
 
 
 @cache
-def _compiled_transform() -> Callable[..., Tensor]:
-    return torch.compile(_transform, fullgraph=True)
+def _compiled_transform(has_collectives: bool) -> Callable[..., Tensor]:
+    # To save memory, the compiler would move each wait up to its collective's start, and nothing would overlap.
+    options: dict[str, Any] = {"reorder_for_peak_memory": False} if has_collectives else {}
+    return torch.compile(_transform, fullgraph=True, options=options)
 
 
 def _transform(layer: Any, hidden: Tensor, context: "_TracedContext") -> Tensor:

@@ -100,18 +100,37 @@ def _within(part: range, whole: range) -> slice:
     return slice(part.start - whole.start, part.stop - whole.start)
 
 
-def _places(message: Tensor, shape: torch.Size, columns: list[list[slice]]) -> list[tuple[int, slice, Tensor]]:
-    """For each rank and each of q, k and v: which it is, the heads that go, and their place in the message."""
-    tokens, batch, _, size = shape
-    places: list[tuple[int, slice, Tensor]] = []
-    start = 0
-    for heads in columns:
-        counts = [span.stop - span.start for span in heads]
-        part = message.narrow(0, start, tokens * batch * sum(counts))
-        start += len(part)
-        views = part.view(tokens, batch, sum(counts), size).split(counts, dim=2)
-        places += zip(range(3), heads, views, strict=True)
-    return places
+def _places(message: Tensor, tensors: Sequence[Tensor], columns: list[list[slice]]) -> list[tuple[Tensor, Tensor]]:
+    """Views that pair the heads of q, k and v with their places in the message, which holds each rank's in turn."""
+    tokens, batch, _, size = tensors[0].shape
+    counts = [[span.stop - span.start for span in spans] for spans in columns]
+    steps = [_even_step(spans) for spans in zip(*columns, strict=True)]
+    if all(step is not None for step in steps):
+        # One view takes all ranks' heads, so the number of copies does not grow with the number of ranks.
+        places = message.view(len(columns), tokens, batch, sum(counts[0]), size).split(counts[0], dim=3)
+        return [
+            (_by_rank(tensor, first, step or 0, len(columns)), place)
+            for tensor, first, step, place in zip(tensors, columns[0], steps, places, strict=True)
+        ]
+    pairs: list[tuple[Tensor, Tensor]] = []
+    parts = message.split([tokens * batch * sum(own) for own in counts])
+    for part, spans, own in zip(parts, columns, counts, strict=True):
+        places = part.view(tokens, batch, sum(own), size).split(own, dim=2)
+        pairs += [(tensor[:, :, span], place) for tensor, span, place in zip(tensors, spans, places, strict=True)]
+    return pairs
+
+
+def _even_step(spans: Sequence[slice]) -> int | None:
+    """How far apart the ranks' heads start, if all have equally many, evenly spaced, and no two share one."""
+    first, step = spans[0], spans[1].start - spans[0].start
+    expected = [slice(first.start + rank * step, first.stop + rank * step) for rank in range(len(spans))]
+    return step if list(spans) == expected and step >= first.stop - first.start else None
+
+
+def _by_rank(tensor: Tensor, first: slice, step: int, ranks: int) -> Tensor:
+    """[s, b, heads, d] as [ranks, s, b, a rank's heads, d]."""
+    own = tensor[:, :, first]
+    return own.as_strided((ranks, *own.shape), (step * tensor.stride(2), *own.stride()))
 
 
 def _pack(waves: list[list[list[slice]]], *tensors: Tensor) -> Sequence[Tensor]:
@@ -132,8 +151,8 @@ class _Pack(torch.autograd.Function):
         for columns in waves:
             heads = sum(span.stop - span.start for spans in columns for span in spans)
             messages.append(tensors[0].new_empty(tokens * batch * heads, size))
-            for index, span, place in _places(messages[-1], ctx.shapes[0], columns):
-                place.copy_(tensors[index][:, :, span])
+            for source, place in _places(messages[-1], tensors, columns):
+                place.copy_(source)
         return tuple(messages)
 
     @staticmethod
@@ -141,6 +160,6 @@ class _Pack(torch.autograd.Function):
         grads = [messages[0].new_zeros(shape) for shape in ctx.shapes]
         # A K/V head that went to two ranks gets both their gradients.
         for message, columns in zip(messages, ctx.waves, strict=True):
-            for index, span, place in _places(message.contiguous(), ctx.shapes[0], columns):
-                grads[index][:, :, span].add_(place)
+            for grad, place in _places(message.contiguous(), grads, columns):
+                grad.add_(place)
         return None, *grads

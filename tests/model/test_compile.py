@@ -25,7 +25,7 @@ def counted_graphs():
     """Traces both directions as usual, but generates no code."""
     graphs = []
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, **options):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
