@@ -1,0 +1,1 @@
+"""Runs the product on a GPU that is not there, and counts what it asks of it."""
