@@ -32,8 +32,6 @@ TRAINING = """
 def run(*words: str | Path) -> None:
     print(f"\n$ python {shlex.join(map(str, words))}", flush=True)
     environment = {"OMP_NUM_THREADS": "1", **os.environ}
-    if torch.cuda.device_count() < 2:
-        environment["CUDA_VISIBLE_DEVICES"] = ""  # two ranks cannot share a GPU
     subprocess.run([sys.executable, *words], check=True, env=environment)
 
 

@@ -204,7 +204,7 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         built("--tensor-model-parallel-size", 1, "Ranks that split each layer's weights (TP)"),
         built("--sequence-parallel", False, "Split norms and dropout along the sequence over the TP ranks"),
         built("--ds-sequence-parallel-size", 1, "Ranks that split the sequence with Ulysses (SP)"),
-        built("--distributed-backend", str, "Without it, nccl where there is CUDA, else gloo",
+        built("--distributed-backend", str, "Without it, nccl if each rank has a GPU of its own, else gloo",
               choices=("nccl", "gloo", "ccl", "hccl"), unbuilt_choices={"ccl": BACKEND, "hccl": BACKEND}),
         built("--distributed-timeout-minutes", 10.0, "How long a collective may wait"),
         no_op("--local-rank --local_rank", int, _LAUNCHER),

@@ -50,7 +50,7 @@ class ParallelConfig:
     ds_sequence_parallel_size: int = 1
     pipeline_model_parallel_size: int = 1
     num_layers_per_virtual_pipeline_stage: int | None = None
-    distributed_backend: str | None = None  # None: NCCL where there is CUDA, else gloo
+    distributed_backend: str | None = None  # None: NCCL if each rank has a GPU of its own, else gloo
     distributed_timeout_minutes: float = 10
 
     def __post_init__(self) -> None:

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 SWEEP = Path(__file__).parents[1] / "examples/sequence_parallel/sweep.py"
 
@@ -14,8 +13,6 @@ def sweep(tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
 
     def run(flags):
-        if torch.cuda.device_count() < 2:
-            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr(sys, "argv", ["sweep.py", "--output", str(tmp_path), *flags.split()])
         runpy.run_path(str(SWEEP), run_name="__main__")
         assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")

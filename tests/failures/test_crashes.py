@@ -19,7 +19,7 @@ from tests.training.runs import ADAM, MODELS, _pretrain, latest, layout, pretrai
 from tests.training.test_programs import free_port, losses, start
 
 RUN = f"{MODELS['gpt']} {ADAM} {layout(zero=1)} --hidden-dropout 0.1 --eval-iters 0 --global-batch-size 4"
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 1, reason="the kept ranks would be on other devices")
+pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="the kept ranks would be on other devices")
 
 
 def in_new_processes(argv, folder, faults):

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 from tests.ranks import on_ranks
 from tests.training.charts import read_events, require_tensorboard
@@ -19,7 +18,7 @@ from tests.training.runs import ADAM, MODELS, _pretrain, latest, pretrain, words
 
 ROOT = Path(__file__).parents[2]
 LLAMA = f"{MODELS['llama']} {ADAM}"
-ENVIRONMENT = {"OMP_NUM_THREADS": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.device_count() < 2 else {})
+ENVIRONMENT = {"OMP_NUM_THREADS": "1"}
 
 
 def free_port():
