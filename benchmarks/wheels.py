@@ -23,7 +23,8 @@ TARGET = ["--python-version=3.12", "--implementation=cp", *(f"--platform={name}"
 # These depend on torch, so pip must not follow their dependencies. Their other needs are in the next list.
 BUILT_ON_TORCH = ["megatron-core", "peft", "accelerate"]
 INDEPENDENT = [
-    *("transformers", "numpy", "sentencepiece"),
+    *("transformers", "sentencepiece"),
+    "numpy<2.4",  # later ones break Triton 3.6's interpreter, in which the kernels are tested without a GPU
     *("einops", "hjson", "msgpack", "ninja", "psutil", "py-cpuinfo", "pydantic", "tqdm"),  # DeepSpeed's
     *("pybind11", "setuptools>=77,<82"),  # to build ops/; torch 2.11 sets the upper bound
     *("pytest", "pytest-timeout"),
