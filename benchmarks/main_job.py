@@ -98,7 +98,8 @@ SIZES = {
 def python(*arguments: str | Path, threads: int | None = None) -> str:
     """Run a command and show its output, which is also returned."""
     print(f"\n$ python {shlex.join(map(str, arguments))}", flush=True)
-    environment = os.environ | {"TQDM_DISABLE": "1"}
+    # The ranks are on one machine, whose own name may not resolve if it is offline.
+    environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ, "TQDM_DISABLE": "1"}
     if threads:
         environment["OMP_NUM_THREADS"] = str(threads)
     lines = []

@@ -60,6 +60,13 @@ def test_by_default_a_layer_is_its_products_attention_and_one_kernel_between_eac
     assert counts["zero-1"]["layer forward"]["launches"] == expected
 
 
+@pytest.mark.parametrize("case", ["zero-3-packed", "fpdt-8"])
+def test_stage_3_orders_each_micro_batchs_gathers_after_the_update_and_its_reductions_before_the_next(case, counts):
+    waits = counts[case]["step"]["stream_waits"]
+    assert waits["deepspeed/partitioned_param_coordinator.py:wait_for_external_allgather_dependencies"] == 2
+    assert waits["megatron/zero.py:<lambda>"] == 2
+
+
 def test_packed_documents_are_one_attention_launch(counts):
     assert counts["zero-3-packed"]["layer forward"]["launches"]["_flash_attention_forward"] == 1
 

@@ -44,6 +44,7 @@ class Counts:
     collectives: Counter[str] = field(default_factory=Counter)  # by kind
     collective_bytes: Counter[str] = field(default_factory=Counter)
     waits: Counter[str] = field(default_factory=Counter)  # of the host for the GPU, by the code that waited
+    stream_waits: Counter[str] = field(default_factory=Counter)  # of one stream for another
     peak_bytes: int = 0
 
     def copy(self) -> "Counts":
@@ -54,9 +55,10 @@ class Counts:
         return replace(self, **{name: value - getattr(earlier, name) for name, value in counters.items()})
 
     def add_wait(self) -> None:
-        frames = [frame for frame in traceback.extract_stack() if _package(frame.filename)]
-        place = f"{_package(frames[-1].filename)}/{Path(frames[-1].filename).name}:{frames[-1].name}" if frames else "?"
-        self.waits[place] += 1
+        self.waits[_caller()] += 1
+
+    def add_stream_wait(self) -> None:
+        self.stream_waits[_caller()] += 1
 
     def add_operator(self, operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         name = operator.overloadpacket.__name__
@@ -105,6 +107,12 @@ def _bytes(value: Any) -> int:
                 elements *= size if stride else min(size, 1)
             total += elements * tensor.element_size()
     return total
+
+
+def _caller() -> str:
+    """The innermost function of the product or of its libraries."""
+    frames = [frame for frame in traceback.extract_stack() if _package(frame.filename)]
+    return f"{_package(frames[-1].filename)}/{Path(frames[-1].filename).name}:{frames[-1].name}" if frames else "?"
 
 
 def _package(filename: str) -> str | None:

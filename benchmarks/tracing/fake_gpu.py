@@ -74,6 +74,9 @@ def _imitate_streams(tracer: Tracer) -> None:
     def wait(*_: Any, **__: Any) -> None:
         tracer.counts.add_wait()
 
+    def wait_on_the_gpu(*_: Any) -> None:
+        tracer.counts.add_stream_wait()
+
     class Event:
         __init__ = record = _always(None)
         synchronize = wait
@@ -81,7 +84,7 @@ def _imitate_streams(tracer: Tracer) -> None:
 
     class Stream(torch.Stream):
         synchronize = wait
-        wait_stream = wait_event = _always(None)
+        wait_stream = wait_event = wait_on_the_gpu
         record_event = _always(Event())
 
         def __new__(cls, *_: Any, **__: Any) -> "Stream":

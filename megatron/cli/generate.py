@@ -30,7 +30,7 @@ from megatron.run_config import TokenizerConfig
 
 _SHARED = (
     *("load", "load_tag", "qkv_layout", "tensor_model_parallel_size"),
-    *("seed", "fp16", "bf16", "micro_batch_size", "attention_backend"),
+    *("seed", "fp16", "bf16", "micro_batch_size", "attention_backend", "fused_kernels"),
     *("distributed_backend", "distributed_timeout_minutes"),
 )
 
@@ -81,7 +81,7 @@ def main(argv: Sequence[str]) -> None:
             stack.enter_context(_appending(args.sample_output_file)) if args.sample_output_file and is_printer else None
         )
         with torch.device(launch.local_device()):
-            options = {"qkv_layout": args.qkv_layout, "attention_backend": args.attention_backend}
+            options = {name: getattr(args, name) for name in ("qkv_layout", "attention_backend", "fused_kernels")}
             model = Generator(from_pretrained(path, dtype, mesh=mesh, **options))
         torch.manual_seed(args.seed)
         usage.take()  # of whatever this process ran before

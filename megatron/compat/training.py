@@ -179,7 +179,6 @@ class _ScriptTask(Task):
             if isinstance(model, GPTModelPipe):
                 prepare = getattr(model, "_megatron_batch_fn", lambda batch: batch)
                 (tokens, positions, mask), (labels, loss_mask) = prepare(next(batches))
-                tokens, labels = tokens.to(launch.local_device()), labels.to(launch.local_device())
                 return mean_loss(model, Batch(tokens, labels, loss_mask, positions, mask)), {}
             output, loss_func = self._providers.forward_step(batches, model)
             return loss_func(output) if stage.is_last else (output, {})

@@ -62,7 +62,7 @@ def init_inference(
     options = _options(config, keywords)
     tp, dtype = _tensor_parallel_size(options), _dtype(options.pop("dtype", None))
     policies, returns_pair = options.pop("injection_policy", None) or {}, options.pop("return_tuple", None)
-    backend = options.pop("attention_backend", "auto")
+    backend, fused_kernels = options.pop("attention_backend", "auto"), options.pop("fused_kernels", True)
     for name, value in options.items():
         asked = value.get("enabled", value.get("stage", value)) if isinstance(value, Mapping) else value
         if name not in NO_OPS and asked not in (None, {}, _NEUTRAL.get(name)):
@@ -82,8 +82,9 @@ def init_inference(
             f"{type(model).__name__} holds {len(theirs)} transformers models, not one; "
             "inject them one by one, or describe its layers with injection_policy"
         )
-    if custom and backend != "auto":
-        raise UsageError("attention_backend is for the families that need no injection_policy; leave it out")
+    if custom and (backend != "auto" or not fused_kernels):
+        name = "attention_backend" if backend != "auto" else "fused_kernels"
+        raise UsageError(f"{name} is for the families that need no injection_policy; leave it out")
     mesh = Mesh(tp) if tp > 1 else Mesh.single()
     placement.choose_gpu()  # a mesh of this process alone has not
     if custom:
@@ -91,7 +92,8 @@ def init_inference(
         for layer in layers if returns_pair is not None else ():
             layer.returns_pair = returns_pair
     count = len(custom) + sum(
-        inject(each, mesh, dtype, launch.local_device(), backend) for each in (known if custom else theirs)
+        inject(each, mesh, dtype, launch.local_device(), backend, fused_kernels)
+        for each in (known if custom else theirs)
     )
     if not custom:
         model.to(launch.local_device(), dtype).eval()

@@ -22,7 +22,12 @@ from megatron.parallel.slices import Slice, parameter_layouts
 
 
 def inject(
-    model: Any, mesh: Mesh, dtype: torch.dtype | None, device: torch.device, attention_backend: str = "auto"
+    model: Any,
+    mesh: Mesh,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    attention_backend: str = "auto",
+    fused_kernels: bool = True,
 ) -> int:
     """Returns the number of layers that were replaced."""
     base, has_head = model.base_model, hasattr(model, "lm_head")
@@ -31,7 +36,7 @@ def inject(
     if any(map(adapters.is_adapted, model.modules())):
         raise UsageError("the model has peft adapters, which injection would lose; call merge_and_unload() first")
     weights = LiveWeights(model)
-    weights.config = replace(weights.config, attention_backend=attention_backend)
+    weights.config = replace(weights.config, attention_backend=attention_backend, fused_kernels=fused_kernels)
     backends.require(attention_backend, device, dtype, weights.config.kv_channels)
     dtype = dtype or weights.dtype
 

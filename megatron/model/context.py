@@ -99,7 +99,8 @@ class Context:
                 f"is {sp_cut.lengths[mesh.sp_rank]}; cut the sequence with mesh.split"
             )
         tp_cut = Cut.even(sp_cut.held_by(mesh.sp_rank), mesh.tp) if config.sequence_parallel and mesh.tp > 1 else None
-        return cls(module, call, len(ids), next(module.parameters()).device, sp_cut, tp_cut)
+        device = next(module.parameters(), ids).device  # a replica of torch's DataParallel lists no parameters
+        return cls(module, call, len(ids), device, sp_cut, tp_cut)
 
     @property
     def hidden_pieces(self) -> list[int]:

@@ -67,9 +67,20 @@ def initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[
         )
     if getattr(engine.optimizer, "use_grad_accum_attribute", False):
         engine.optimizer._fill_param_grad_accum_attribute = _add_to_fp32_sum
+    if engine.zero_optimization_stage() == 3 and launch.local_device().type == "cuda":
+        engine.register_forward_pre_hook(_gather_after_earlier_writes)
     if engine.zero_optimization_stage() == 3 and not engine.zero_cpu_offload():
         _let_the_host_run_ahead(engine.optimizer)
     return engine
+
+
+def _gather_after_earlier_writes(engine: Any, inputs: Any) -> None:
+    """Stage 3 gathers weights on a stream of its own, which must not overtake an update or a load that is still queued.
+
+    DeepSpeed leaves that to the host's waiting for the GPU in between, and this host does not wait.
+    """
+    written = torch.cuda.current_stream().record_event()
+    engine.optimizer._get_param_coordinator().wait_for_external_allgather_dependencies([written])
 
 
 def _let_the_host_run_ahead(optimizer: Any) -> None:

@@ -136,3 +136,9 @@ def test_the_first_row_streams_in_whole_characters_and_the_next_waits_its_turn()
         shown.append("".join(written))
     transcript.end()
     assert [*shown, "".join(written)] == ["a", "aé", "aé\n\nbwxy", "aé\n\nbwxyz", "aé\n\nbwxyz\n\n"]
+
+
+def test_no_fused_kernels_reaches_the_model(trained):
+    with mock.patch.object(generate, "from_pretrained", side_effect=generate.from_pretrained) as load:
+        run("--load", trained, "--prompt", "5", "--max-new-tokens", 1, "--no-fused-kernels")
+    assert load.call_args.kwargs["fused_kernels"] is False

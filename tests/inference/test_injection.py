@@ -253,3 +253,8 @@ def test_what_cannot_be_run_is_refused_by_name():
         model(**prompts(), output_attentions=True)
     with pytest.raises(UsageError, match="StaticCache"):
         model.generate(**prompts(), max_new_tokens=2, cache_implementation="static")
+
+
+def test_fused_kernels_can_be_turned_off():
+    model = megatron.init_inference(make(), fused_kernels=False)
+    assert {m.config.fused_kernels for m in model.modules() if isinstance(m, ParallelTransformerLayer)} == {False}

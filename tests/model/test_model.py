@@ -214,3 +214,10 @@ def test_bad_input_is_refused_with_its_cause(call, message):
 def test_a_bad_config_is_refused_with_its_values(fields, message):
     with pytest.raises(UsageError, match=message):
         ModelConfig(**{"num_layers": 1, "hidden_size": 64, "num_attention_heads": 8, **fields})
+
+
+def test_a_replica_that_lists_no_parameters_runs_as_under_data_parallel(monkeypatch):
+    model, (ids, *_) = build(LLAMA), sample()
+    expected, _ = model(ids)
+    monkeypatch.setattr(model, "parameters", lambda: iter(()))
+    assert torch.equal(model(ids)[0], expected)
