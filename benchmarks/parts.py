@@ -34,7 +34,7 @@ MAIN_JOB = {
 
 ANY_MACHINE = {
     "budgets": Part("what a step of an 8B Llama launches, moves and waits for", "benchmarks/budgets.py"),
-    "initialization": Part("the time to draw a model's initial weights", "benchmarks/initialization.py"),
+    "initialization": Part("the time to draw a model's initial weights", "benchmarks/initialization.py --skip-plain"),
 }
 
 CPU_ROWS = {

@@ -3,7 +3,6 @@
 import gc
 from contextlib import suppress
 
-import deepspeed
 import megatron.core
 import pytest  # noqa: F401
 import transformers.modeling_utils  # noqa: F401
@@ -13,5 +12,4 @@ import megatron.training.loop  # noqa: F401
 with suppress(ImportError):  # `make wheels` leaves it out
     import torch.utils.tensorboard  # noqa: F401
 
-deepspeed.ops.__compatible_ops__  # noqa: B018 (the first use starts a process for each of its ops)
 gc.freeze()  # DeepSpeed collects garbage several times for each engine, which would walk through every module

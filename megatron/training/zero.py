@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,7 +13,6 @@ from unittest import mock
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.engine import ZERO_OPTIMIZATION, DeepSpeedEngine
 from deepspeed.runtime.zero import partitioned_param_coordinator
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
@@ -31,10 +31,8 @@ _SCALER_STATE = {
 
 def connect() -> None:
     """Let DeepSpeed use the running process group."""
-    # Otherwise it spends two minutes compiling a shared-memory all-reduce on the CPU. On a GPU it has none, and
-    # touching this table would make it probe the machine for every one of its ops.
-    if get_accelerator().device_name() == "cpu":
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Otherwise it probes the machine for all its ops, and on the CPU spends two minutes compiling a shared-memory one.
+    vars(import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
     # ZeRO-3 would have all ranks confirm that they ran the same modules, which pipeline stages do not.
     partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda _: None
     warnings.filterwarnings(

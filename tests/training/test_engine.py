@@ -53,7 +53,9 @@ def test_a_gradient_that_is_not_finite_on_one_rank_skips_the_step_on_all(zero_st
     on_ranks(4, check_skip, zero_stage, offload, precision, poison)
 
 
-@pytest.mark.parametrize(("stage", "path"), [(0, ""), (1, ""), (2, ""), (3, ""), (2, FPDT), (3, FPDT)])
+@pytest.mark.parametrize(
+    ("stage", "path"), [(0, ""), (1, ""), (2, ""), (3, ""), (2, FPDT), pytest.param(3, FPDT, marks=pytest.mark.slow)]
+)
 def test_the_jsons_tuning_keys_do_not_change_the_result(stage, path, corpus, tmp_path):
     tuning = f"""{{
         "train_batch_size": 8, "gradient_clipping": 0.5, "steps_per_print": 1, "wall_clock_breakdown": true,

@@ -44,7 +44,7 @@ def losses(output):
     return [float(loss) for loss in re.findall(r"^ iteration .* lm loss: (\S+) \|.* grad norm: ", output, re.MULTILINE)]
 
 
-@pytest.mark.parametrize("launcher", ["python", pytest.param("torchrun", marks=pytest.mark.slow), "deepspeed"])
+@pytest.mark.parametrize("launcher", ["python", "torchrun", pytest.param("deepspeed", marks=pytest.mark.slow)])
 def test_every_launcher_logs_the_same_losses_and_compiles_nothing(launcher, corpus, tmp_path):
     ranks = f"2 --master_addr 127.0.0.1 --master_port {free_port()} pretrain_gpt.py"
     command = {
