@@ -84,7 +84,7 @@ def _imitate_streams(tracer: Tracer) -> None:
 
     class Stream(torch.Stream):
         synchronize = wait
-        wait_stream = wait_event = wait_on_the_gpu
+        wait_stream = wait_event = wait_on_the_gpu  # type: ignore[assignment]
         record_event = _always(Event())
 
         def __new__(cls, *_: Any, **__: Any) -> "Stream":
