@@ -15,11 +15,11 @@ from megatron.inference.agreement import require_same
 from megatron.inference.masks import packed_documents, read_their_mask
 from megatron.inference.reuse import KeptSteps, run_stack
 from megatron.model import GPTModel
-from megatron.model.cache import past_length
+from megatron.model.cache import Past, past_length
 from megatron.model.context import Call, Context
 
-# What a head passes on to its base model although only a loss or a trainer reads it.
-_PASSED_ON = {"labels", "shift_labels", "num_items_in_batch", "cache_position"}
+# What a head passes on to its base model although only a loss, a trainer or `generate` itself reads it.
+_PASSED_ON = {"labels", "shift_labels", "num_items_in_batch", "cache_position", "tokenizer", "assistant_tokenizer"}
 
 
 class Body(nn.Module):
@@ -30,6 +30,12 @@ class Body(nn.Module):
             raise UsageError("generation splits a model by TP alone; build it without sequence parallelism or FPDT")
         self.gpt, self.settings = gpt, settings
         self.kept_steps = KeptSteps()
+        self.other_embeddings: nn.Module | None = None
+
+    @property
+    def config(self) -> Any:
+        """Where transformers looks for a base model's settings."""
+        return self.settings
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to`, `cpu`, `half` and their like all come through here."""
@@ -38,7 +44,11 @@ class Body(nn.Module):
         return self
 
     def get_input_embeddings(self) -> nn.Module:
-        return self.gpt.embedding.word_embeddings
+        return self.gpt.embedding.word_embeddings if self.other_embeddings is None else self.other_embeddings
+
+    def set_input_embeddings(self, embeddings: nn.Module) -> None:
+        """`generate` wraps those of an assistant that has another tokenizer."""
+        self.other_embeddings = embeddings
 
     def forward(
         self,
@@ -60,13 +70,14 @@ class Body(nn.Module):
                 raise UsageError(f"{name} is not supported by an injected model; leave it out")
         given = _tokens(input_ids, inputs_embeds)
         device = self.gpt.embedding.word_embeddings.weight.device
-        if inputs_embeds is None:
+        if inputs_embeds is None and self.other_embeddings is None:
             given = given.cpu()  # once, for both the ranks' checksum and the vocabulary's check
         require_same(self.gpt.mesh.tp_group, given, attention_mask, position_ids, token_type_ids)
         cache = past_key_values if cache is None else cache
         if (use_cache := self._setting("use_cache", use_cache)) and cache is None:
             cache = DynamicCache(config=self.settings)
-        pasts = None if cache is None else caches.read(cache, self.gpt.config.num_layers)
+        depth = min(self.settings.num_hidden_layers, self.gpt.config.num_layers)  # `assistant_early_exit` lowers it
+        pasts = None if cache is None else caches.read(cache, depth)
 
         (batch, new), past = given.shape[:2], past_length(pasts[0] if pasts else None)
         if position_ids is None:
@@ -84,7 +95,10 @@ class Body(nn.Module):
             vectors = vectors + words(token_type_ids)
         with self._layer_inputs(wants_states := self._setting("output_hidden_states", output_hidden_states)) as states:
             hidden = self.gpt.embedding.place(vectors.transpose(0, 1), context)
-            hidden, presents = run_stack(self.gpt.encoder, hidden, pasts, context, cache, self.kept_steps)
+            if depth < self.gpt.config.num_layers:
+                hidden, presents = self._run_first_layers(depth, hidden, pasts, context)
+            else:
+                hidden, presents = run_stack(self.gpt.encoder, hidden, pasts, context, cache, self.kept_steps)
         if cache is not None:
             caches.write(cache, presents)
         *states, last = (each.transpose(0, 1).contiguous() for each in (*states, hidden))
@@ -92,6 +106,16 @@ class Body(nn.Module):
             last, cache if use_cache else None, (*states, last) if wants_states else None
         )
         return output if self._setting("return_dict", return_dict) else output.to_tuple()
+
+    def _run_first_layers(
+        self, depth: int, hidden: Tensor, pasts: list[Past] | None, context: Context
+    ) -> tuple[Tensor, tuple[Past, ...]]:
+        presents = []
+        for index in range(depth):
+            past = pasts[index] if pasts else None
+            hidden, present = self.gpt.encoder.layers[index](hidden, layer_past=past, context=context)
+            presents.append(present)
+        return self.gpt.encoder.get_submodule("final_layernorm")(hidden), tuple(presents)
 
     def _setting(self, name: str, given: bool | None) -> bool:
         return getattr(self.settings, name) if given is None else given
@@ -107,6 +131,8 @@ class Body(nn.Module):
 
 class Head(nn.Module):
     """[b, s, h] to logits over the whole vocabulary."""
+
+    bias = None  # transformers prunes an assistant's head as it would a linear layer
 
     def __init__(self, gpt: GPTModel) -> None:
         super().__init__()

@@ -17,13 +17,16 @@ from megatron.model import GPTModel
 class Shell(PreTrainedModel, GenerationMixin):
     """What `generate` needs to know of a model. A subclass supplies `forward`."""
 
+    base_model_prefix = "body"
+
     def __init__(self, gpt: GPTModel) -> None:
         if gpt.mesh.pp > 1:
             raise UsageError(f"generation is split by TP alone, but the model is on {gpt.mesh}")
         sizes = {name: getattr(gpt.config, name) for name in ("vocab_size", "hidden_size", "num_attention_heads")}
         if gpt.config.learned_positions:
             sizes["max_position_embeddings"] = gpt.config.max_position_embeddings
-        super().__init__(PreTrainedConfig(**sizes, num_hidden_layers=gpt.config.num_layers, use_cache=True))
+        super().__init__(PreTrainedConfig(**sizes, num_hidden_layers=gpt.config.num_layers))
+        self.config.use_cache = True  # the constructor drops it, as a setting of generation
         self.body, self.lm_head = Body(gpt, self.config), Head(gpt)
         self.ranks = gpt.mesh.tp_group
         self.eval()

@@ -47,6 +47,7 @@ def inject(
     gpt = weights.build(mesh, dtype, device, before_reading=release)
     base.body = Body(gpt, model.config)
     base.forward, base.get_input_embeddings = partial(_forward, base), base.body.get_input_embeddings
+    base.set_input_embeddings = base.body.set_input_embeddings
     if has_head:
         model.lm_head = Head(gpt)
     model.to(device, dtype).eval()  # any other head
