@@ -21,7 +21,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 SITE = ROOT / "build" / "site"
 TOOLS = ["pybind11>=2.12", "setuptools>=77", "pytest", "pytest-timeout", "peft"]
-LEFT_OUT = ["tensorboard"]  # it does not fit beside the rest, and no part draws charts
+LEFT_OUT = ["tensorboard", "pyarrow"]  # they do not fit beside the rest, and no part draws charts or reads tables
 
 
 def environment() -> dict[str, str]:

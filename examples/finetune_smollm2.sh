@@ -17,11 +17,11 @@ fi
 "$python" -m megatron preprocess --input "$corpus" --output-prefix "$folder/corpus" --append-eod \
     --tokenizer-type HFTokenizer --tokenizer-model $model
 
-# The model's shape and its tokenizer come from the checkpoint.
+# The model's shape, dropout and tokenizer come from the checkpoint.
 "$python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m megatron pretrain \
     --load $model --finetune --save "$folder/checkpoints" --ds-sequence-parallel-size 2 --zero-stage 1 \
     --data-path "$folder/corpus_text_document" --split 95,5,0 --seq-length 256 --micro-batch-size 1 \
-    --attention-dropout 0 --hidden-dropout 0 --train-iters 10 --lr 1e-4 --lr-warmup-iters 1 \
+    --train-iters 10 --lr 1e-4 --lr-warmup-iters 1 \
     --log-interval 1 --eval-interval 5 --eval-iters 2 "${@:3}"
 
 "$python" -m megatron convert --input "$folder/checkpoints" --output "$folder/huggingface" --to hf

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any, get_type_hints
 
-from megatron.config import RUN_FIELDS, ModelConfig
+from megatron import limits
+from megatron.config import EXECUTION_FIELDS, ModelConfig
 from megatron.deepspeed_json import DeepSpeedJson, Setting, deepspeed_options, read_deepspeed_json
 from megatron.errors import Parser, UsageError
 from megatron.flags import FLAGS, SECTIONS, Flag, Kind
@@ -28,6 +29,8 @@ SHORTHANDS = {
 }
 _REQUIRED = ("num_layers", "hidden_size", "num_attention_heads", "seq_length", "micro_batch_size", "lr")
 _LOSS_SCALING = ("loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
+# How and in what precision a model is computed is the run's own choice, and the tokenizer has a say in the vocabulary.
+_NOT_ADOPTED = (*EXECUTION_FIELDS, "fp16", "bf16", "make_vocab_size_divisible_by", "vocab_size")
 _UNTYPED = object()
 
 
@@ -40,14 +43,32 @@ def parse_pretrain_args(argv: Sequence[str], world_size: int = 1) -> argparse.Na
     return parse_args(argv, world_size, args_defaults={"tokenizer_type": "GPT2BPETokenizer"})
 
 
-def adopt(args: argparse.Namespace, model: ModelConfig, tokenizer: TokenizerConfig | None) -> None:
-    """Take from a checkpoint what the flags leave unsaid about the model, and its tokenizer unless they name one."""
-    stored = {name: value for name, value in asdict(model).items() if name not in (*RUN_FIELDS, "vocab_size")}
+def adopt(args: argparse.Namespace, model: ModelConfig, tokenizer: TokenizerConfig | None) -> str:
+    """Take from a checkpoint what the flags leave unsaid about the model, and its tokenizer unless they name one.
+
+    The result tells the user what was taken.
+    """
+    stored = {name: value for name, value in asdict(model).items() if name not in _NOT_ADOPTED}
+    if "hidden_dropout" in args.given:
+        del stored["embedding_dropout"]  # which has no flag, and then follows that one
     if model.rotary_channels and (model.max_position_embeddings or 0) < (args.seq_length or 0):
         stored["max_position_embeddings"] = args.seq_length  # rotary has no table that could end
     if tokenizer and not args.given & {"tokenizer_type", "vocab_file", "merge_file", "tokenizer_model"}:
         stored |= asdict(tokenizer)
-    vars(args).update({name: value for name, value in stored.items() if name not in args.given})
+    taken = {name: value for name, value in stored.items() if name not in args.given}
+    vars(args).update(taken)
+    return _describe_adopted(taken)
+
+
+def _describe_adopted(taken: Mapping[str, Any]) -> str:
+    """The dropout, and whatever else differs from its default."""
+    defaults = {field.name: field.default for config in (ModelConfig, TokenizerConfig) for field in fields(config)}
+    shown = [
+        FLAGS[name].spell(value) if name in FLAGS else f"{name}={value}"
+        for name, value in taken.items()
+        if value != defaults[name] or name in ("attention_dropout", "hidden_dropout")
+    ]
+    return f"taken from the checkpoint: {' '.join(shown) or 'nothing, since the flags say it all'}"
 
 
 def parse_args(
@@ -87,6 +108,8 @@ def parse_args(
     args.deepspeed_options = deepspeed_options(document.passed, {dest: given[dest].value for dest in given})
     _settle_batch_sizes(args, given, document.accumulation)
     _settle_zero_stage(args, given)
+    for dest in FLAGS:
+        limits.check(dest, getattr(args, dest))
     args.loss_scale = args.loss_scale or None
     if args.recompute_granularity == "full":
         args.recompute_method = args.recompute_method or "uniform"

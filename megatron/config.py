@@ -92,6 +92,7 @@ class ModelConfig:
     rope_high_freq_factor: float = 4.0
     rope_original_max_position_embeddings: int = 8192
     embedding_dropout: float | None = None  # None: as hidden_dropout
+    embedding_padding_id: int | None = None  # looking this word up gives its row no gradient
 
     attention_dropout: float = 0.1
     hidden_dropout: float = 0.1

@@ -308,6 +308,8 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         built("--reset-position-ids", False, "Restart positions at each document"),
         built("--reset-attention-mask", False, "Keep attention within each document"),
         built("--eod-mask-loss", False, "Take no loss at end-of-document tokens"),
+        built("--calculate-per-token-loss", False, "Each target of the global batch weighs the same. Without it, each "
+              "micro-batch does"),
         no_op("--data-impl", "infer", _DATA_FILES, choices=("mmap", "infer")),
         no_op("--mmap-warmup", False, _DATA_FILES),
         refused("--aml-data-download-path", str, PATH_PREFIX),

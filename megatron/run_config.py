@@ -119,6 +119,7 @@ class DataConfig:
     reset_position_ids: bool = False
     reset_attention_mask: bool = False
     eod_mask_loss: bool = False
+    calculate_per_token_loss: bool = False
 
     def __post_init__(self) -> None:
         _positive(self, "seq_length")

@@ -1,22 +1,40 @@
 """Opens the text files that people bring."""
 
+import bz2
 import gzip
+import io
+import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from io import BufferedIOBase
 from pathlib import Path
 
 from megatron.errors import UsageError
 
 
+def _open_zstandard(path: Path) -> io.BufferedIOBase:
+    import pyarrow  # slow to import
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(path.open("rb"), "zstd"))
+
+
+PACKED: dict[str, Callable[[Path], io.BufferedIOBase]] = {
+    ".gz": gzip.GzipFile,
+    ".bz2": bz2.BZ2File,
+    ".xz": lzma.LZMAFile,
+    ".zst": _open_zstandard,
+    ".zstd": _open_zstandard,
+}
+
+
 @contextmanager
-def open_bytes(path: Path) -> Iterator[BufferedIOBase]:
-    """The file's content, unpacked if its name ends in .gz."""
+def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
+    """The file's content, unpacked if its name has one of the `PACKED` endings."""
+    unpack = PACKED.get(path.suffix.lower())
     try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        with unpack(path) if unpack else path.open("rb") as file:
             yield file
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
@@ -24,7 +42,9 @@ def decode(line: bytes) -> str:
     try:
         return line.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise UsageError(f"byte {error.start + 1} is not UTF-8; save the file as UTF-8, named .gz if packed") from error
+        raise UsageError(
+            f"byte {error.start + 1} is not UTF-8; save the file as UTF-8, named .gz, .zst, .xz or .bz2 if packed"
+        ) from error
 
 
 def read_lines(path: Path) -> list[str]:

@@ -18,7 +18,7 @@ LAYERS = [
     ["parallel"],
     ["kernels"],
     ["arguments", "flags", "deepspeed_json", "run_config"],
-    ["config", "text_files"],
+    ["config", "text_files", "limits"],
     ["errors", "lazy", "__init__", "core"],
 ]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from megatron.checkpointing import folders
 from megatron.checkpointing.source import Source
-from megatron.data.tokenizer import build_tokenizer
+from megatron.data.tokenizer import auto_tokenizer, build_tokenizer
 from megatron.errors import UsageError
 from megatron.run_config import TokenizerConfig
 
@@ -72,7 +72,7 @@ def special_ids(config: TokenizerConfig) -> dict[str, int | None]:
     eod = build_tokenizer(config).eod
     bos, pad = eod if config.tokenizer_type == "GPT2BPETokenizer" else None, None
     if config.tokenizer_type == "HFTokenizer":
-        tokenizer = _auto_tokenizer(config)
+        tokenizer = auto_tokenizer(config)
         bos, pad = tokenizer.bos_token_id, tokenizer.pad_token_id
     elif "SentencePiece" in config.tokenizer_type:
         model = _sentencepiece(config)
@@ -84,7 +84,7 @@ def _is_same(new: TokenizerConfig, old: TokenizerConfig | None) -> bool:
     """A copy of the checkpoint's tokenizer keeps the configs, which may know more, such as a second end of text."""
     if old and new.tokenizer_type == "HFTokenizer":
         with suppress(Exception):  # the old files need not load, since they are being replaced
-            ours, theirs = _auto_tokenizer(new), _auto_tokenizer(old)
+            ours, theirs = auto_tokenizer(new), auto_tokenizer(old)
             return (ours.get_vocab(), ours.special_tokens_map) == (theirs.get_vocab(), theirs.special_tokens_map)
     return False
 
@@ -121,7 +121,7 @@ def _tokenizer_files(config: TokenizerConfig) -> dict[str, bytes] | None:
     if config.tokenizer_type != "HFTokenizer":
         return {}
     with tempfile.TemporaryDirectory() as folder:
-        _auto_tokenizer(config).save_pretrained(folder)
+        auto_tokenizer(config).save_pretrained(folder)
         return {name: path.read_bytes() for name, path in find(Path(folder)).items()}
 
 
@@ -142,9 +142,3 @@ def _sentencepiece(config: TokenizerConfig) -> Any:
     import sentencepiece
 
     return sentencepiece.SentencePieceProcessor(model_file=config.tokenizer_model)
-
-
-def _auto_tokenizer(config: TokenizerConfig) -> Any:
-    from transformers import AutoTokenizer  # slow to import
-
-    return AutoTokenizer.from_pretrained(config.tokenizer_model, trust_remote_code=config.trust_remote_code)

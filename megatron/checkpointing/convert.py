@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from megatron.checkpointing import companions, folders, native
+from megatron.checkpointing import companions, folders, native, plain_tokenizers
 from megatron.checkpointing.formats import HF_NAMES, RUN_NAMES, owned
 from megatron.checkpointing.hf import writer as hf
+from megatron.checkpointing.lock import locked
 from megatron.checkpointing.megads import writer as megads
 from megatron.checkpointing.source import Source, file_bytes, logical_tensors, some
 from megatron.config import precision_fields
@@ -54,6 +55,8 @@ def convert(
 
         if to == "hf":
             ids = companions.special_ids(source.tokenizer) if source.tokenizer and "config.json" not in files else {}
+            if not set(files) & set(companions.VOCABULARIES):
+                files |= plain_tokenizers.tokenizer_files(source.tokenizer)
             notes = hf.write(draft, config, read, files, ids)
         elif to == "megatron":
             notes = megads.write(draft, config, read, files, source.tokenizer, target, source.rotary_fault)
@@ -69,7 +72,9 @@ def convert(
 
 
 def _contents(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if path.name != folders.DRAFT] if folder.is_dir() else []
+    return (
+        [path for path in folder.iterdir() if path.name not in (folders.DRAFT, folders.LOCK)] if folder.is_dir() else []
+    )
 
 
 def _check_output(source: Source, output: Path, to: str, overwrite: bool) -> None:
@@ -94,7 +99,14 @@ def _check_output(source: Source, output: Path, to: str, overwrite: bool) -> Non
 @contextmanager
 def _replacing(output: Path) -> Iterator[Path]:
     """A hidden folder to fill. The old checkpoint goes only once that is done, and never looks whole in between."""
-    existed, draft = output.exists(), folders.make_draft(output, Group())
+    existed = output.exists()
+    with locked(output, Group()), _draft_of(output, existed) as draft:
+        yield draft
+
+
+@contextmanager
+def _draft_of(output: Path, existed: bool) -> Iterator[Path]:
+    draft = folders.make_draft(output, Group())
     try:
         yield draft
         for path in draft.rglob("*"):

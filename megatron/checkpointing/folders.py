@@ -17,6 +17,7 @@ from megatron.parallel.group import Group
 
 TRACKER = "latest_checkpointed_iteration.txt"
 DRAFT = ".unfinished"
+LOCK = ".lock"
 _NEXT_TRACKER = f".{TRACKER}"
 _ITERATION = re.compile(r"iter_(\d+)(\.replaced\d+)?")
 

@@ -50,6 +50,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--top-k", "--top_k", type=int, default=0, help="Sample among this many tokens; 0 is all")
     add("--top-p", "--top_p", type=float, default=0.0, help="Sample within this much probability; 0 is all")
     add("--prompt-chunk-size", type=int, default=2048, help="Tokens of a prompt that are read at once (default: 2048)")
+    add("--parse-special-tokens", action="store_true", help="Read a prompt's <|im_start|> and the like as that token")
     add("--recompute", action="store_true", help="No effect: the cache gives the same result")
 
 
@@ -140,7 +141,8 @@ def _tokenizer(args: argparse.Namespace, source: Source) -> Tokenizer:
     if not args.tokenizer_type and not args.vocab_file:
         raise UsageError(f"{source.folder} has no tokenizer; name the one that it was trained with by --tokenizer-type")
     tokenizer = build_tokenizer(
-        arguments.section(TokenizerConfig, args, tokenizer_type=args.tokenizer_type or "GPT2BPETokenizer")
+        arguments.section(TokenizerConfig, args, tokenizer_type=args.tokenizer_type or "GPT2BPETokenizer"),
+        args.parse_special_tokens,
     )
     if tokenizer.vocab_size > (source.config.vocab_size or 0):
         raise UsageError(f"the tokenizer has {tokenizer.vocab_size} words, but the model {source.config.vocab_size}")

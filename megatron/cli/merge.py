@@ -9,12 +9,13 @@ from megatron.errors import Parser, UsageError
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser(prog="python -m megatron merge", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--input", required=True, help="a folder of datasets, or one dataset's prefix to rewrite it")
+    parser.add_argument("--input", required=True, nargs="+", action="extend", help="folders of datasets, or prefixes")
     parser.add_argument("--output-prefix", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")
     args = parser.parse_args(argv)
 
     if args.output_prefix.endswith("/"):
         raise UsageError(f"--output-prefix {args.output_prefix} needs a file name, such as {args.output_prefix}merged")
-    source = Path(args.input)
-    prefixes = find_datasets(source, args.output_prefix) if source.is_dir() else [args.input]
+    prefixes: list[str] = []
+    for name in args.input:
+        prefixes += find_datasets(Path(name), args.output_prefix) if Path(name).is_dir() else [name]
     print(merge(prefixes, args.output_prefix).summary())

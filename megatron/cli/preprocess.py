@@ -1,12 +1,12 @@
-"""Turn JSON Lines, one document on each line, into an indexed dataset."""
+"""Turn JSON Lines, Parquet or Arrow, with one document in each line or row, into an indexed dataset."""
 
 import argparse
-import glob
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, cast
 
+from megatron import limits
+from megatron.data.inputs import find_files
 from megatron.data.preprocess import preprocess
 from megatron.data.tokenizer import TOKENIZERS, build_tokenizer
 from megatron.errors import Parser, UsageError
@@ -15,9 +15,9 @@ from megatron.errors import Parser, UsageError
 def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="python -m megatron preprocess", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("--input", required=True, nargs="+", metavar="FILE", help="files in order, or a quoted pattern")
+    add("--input", required=True, nargs="+", action="extend", metavar="PATH", help="files, folders or quoted patterns")
     add("--output-prefix", required=True, metavar="PREFIX", help="writes PREFIX_KEY_document.bin and .idx")
-    add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="a dataset is made of each (default: text)")
+    add("--json-keys", nargs="+", action="extend", metavar="KEY", help="a dataset is made of each (default: text)")
     add("--append-eod", action="store_true", help="end each document with the end-of-document token")
     add("--workers", type=int, default=min(os.cpu_count() or 1, 16), help="processes (default: %(default)s)")
 
@@ -28,6 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--tokenizer-model", help="a SentencePiece model, or HFTokenizer's folder or hub name")
     add("--vocab-size", type=int, default=786, help="NullTokenizer's end-of-document id (default: %(default)s)")
     add("--vocab-extra-ids", type=int, default=0, help="extra ids for SentencePieceTokenizer")
+    add("--parse-special-tokens", action="store_true", help="read text such as <|im_start|> as that token")
     add("--trust-remote-code", action="store_true", help="let HFTokenizer run the tokenizer's own code")
 
     add = parser.add_argument_group("accepted for Megatron-DeepSpeed's scripts; the output is the same").add_argument
@@ -52,26 +53,19 @@ def _refuse_unsupported(args: argparse.Namespace) -> None:
     for name in ("workers", "partitions"):
         if getattr(args, name) < 1:
             raise UsageError(f"--{name} {getattr(args, name)} must be at least 1")
-
-
-def _input_files(name: str) -> list[Path]:
-    # Path.glob takes no absolute pattern.
-    matches = [name] if Path(name).exists() else sorted(glob.glob(name))  # noqa: PTH207
-    if not matches:
-        raise UsageError(f"--input {name} does not exist")
-    if folder := next((match for match in matches if Path(match).is_dir()), None):
-        raise UsageError(f"--input {folder} is a folder; name its files, as in {Path(folder) / '*.jsonl'}")
-    return [Path(match) for match in matches]
+    limits.check("workers", args.workers)
 
 
 def main(argv: Sequence[str]) -> None:
     args = _parser().parse_args(argv)
     _refuse_unsupported(args)
-    paths = [path for name in args.input for path in _input_files(name)]
+    paths = [path for name in args.input for path in find_files(name)]
     # The flags have a TokenizerConfig's fields, and making a real one would import torch.
-    tokenizer = build_tokenizer(cast(Any, args))
+    tokenizer = build_tokenizer(cast(Any, args), args.parse_special_tokens)
+    keys = args.json_keys or ["text"]
     datasets = preprocess(
-        paths, args.output_prefix, tokenizer, keys=args.json_keys, append_eod=args.append_eod, workers=args.workers
+        paths, args.output_prefix, tokenizer, keys=keys, append_eod=args.append_eod, workers=args.workers
     )
+    print(f"read {datasets[0].index.documents} documents from {len(paths)} file{'' if len(paths) == 1 else 's'}")
     for dataset in datasets:
         print(dataset.summary())

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,16 @@ from torch import Tensor, nn
 
 from megatron import arguments
 from megatron.checkpointing import companions, native
+from megatron.checkpointing.lock import locked
 from megatron.checkpointing.native import MASTER, WEIGHTS, NativeCheckpoint
 from megatron.compat.global_vars import get_args, get_globals
 from megatron.compat.utils import own_parameters, print_rank_0, unwrap_model
 from megatron.errors import UsageError
 from megatron.parallel import Mesh
 from megatron.parallel.slices import Slice, parameter_layouts
-from megatron.run_config import TokenizerConfig
+from megatron.run_config import CheckpointConfig, TokenizerConfig
 from megatron.training import zero
+from megatron.training.resume import check_destination
 from megatron.training.saving import Saver
 from megatron.training.starting_point import check_same_model, find_checkpoint, find_gpt
 
@@ -43,7 +46,9 @@ def save_checkpoint(iteration: int, model: Model, optimizer: Any = None, opt_par
             replace(trainer.run, checkpoint=replace(options, async_save=False)), mesh, files, trainer.flags_model
         )
         trainer.saver.wait()
-        (folder,) = saver.save(replace(trainer.progress, iteration=iteration), trainer.schedule, trainer.engine)
+        _claim_destination(options, iteration, mesh)
+        progress = replace(trainer.progress, iteration=iteration)
+        (folder,) = saver.save(progress, trainer.schedule, trainer.engine, prunes=not trainer.skips)
         print_rank_0(f"> saved {folder}")
         return
 
@@ -60,10 +65,33 @@ def save_checkpoint(iteration: int, model: Model, optimizer: Any = None, opt_par
     config, tensors = find_gpt(stages[0]).config, _tensors(stages, optimizer)
     if options.async_save:
         raise UsageError("--async-save works only within `pretrain`; remove it")
-    folder = native.save(
-        Path(args.save), iteration, config, tensors, state, mesh.world, files, keep=options.keep_checkpoints
-    )
+    _claim_destination(options, iteration, mesh)
+    # Weights that have diverged must not displace the ones to go back to.
+    keep = options.keep_checkpoints if options.keep_checkpoints and _is_finite(stages, mesh) else None
+    folder = native.save(Path(args.save), iteration, config, tensors, state, mesh.world, files, keep=keep)
     print_rank_0(f"> saved {folder}")
+
+
+def _claim_destination(options: CheckpointConfig, iteration: int, mesh: Mesh) -> None:
+    """At a script's first save to a folder: lock it until the script ends, and check it as `pretrain` does."""
+    shared, root = get_globals(), Path(str(options.save))
+    if root.resolve() in shared.destinations:
+        return
+    with ExitStack() as stack:
+        stack.enter_context(locked(root, mesh.world))
+        if not (shared.trainer and shared.trainer.run.checkpoint.save == options.save):  # which has checked it
+            check_destination(options, shared.checkpoint, iteration, mesh.world)
+        shared.locks.enter_context(stack.pop_all())
+    shared.destinations.add(root.resolve())
+
+
+def _is_finite(stages: nn.ModuleList, mesh: Mesh) -> bool:
+    """The weights on all ranks, and their gradients where they have any."""
+    verdicts = []
+    for parameter in stages.parameters():
+        with zero.gathered([parameter]):
+            verdicts += [tensor.isfinite().all() for tensor in (parameter, parameter.grad) if tensor is not None]
+    return all(mesh.world.gather_ints(int(all(verdicts))))
 
 
 def load_checkpoint(
@@ -86,6 +114,7 @@ def load_checkpoint(
         return 0
     check_same_model(find_gpt(stages[0]).config, checkpoint, options.finetune)
     checkpoint.verify_weights(mesh.world)
+    get_globals().checkpoint = get_globals().checkpoint or checkpoint  # a folder that it came from is the run's own
     if trainer:
         trainer.engine.load({MASTER: checkpoint.read})
     for parameter, layout in () if trainer else parameter_layouts(stages):

@@ -1,8 +1,11 @@
 """What a script's `get_` functions return."""
 
+import atexit
 from argparse import Namespace
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from megatron.checkpointing.source import Source
@@ -19,6 +22,8 @@ class Globals:
     checkpoint: Source | None  # what --load names
     trainer: Any = None  # once `pretrain` runs
     companions: Mapping[str, bytes] | None = None  # read once, since --keep-checkpoints may remove their folder
+    destinations: set[Path] = field(default_factory=set)  # the folders that `save_checkpoint` has checked and locked
+    locks: ExitStack = field(default_factory=ExitStack)
 
 
 _globals: Globals | None = None
@@ -26,7 +31,15 @@ _globals: Globals | None = None
 
 def set_globals(values: Globals) -> None:
     global _globals
+    release_locks()
     _globals = values
+
+
+@atexit.register
+def release_locks() -> None:
+    if _globals is not None:
+        _globals.locks.close()
+        _globals.destinations.clear()
 
 
 def get_globals() -> Globals:

@@ -26,6 +26,7 @@ from megatron.parallel import Mesh, launch
 from megatron.parallel.stage import Stage
 from megatron.run_config import RunConfig
 from megatron.training.loop import Trainer
+from megatron.training.saving import destination_locked
 from megatron.training.starting_point import find_checkpoint, find_gpt
 from megatron.training.task import Loss, Task, mean_loss
 
@@ -51,6 +52,11 @@ def pretrain(
     refuse(model_type=model_type)
     if process_non_loss_data_func is not None:
         raise UsageError("process_non_loss_data_func is not built; draw from the loss function, and leave it out")
+    if args.calculate_per_token_loss:
+        raise UsageError(
+            "--calculate-per-token-loss cannot weigh a script's own loss; "
+            "remove it, or use `python -m megatron pretrain`"
+        )
     checkpoint = find_checkpoint(arguments.checkpoint_config(args), args.skip_train)
     if not dist.is_initialized():
         atexit.register(_leave)
@@ -59,8 +65,9 @@ def pretrain(
     args.model_type, args.deepspeed_config = model_type, args.deepspeed_config_dict
     run = arguments.run_config_from_args(args)
     providers = _Providers(train_valid_test_dataset_provider, model_provider, forward_step_func)
-    trainer = Trainer(run, mesh, checkpoint, _ScriptTask(run, providers))
-    is_finished = trainer.fit()
+    with destination_locked(run, mesh):
+        trainer = Trainer(run, mesh, checkpoint, _ScriptTask(run, providers))
+        is_finished = trainer.fit()
     dist.barrier()
     if not is_finished:
         sys.exit(0)

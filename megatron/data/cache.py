@@ -5,11 +5,14 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from megatron.data.atomic import sync, temporary_name
+from megatron.data.open_files import MappedArray
 
 _FORMAT = 1  # Raise it when the same key would give other arrays.
 _WORTH_KEEPING = 16 * 2**20  # Bytes. Less takes a fraction of a second to build.
@@ -51,8 +54,24 @@ class IndexCache:
         return arrays
 
 
-def _load(paths: Sequence[Path]) -> list[np.ndarray]:
-    return [np.load(path, mmap_mode="r") for path in paths]
+def _load(paths: Sequence[Path]) -> Sequence[np.ndarray]:
+    mapped = [MappedArray(partial(np.load, path.resolve(), mmap_mode="r")) for path in paths]
+    for array in mapped:
+        array()  # a damaged file fails here, where it can be built again
+    return _Stored(mapped)
+
+
+class _Stored(Sequence[np.ndarray]):
+    """Arrays on disk, each mapped when it is asked for."""
+
+    def __init__(self, mapped: list[MappedArray]) -> None:
+        self._mapped = mapped
+
+    def __len__(self) -> int:
+        return len(self._mapped)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._mapped[index]()
 
 
 def _save(path: Path, array: np.ndarray) -> None:

@@ -1,42 +1,27 @@
-"""JSON Lines to tokens, a chunk of lines at a time."""
+"""Lines of JSON, or a table's rows, to tokens, a chunk at a time."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from megatron import text_files
 from megatron.data.index import Index
-from megatron.data.tokenizer import Tokenizer
+from megatron.data.inputs import Chunk
+from megatron.data.tokenizer import Tokenizer, marker_pattern
 from megatron.errors import UsageError
 
-CHUNK_BYTES = 2**18
-
 Document = list[list[int]]  # its sequences
-
-
-class Chunk(NamedTuple):
-    path: Path
-    first_line: int
-    lines: list[bytes]
 
 
 class EncodedChunk(NamedTuple):
     input_bytes: int
     columns: list[tuple[np.ndarray, Index]]  # for each key, the tokens and how they divide
-
-
-def read_chunks(paths: Sequence[Path]) -> Iterator[Chunk]:
-    for path in paths:
-        with text_files.open_bytes(path) as file:
-            number = 1
-            while lines := file.readlines(CHUNK_BYTES):
-                yield Chunk(path, number, lines)
-                number += len(lines)
+    markers: Counter[str]  # how often the text spells each of the tokenizer's special tokens
 
 
 @dataclass(frozen=True)
@@ -48,14 +33,21 @@ class Encoder:
 
     def __call__(self, chunk: Chunk) -> EncodedChunk:
         columns: dict[str, list[Document]] = {key: [] for key in self.keys}
+        pattern, markers, size = marker_pattern(self.tokenizer), Counter[str](), 0
         for number, line in enumerate(chunk.lines, chunk.first_line):
             try:
-                if (record := _parse(line)) is not None:
+                record = _parse(line) if isinstance(line, bytes) else line
+                if record is not None:
                     for key, documents in columns.items():
-                        documents.append(self._document(_texts(record, key)))
+                        texts = _texts(record, key)
+                        documents.append(self._document(texts))
+                        markers.update(marker for text in texts for marker in pattern.findall(text))
             except UsageError as error:
-                raise UsageError(f"{chunk.path}, line {number}: {error}") from None
-        return EncodedChunk(sum(map(len, chunk.lines)), [self._pack(documents) for documents in columns.values()])
+                raise UsageError(
+                    f"{chunk.path}, {'line' if isinstance(line, bytes) else 'row'} {number}: {error}"
+                ) from None
+            size += len(line) if isinstance(line, bytes) else sum(len(text or "") for text in line.values())
+        return EncodedChunk(size, [self._pack(documents) for documents in columns.values()], markers)
 
     def _document(self, texts: list[str]) -> Document:
         sequences = [ids for ids in map(self.tokenizer.tokenize, texts) if ids]
@@ -91,7 +83,9 @@ def _texts(record: dict[str, Any], key: str) -> list[str]:
     texts = value if isinstance(value, list) else [value]
     for text in texts:
         if not isinstance(text, str):
-            raise UsageError(f"{key!r} is {json.dumps(value)[:40]}; it must be a string or a list of strings")
+            raise UsageError(
+                f"{key!r} is {json.dumps(value, default=repr)[:40]}; it must be a string or a list of strings"
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -4,14 +4,16 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from megatron.data.blend import BlendedDataset
 from megatron.data.gpt_dataset import SPLITS, Datasets, SplitBuilder
 from megatron.data.samplers import in_order, reshuffled
+from megatron.data.windows import GPTDataset
 from megatron.errors import UsageError
 from megatron.run_config import DataConfig
 
@@ -32,6 +34,12 @@ def build_datasets(config: DataConfig, samples: tuple[int, int, int], seed: int)
     return train, valid, test
 
 
+def corpus_fingerprints(dataset: Any) -> dict[str, str]:
+    """By prefix. A script's own kind of dataset has none."""
+    parts = dataset.parts if isinstance(dataset, BlendedDataset) else [dataset]
+    return {part.corpus.prefix: part.corpus.content_fingerprint for part in parts if isinstance(part, GPTDataset)}
+
+
 def micro_batches(
     dataset: Any,
     config: DataConfig,
@@ -40,11 +48,14 @@ def micro_batches(
     micro_batch_size: int,
     dp_rank: int,
     dp_size: int,
+    shuffled_for: Sequence[int] | None = None,
 ) -> Generator[Any, None, None]:
     """Endless batches of stacked samples, on the CPU. Workers start with the first one and stop on `close()`."""
     place = (len(dataset), consumed_samples, micro_batch_size, dp_rank, dp_size)
-    cyclic = config.dataloader_type == "cyclic"
-    sampler = reshuffled(*place, sharded=config.data_sharding) if cyclic else in_order(*place)
+    if config.dataloader_type == "cyclic":
+        sampler = reshuffled(*place, sharded=config.data_sharding, shuffled_for=shuffled_for)
+    else:
+        sampler = in_order(*place)
     loader = DataLoader(
         dataset,
         batch_sampler=sampler,

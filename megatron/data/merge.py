@@ -31,7 +31,7 @@ def find_datasets(folder: Path, output_prefix: str) -> list[str]:
 
 
 def _is_merge_of(prefix: str, parts: Sequence[str]) -> bool:
-    lengths = [read_index(part).lengths for part in parts]
+    lengths = [read_index(part).lengths.copy() for part in parts]  # a copy does not hold its file open
     return len(parts) > 1 and np.array_equal(read_index(prefix).lengths, np.concatenate(lengths))
 
 

@@ -1,10 +1,11 @@
-"""Tokenize JSON Lines files on several processes, and write the documents in their order."""
+"""Tokenize a corpus's files on several processes, and write the documents in their order."""
 
+import logging
 import multiprocessing
 import os
 import signal
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import closing
@@ -12,7 +13,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from megatron.data.jsonl import Chunk, EncodedChunk, Encoder, read_chunks
+from megatron.data.inputs import Chunk, is_plain, read_chunks
+from megatron.data.jsonl import EncodedChunk, Encoder
 from megatron.data.tokenizer import Tokenizer
 from megatron.data.writer import DatasetWriter, token_dtype, write_datasets
 from megatron.errors import UsageError
@@ -31,11 +33,11 @@ def preprocess(
 ) -> list[DatasetWriter]:
     """Write `OUTPUT_PREFIX_KEY_document.bin` and `.idx` for each key."""
     encoder = Encoder(tokenizer, list(dict.fromkeys(keys)), append_eod, token_dtype(tokenizer.vocab_size))
-    is_measurable = all(path.is_file() and path.suffix != ".gz" for path in paths)
-    size = sum(path.stat().st_size for path in paths) if is_measurable else None
+    size = sum(path.stat().st_size for path in paths) if all(map(is_plain, paths)) else None
+    markers = Counter[str]()
     with write_datasets([f"{output_prefix}_{key}_document" for key in encoder.keys], encoder.dtype) as writers:
         with (
-            closing(encode_in_order(encoder, read_chunks(paths), workers)) as chunks,
+            closing(encode_in_order(encoder, read_chunks(paths, encoder.keys), workers)) as chunks,
             tqdm(desc="tokenizing", total=size, unit="B", unit_scale=True) as progress,
         ):
             for chunk in chunks:
@@ -43,8 +45,15 @@ def preprocess(
                     writer.add_tokens(tokens)
                     writer.add_documents(index)
                 progress.update(chunk.input_bytes)
+                markers.update(chunk.markers)
         if not any(writer.index.tokens for writer in writers):
             raise UsageError(f"--input {' '.join(map(str, paths))} has no text under --json-keys {' '.join(keys)}")
+    if markers and not tokenizer.parses_markers:
+        logging.getLogger(__name__).warning(
+            "warning: the text spells special tokens of the tokenizer, which were encoded as ordinary text: %s. "
+            "If they are meant as those tokens, as after a chat template, add --parse-special-tokens",
+            ", ".join(f"{marker} ({count})" for marker, count in markers.most_common(5)),
+        )
     return writers
 
 

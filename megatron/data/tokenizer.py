@@ -1,9 +1,9 @@
-"""Text to token ids and back. Text that spells a control token, such as `</s>`, is encoded as ordinary text."""
+"""Text to token ids and back. Text that spells a control token, such as `</s>`, is ordinary text by default."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -17,6 +17,8 @@ if TYPE_CHECKING:  # It imports torch, which tokenizing can do without.
 class Tokenizer(Protocol):
     vocab_size: int  # without padding
     eod: int
+    markers: Mapping[str, int]  # the special tokens: their spellings and ids
+    parses_markers: bool = False  # whether text that spells one becomes that token
 
     def tokenize(self, text: str) -> list[int]: ...
 
@@ -37,12 +39,13 @@ def _file(config: TokenizerConfig, name: str) -> str:
     return str(path)
 
 
-class ByteTokenizer:
+class ByteTokenizer(Tokenizer):
     """UTF-8 bytes, and one more id to end a document."""
 
     def __init__(self, config: TokenizerConfig) -> None:
         self.eod = 256
         self.vocab_size = 257
+        self.markers = {"<|endoftext|>": self.eod}
 
     def tokenize(self, text: str) -> list[int]:
         return list(text.encode())
@@ -52,7 +55,7 @@ class ByteTokenizer:
         return b"".join(pieces).decode(errors="replace")
 
 
-class NullTokenizer:
+class NullTokenizer(Tokenizer):
     """For text that is already token ids, separated by spaces."""
 
     def __init__(self, config: TokenizerConfig) -> None:
@@ -60,6 +63,7 @@ class NullTokenizer:
         if self.eod < 1:
             raise UsageError(f"--vocab-size {self.eod} must be at least 1")
         self.vocab_size = self.eod + 1
+        self.markers = {}
 
     def tokenize(self, text: str) -> list[int]:
         words = text.split()
@@ -77,7 +81,7 @@ class NullTokenizer:
         return " ".join(str(int(token)) for token in ids)
 
 
-class GPT2BPETokenizer:
+class GPT2BPETokenizer(Tokenizer):
     """GPT-2's byte-level BPE, from a vocabulary file and a merge file."""
 
     def __init__(self, config: TokenizerConfig) -> None:
@@ -97,6 +101,7 @@ class GPT2BPETokenizer:
             raise UsageError(f"--vocab-file {vocab} has no <|endoftext|> to end documents with; add it as the last id")
         self.eod = eod
         self.vocab_size = self._bpe.get_vocab_size()
+        self.markers = {"<|endoftext|>": eod}
 
     def tokenize(self, text: str) -> list[int]:
         return self._bpe.encode(text).ids
@@ -118,13 +123,15 @@ def _sentencepiece_model(config: TokenizerConfig) -> Any:
         ) from error
 
 
-class GPTSentencePieceTokenizer:
+class GPTSentencePieceTokenizer(Tokenizer):
     """A SentencePiece model as it is. Its end-of-sentence piece ends a document."""
 
     def __init__(self, config: TokenizerConfig) -> None:
         self._model = _sentencepiece_model(config)
         self.vocab_size = len(self._model)
         self.eod = self._model.eos_id()
+        controls = filter(self._model.is_control, range(self.vocab_size))
+        self.markers = {self._model.id_to_piece(token): token for token in controls}
         if self.eod < 0:
             raise UsageError(
                 f"--tokenizer-model {config.tokenizer_model} has no end-of-sentence piece to end documents with; "
@@ -138,7 +145,7 @@ class GPTSentencePieceTokenizer:
         return self._model.decode(list(map(int, ids)))
 
 
-class SentencePieceTokenizer:
+class SentencePieceTokenizer(Tokenizer):
     """A SentencePiece model, followed by those of Megatron's control tokens that it lacks."""
 
     def __init__(self, config: TokenizerConfig) -> None:
@@ -153,6 +160,7 @@ class SentencePieceTokenizer:
         self._controls = {vocab.setdefault(name, len(vocab)): name for name in controls}
         self.vocab_size = len(vocab)
         self.eod = vocab["<EOD>"]
+        self.markers = {name: token for token, name in self._controls.items()}
 
     def tokenize(self, text: str) -> list[int]:
         ids: list[int] = []
@@ -169,27 +177,16 @@ class SentencePieceTokenizer:
         )
 
 
-class HFTokenizer:
+class HFTokenizer(Tokenizer):
     """Any tokenizer that transformers loads. It adds what it always adds, such as Llama's `<s>`."""
 
-    def __init__(self, config: TokenizerConfig) -> None:
-        source = _option(config, "tokenizer_model")
-        from transformers import AutoTokenizer
-
-        try:
-            self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(
-                source, trust_remote_code=config.trust_remote_code, split_special_tokens=True
-            )
-        except (OSError, ValueError) as error:
-            raise UsageError(
-                f"--tokenizer-model {source} is not a folder or hub name that transformers can load: {error}"
-            ) from error
-        if tokenizer.eos_token is None:
-            # Megatron-DeepSpeed adds a padding token first, which decides the id of the other.
-            tokenizer.add_special_tokens({"pad_token": tokenizer.pad_token or "[PAD]"})
-            tokenizer.add_special_tokens({"eos_token": "</s>"})
-        if tokenizer.is_fast:
+    def __init__(self, config: TokenizerConfig, parses_markers: bool = False) -> None:
+        self._tokenizer = tokenizer = auto_tokenizer(config, split_special_tokens=not parses_markers)
+        self.parses_markers = parses_markers
+        if tokenizer.is_fast and not parses_markers:
             _keep_controls_from_unigram(tokenizer.backend_tokenizer, tokenizer.all_special_tokens)
+        added = tokenizer.added_tokens_decoder
+        self.markers = {token.content: number for number, token in added.items() if token.special}
         self.eod = tokenizer.eos_token_id
         # `tokenizer.vocab_size` leaves out added tokens, which include Llama 3's end of text.
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
@@ -199,6 +196,49 @@ class HFTokenizer:
 
     def detokenize(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False)
+
+
+def auto_tokenizer(config: TokenizerConfig, **settings: Any) -> Any:
+    """transformers' tokenizer, with an end of text added if it has none."""
+    source = _option(config, "tokenizer_model")
+    from transformers import AutoTokenizer  # slow to import
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=config.trust_remote_code, **settings)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"--tokenizer-model {source} is not a folder or hub name that transformers can load: {error}"
+        ) from error
+    if tokenizer.eos_token is None:
+        # Megatron-DeepSpeed adds a padding token first, which decides the id of the other.
+        tokenizer.add_special_tokens({"pad_token": tokenizer.pad_token or "[PAD]"})
+        tokenizer.add_special_tokens({"eos_token": "</s>"})
+    return tokenizer
+
+
+class _ParsingMarkers(Tokenizer):
+    """Another tokenizer, for which text that spells a special token is that token."""
+
+    parses_markers = True
+
+    def __init__(self, plain: Tokenizer) -> None:
+        self._plain, self._pattern = plain, marker_pattern(plain)
+        self.vocab_size, self.eod, self.markers = plain.vocab_size, plain.eod, plain.markers
+
+    def tokenize(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for piece in filter(None, self._pattern.split(text)):
+            ids += [self.markers[piece]] if piece in self.markers else self._plain.tokenize(piece)
+        return ids
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self._plain.detokenize(ids)
+
+
+def marker_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
+    """Matches the spelling of any special token, the longest first."""
+    spellings = sorted(tokenizer.markers, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, spellings))})" if spellings else r"(?!)")
 
 
 def _keep_controls_from_unigram(backend: Any, controls: list[str]) -> None:
@@ -221,7 +261,7 @@ TOKENIZERS: dict[str, Callable[[TokenizerConfig], Tokenizer]] = {
 }
 
 
-def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
+def build_tokenizer(config: TokenizerConfig, parse_special_tokens: bool = False) -> Tokenizer:
     kind = config.tokenizer_type
     if kind not in TOKENIZERS:
         raise UsageError(f"--tokenizer-type {kind} is not supported; use one of {', '.join(TOKENIZERS)}")
@@ -229,4 +269,8 @@ def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
         raise UsageError(
             f"--vocab-extra-ids {config.vocab_extra_ids} works only with SentencePieceTokenizer, not {kind}; remove it"
         )
-    return TOKENIZERS[kind](config)
+    if not parse_special_tokens:
+        return TOKENIZERS[kind](config)
+    if kind == "HFTokenizer":
+        return HFTokenizer(config, parses_markers=True)
+    return _ParsingMarkers(TOKENIZERS[kind](config))

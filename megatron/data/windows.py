@@ -1,11 +1,13 @@
 """Training samples from one corpus: shuffled documents, joined and cut into shuffled windows."""
 
 import numpy as np
+import psutil
 from torch.utils.data import Dataset
 
 from megatron.data.cache import IndexCache
 from megatron.data.core import core_datasets
 from megatron.data.corpus import Corpus
+from megatron.errors import UsageError
 
 Sample = dict[str, np.ndarray]
 
@@ -26,11 +28,23 @@ class GPTDataset(Dataset[Sample]):
     ) -> None:
         self.corpus = corpus
         self.return_doc_ids = return_doc_ids
-        self.doc_idx, self.sample_idx, self.shuffle_idx = cache.get(
+        self._order = cache.get(
             (corpus.fingerprint, sequences, samples, seq_length, seed),
             ("doc_idx", "sample_idx", "shuffle_idx"),
             lambda: _sample_order(corpus.lengths, sequences, samples, seq_length, seed),
         )
+
+    @property
+    def doc_idx(self) -> np.ndarray:
+        return self._order[0]
+
+    @property
+    def sample_idx(self) -> np.ndarray:
+        return self._order[1]
+
+    @property
+    def shuffle_idx(self) -> np.ndarray:
+        return self._order[2]
 
     def __len__(self) -> int:
         return len(self.shuffle_idx)
@@ -60,6 +74,14 @@ def _sample_order(
         return (epochs * tokens - 1) // seq_length
 
     epochs = samples * seq_length // tokens + 1
+    # For each sequence of each epoch an int32, and for each window three.
+    needed = 4 * (epochs * len(sequences) + 3 * windows_in(epochs))
+    if needed > psutil.virtual_memory().total + psutil.swap_memory().total:
+        raise UsageError(
+            f"{samples:,} samples of {seq_length} tokens are {epochs:,} epochs of this data, and their order alone "
+            f"needs {needed / 2**30:,.0f} GiB, more than the machine has; "
+            "check --train-iters, --eval-iters and the batch size"
+        )
     # A last epoch that the run reads only part of is shuffled apart, so that the others are read in full.
     apart = epochs > 1 and samples - windows_in(epochs - 1) < int(0.8 * windows_in(1))
     random = np.random.RandomState(seed)

@@ -30,6 +30,8 @@ class _WordTable(SlicedModule):
         self.fused_kernels = config.fused_kernels
         self.counts = even_lengths(config.vocab_size, mesh.tp)
         self.words = spans(self.counts)[mesh.tp_rank]
+        padding = config.embedding_padding_id
+        self.padding_row = padding - self.words.start if padding is not None and padding in self.words else None
         if tied_to is not None:
             self.weight: torch.nn.Parameter = tied_to.weight
             return
@@ -59,9 +61,9 @@ class VocabParallelEmbedding(_WordTable):
         self.check(ids, "the input ids")
         ids = to_device(ids.long(), self.weight.device)
         if self.group.size == 1:
-            return F.embedding(ids, self.weight)
+            return F.embedding(ids, self.weight, self.padding_row)
         is_here = (ids >= self.words.start) & (ids < self.words.stop)
-        vectors = F.embedding((ids - self.words.start) * is_here, self.weight)
+        vectors = F.embedding((ids - self.words.start) * is_here, self.weight, self.padding_row)
         return leave(vectors.masked_fill(~is_here[..., None], 0), self.group, lengths)
 
 

@@ -15,7 +15,7 @@ import torch
 
 from megatron.checkpointing import companions
 from megatron.checkpointing.source import Source
-from megatron.data.loader import micro_batches
+from megatron.data.loader import corpus_fingerprints, micro_batches
 from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
 from megatron.kernels import usage
@@ -27,6 +27,7 @@ from megatron.training import resume
 from megatron.training.engine import Engine
 from megatron.training.logs import StepReport, TrainingLog
 from megatron.training.losses import MeanLosses
+from megatron.training.memory import check_weights_fit
 from megatron.training.pipeline import Batches, Stages, run_passes
 from megatron.training.saving import Saver, connect_background_saves
 from megatron.training.schedule import Schedule
@@ -34,6 +35,7 @@ from megatron.training.starting_point import built_model
 from megatron.training.stopping import EarlyExit
 from megatron.training.task import Task
 from megatron.training.timers import Timers
+from megatron.training.token_weights import TokenWeights
 
 MAX_SKIPS = 10  # in a row
 
@@ -43,6 +45,7 @@ class Trainer:
 
     def __init__(self, run: RunConfig, mesh: Mesh, checkpoint: Source | None = None, task: Task | None = None) -> None:
         self.mesh, self.device = mesh, launch.local_device()
+        self.skips = 0  # the latest steps in a row that were skipped for a gradient that is not finite
         self.early_exit = EarlyExit(run.loop, mesh.world)
         self.task = task or Task(
             run,
@@ -51,6 +54,7 @@ class Trainer:
         )
         self.tokenizer, self.timers = self.task.tokenizer, self.task.timers
         self.run = run = replace(run, model=self.task.config(checkpoint))
+        check_weights_fit(run, mesh)
         self.schedule = Schedule(run.schedule, run.data.seq_length, mesh.dp)
         self.progress = resume.restore_progress(checkpoint, run, self.schedule)
         if not run.loop.skip_train:  # which saves nothing, and may evaluate a run that is saving now
@@ -61,6 +65,7 @@ class Trainer:
         self.task.observe(self)
         self.train_data, self.valid_data, self.test_data = self.task.datasets(self._sample_counts())
         self._report_missing_data()
+        self._note_data()
         is_writer = run.checkpoint.save and mesh.world.rank == 0
         files = companions.of_run(checkpoint, run.tokenizer) if is_writer else {}
         if checkpoint:
@@ -88,7 +93,7 @@ class Trainer:
                 self._say(
                     f"the model has {run.model.vocab_size} words, and the tokenizer only {self.tokenizer.vocab_size}"
                 )
-            if changes := resume.order_changes(checkpoint, run, self.schedule):
+            if changes := resume.order_changes(checkpoint, run, self.schedule, self.progress):
                 self._say(f"warning: the order of the samples may have changed: {'; '.join(changes)}")
         elif run.checkpoint.load:
             self._say(f"--load {run.checkpoint.load} holds no checkpoint yet; starting from random weights")
@@ -110,6 +115,16 @@ class Trainer:
         draw = loop.eval_iters * self.run.schedule.global_batch_size
         draws = 1 + (self.schedule.train_iters // loop.eval_interval if loop.eval_interval else 0)
         return 0 if loop.skip_train else self.schedule.train_samples, draws * draw, draw
+
+    def _note_data(self) -> None:
+        """What a resumed run must know to keep the order of the samples, or to say that it cannot."""
+        progress, run = self.progress, self.run
+        if run.data.dataloader_type != "cyclic":
+            progress.shuffled_for = None
+        elif progress.shuffled_for is None:
+            progress.shuffled_for = [run.schedule.micro_batch_size, self.mesh.dp]
+        if self._is_printer or self.mesh.world.rank == 0:  # which writes the manifest
+            progress.corpora = corpus_fingerprints(self.train_data)
 
     def _report_missing_data(self) -> None:
         if self.run.loop.skip_train and self.valid_data is None and self.test_data is None:
@@ -141,17 +156,17 @@ class Trainer:
     def _train(self, train: Batches, valid: Batches | None, on_step: Callable[[StepReport], None]) -> bool:
         """Whether the run reached its end."""
         progress, loop, saving, logging = self.progress, self.run.loop, self.run.checkpoint, self.run.logging
-        skips, scaler = 0, self.run.optimizer
+        scaler = self.run.optimizer
         least_scale = scaler.min_loss_scale if self.run.model.fp16 and not scaler.loss_scale else math.inf
         while not self._is_finished:
             report = self.step(train)
             self.log.step(report)
+            # While a dynamic loss scale can still fall, a skip is routine.
+            self.skips = skips = self.skips + 1 if report.skipped and report.loss_scale <= least_scale else 0
             self.task.observe(self)
             on_step(report)
             if logging.timing_log_level and progress.iteration % logging.log_interval == 0:
                 self.timers.log(normalizer=logging.log_interval)
-            # While a dynamic loss scale can still fall, a skip is routine.
-            skips = skips + 1 if report.skipped and report.loss_scale <= least_scale else 0
             if skips == MAX_SKIPS:
                 raise UsageError(
                     f"the run has diverged: the norm was not finite in iterations {progress.iteration - skips + 1} "
@@ -238,13 +253,27 @@ class Trainer:
     @contextmanager
     def _batches(self, dataset: Any, consumed: int) -> Iterator[Batches]:
         """Ranks that work on one sample each read it for themselves, so every stage has its masks and positions."""
-        place = {"dp_rank": self.mesh.dp_rank, "dp_size": self.mesh.dp, "consumed_samples": consumed}
-        size = self.run.schedule.micro_batch_size
-        with closing(micro_batches(dataset, self.run.data, micro_batch_size=size, **place)) as batches:
+        stream = micro_batches(
+            dataset,
+            self.run.data,
+            consumed_samples=consumed,
+            micro_batch_size=self.run.schedule.micro_batch_size,
+            dp_rank=self.mesh.dp_rank,
+            dp_size=self.mesh.dp,
+            shuffled_for=self.progress.shuffled_for,
+        )
+        with closing(stream) as batches:
             yield tee(batches, len(self.stages)) if len(self.stages) > 1 else [batches]
 
     def _run_batch(self, batches: Batches, samples: int, trains: bool) -> MeanLosses:
         """Only the last stage's losses mean anything."""
         self.engine.model.train(trains)
         count = samples // (self.run.schedule.micro_batch_size * self.mesh.dp)
-        return MeanLosses(run_passes(self.engine, self.task, batches, count, trains), self.mesh.dp_group)
+        if not self.run.data.calculate_per_token_loss:
+            return MeanLosses(run_passes(self.engine, self.task, batches, count, trains), self.mesh.dp_group)
+        targets = TokenWeights(self.task.count_targets, self.mesh.dp_group)
+        batches = targets.watch(batches, count, reads_ahead=trains)
+        weights = targets.weights() if trains else None
+        results = run_passes(self.engine, self.task, batches, count, trains, weights)
+        weighed = zip(results, targets.weights() if weights is None else weights, strict=True)
+        return MeanLosses([(loss * weight, named) for (loss, named), weight in weighed], self.mesh.dp_group)

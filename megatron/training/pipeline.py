@@ -117,8 +117,13 @@ class _Messages:
         self._links.backward.finish_sending()
 
 
-def run_passes(engine: Engine, task: Task, batches: Batches, micro_batches: int, trains: bool) -> list[Loss]:
-    """One batch on an engine of `Stages`. It gives the results of this rank's last stage, detached."""
+def run_passes(
+    engine: Engine, task: Task, batches: Batches, micro_batches: int, trains: bool, weights: Tensor | None = None
+) -> list[Loss]:
+    """One batch on an engine of `Stages`. It gives the results of this rank's last stage, detached.
+
+    `weights` multiply the micro-batches' gradients, but not those results.
+    """
     mesh, stages = engine.mesh, len(batches)
     schedule = rounds(mesh.pp_rank, mesh.pp, stages, micro_batches, trains)
     results: list[Loss] = []
@@ -136,7 +141,9 @@ def run_passes(engine: Engine, task: Task, batches: Batches, micro_batches: int,
             if each.is_forward:
                 waiting[each[1:]] = engine(each.stage, partial(forward, each.stage))
             else:
-                engine.backward(waiting.pop(each[1:]), micro_batches, is_last=each[1:] == (0, micro_batches - 1))
+                loss = waiting.pop(each[1:])
+                loss = loss if weights is None else loss * weights[each.micro_batch]
+                engine.backward(loss, micro_batches, is_last=each[1:] == (0, micro_batches - 1))
 
     if mesh.pp == 1:
         for each in chain.from_iterable(schedule):

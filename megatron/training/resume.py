@@ -1,13 +1,13 @@
 """What --save writes, and what --load takes from it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megatron.checkpointing import folders, native
 from megatron.checkpointing.formats import format_of
 from megatron.checkpointing.native import MASTER, WEIGHTS, NativeCheckpoint
-from megatron.checkpointing.source import Source
+from megatron.checkpointing.source import Source, some
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
 from megatron.run_config import CheckpointConfig, RunConfig
@@ -22,6 +22,8 @@ class Progress:
     consumed_samples: int = 0
     consumed_tokens: int = 0
     consumed_valid_samples: int = 0
+    shuffled_for: list[int] | None = None  # the micro-batch size and data-parallel ranks that `cyclic` began with
+    corpora: dict[str, str] = field(default_factory=dict)  # the training data's fingerprints, by prefix
 
 
 def restore_progress(checkpoint: Source | None, run: RunConfig, schedule: Schedule) -> Progress:
@@ -46,8 +48,8 @@ def restore_progress(checkpoint: Source | None, run: RunConfig, schedule: Schedu
     else:
         schedule.load_state_dict(training["schedule"])
     seed = random["dropout_seed"] if random and not options.no_load_rng else run.loop.seed
-    counts = (training[name] for name in ("consumed_samples", "consumed_tokens", "consumed_valid_samples"))
-    return Progress(seed, checkpoint.iteration, *counts)
+    counts = {name: training[name] for name in ("consumed_samples", "consumed_tokens", "consumed_valid_samples")}
+    return Progress(seed, checkpoint.iteration, **counts, shuffled_for=training.get("shuffled_for"))
 
 
 def _wants_optimizer(run: RunConfig) -> bool:
@@ -62,16 +64,29 @@ def _sample_order(run: RunConfig, schedule: Schedule) -> dict[str, Any]:
         "--split": run.data.split,
         "--seq-length": run.data.seq_length,
         "--dataloader-type": run.data.dataloader_type,
+        "--no-data-sharding": run.data.dataloader_type == "cyclic" and not run.data.data_sharding,
         "--train-samples": schedule.train_samples,
     }
 
 
-def order_changes(checkpoint: Source, run: RunConfig, schedule: Schedule) -> list[str]:
+def order_changes(checkpoint: Source, run: RunConfig, schedule: Schedule, progress: Progress) -> list[str]:
     """Changing the data in mid-run is allowed, but the run keeps its position, so samples may repeat or be missed."""
     if not isinstance(checkpoint, NativeCheckpoint) or run.checkpoint.finetune or run.loop.skip_train:
         return []
-    before, now = checkpoint.manifest["training"]["sample_order"], _sample_order(run, schedule)
-    return [f"{name} was {before[name]} and is {value}" for name, value in now.items() if before[name] != value]
+    training = checkpoint.manifest["training"]
+    before, now = training["sample_order"], _sample_order(run, schedule)
+    changes = [
+        f"{name} was {before[name]} and is {now[name]}" for name in now if before.get(name, now[name]) != now[name]
+    ]
+    known = training.get("corpora", {})
+    if rewritten := [prefix for prefix, found in progress.corpora.items() if known.get(prefix, found) != found]:
+        changes.append(f"the dataset {some(rewritten)} has been rewritten since the checkpoint")
+    if before["--dataloader-type"] == now["--dataloader-type"] == "cyclic" and "shuffled_for" not in training:
+        changes.append(
+            "--dataloader-type cyclic keeps its order only with the same --micro-batch-size and number of "
+            "data-parallel ranks, which this older checkpoint does not record"
+        )
+    return changes
 
 
 def verify_tensors(checkpoint: Source, run: RunConfig, ranks: Group) -> None:
@@ -132,6 +147,8 @@ def run_state(run: RunConfig, progress: Progress, schedule: Schedule, engine: En
             "consumed_tokens": progress.consumed_tokens,
             "consumed_valid_samples": progress.consumed_valid_samples,
             "sample_order": _sample_order(run, schedule),
+            "shuffled_for": progress.shuffled_for,
+            "corpora": progress.corpora,
             "schedule": schedule.state_dict(),
             "optimizer": None if options.no_save_optim else engine.state.state_dict(),
         },

@@ -1,10 +1,12 @@
 """Saves a run, at once or while it trains on."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
 from megatron.checkpointing import companions, native
+from megatron.checkpointing.lock import locked
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
 from megatron.parallel import Mesh
@@ -12,6 +14,12 @@ from megatron.run_config import RunConfig
 from megatron.training import resume
 from megatron.training.engine import Engine
 from megatron.training.schedule import Schedule
+
+
+def destination_locked(run: RunConfig, mesh: Mesh) -> AbstractContextManager[None]:
+    """A run that only evaluates saves nothing, and may read a folder that another run is saving to."""
+    saves = run.checkpoint.save and not run.loop.skip_train
+    return locked(Path(str(run.checkpoint.save)), mesh.world) if saves else nullcontext()
 
 
 def connect_background_saves(mesh: Mesh) -> None:

@@ -47,6 +47,10 @@ class Task:
         seed = int(torch.randint(2**62, (), device="cpu"))
         return mean_loss(model, batch, sequence_length=batch.tokens.size(1), dropout_seed=seed), {}
 
+    def count_targets(self, micro_batch: Any) -> int:
+        """The number of tokens over which `loss` takes its mean."""
+        return int(make_batch(micro_batch["text"], self.run.data, self.tokenizer.eod).loss_mask.count_nonzero())
+
     def hidden_spec(self, model: Any) -> TensorSpec | None:
         """Of the hidden states that pass between stages. None if they may vary: a header then travels with each."""
         if type(self).loss is not Task.loss:

@@ -20,6 +20,7 @@ OUR_OWN = {
     "optimizer_backend",
     "keep_checkpoints",
     "async_save",
+    "calculate_per_token_loss",
 }
 
 
@@ -64,7 +65,7 @@ def test_the_built_flags_are_those_that_reach_a_field():
     indirect = {*SYNONYMS, *SHORTHANDS, *tuning, "deepspeed", "deepspeed_config", "use_distributed_optimizer"}
     without_flags = set(FIELDS) - set(FLAGS)
     assert {flag.dest for flag in of_kind(Kind.BUILT)} - indirect == set(FIELDS) - without_flags
-    from_checkpoints = ("add_qkv_bias", "attention_scale", "attention_window", "rope_", "embedding_dropout")
+    from_checkpoints = ("add_qkv_bias", "attention_scale", "attention_window", "rope_", "embedding_")
     assert {name for name in without_flags if not name.startswith(from_checkpoints)} == {
         "world_size",
         "deepspeed_options",

@@ -47,6 +47,7 @@ EVEN = "--num-layers 4 --seq-length 16"
 @contextmanager
 def command_line(argv):
     """The kept ranks go on to run other tests."""
+    from megatron.compat import global_vars
     from megatron.model import core_config
 
     with (
@@ -54,7 +55,10 @@ def command_line(argv):
         mock.patch.object(Mesh, "_default", None),
         mock.patch.object(core_config, "flags_config", core_config.flags_config),
     ):
-        yield runpy.run_path(str(EXAMPLE))
+        try:
+            yield runpy.run_path(str(EXAMPLE))
+        finally:
+            global_vars.release_locks()  # as at a script's exit
 
 
 def run_example(argv):

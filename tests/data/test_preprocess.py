@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from megatron.cli.preprocess import main
-from megatron.data import jsonl, writer
+from megatron.data import inputs, jsonl, writer
 from megatron.data.preprocess import encode_in_order
 from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
@@ -31,7 +31,7 @@ OUTPUT = "out/a_text_document"
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(jsonl, "CHUNK_BYTES", 20)
+    monkeypatch.setattr(inputs, "CHUNK_BYTES", 20)
     save({"text": text} for text in TEXTS)
 
 
@@ -40,7 +40,7 @@ def save(records, name="in.jsonl"):
 
 
 def run(*flags):
-    main([*FLAGS, *flags])
+    main([*(FLAGS[2:] if "--input" in flags else FLAGS), *flags])
 
 
 @pytest.mark.parametrize(("partitions", "workers"), list(product("12", "13")))
@@ -83,7 +83,7 @@ def test_a_truncated_gzip_file_is_named():
 
 
 def test_ten_times_the_text_takes_the_same_memory(monkeypatch):
-    monkeypatch.setattr(jsonl, "CHUNK_BYTES", 2**12)
+    monkeypatch.setattr(inputs, "CHUNK_BYTES", 2**12)
     peaks = []
     for lines in (10, 10_000, 100_000):  # the first run pays for the imports
         Path("in.jsonl").write_bytes(b'{"text": "a"}\n' * lines)
@@ -138,7 +138,7 @@ def test_workers_read_only_a_few_chunks_ahead():
         build_tokenizer(TokenizerConfig(tokenizer_type="ByteTokenizer")), ["text"], False, np.uint16
     )
     numbers = count()
-    results = encode_in_order(encoder, (jsonl.Chunk(Path(), n, [b'{"text": "a"}']) for n in numbers), workers=2)
+    results = encode_in_order(encoder, (inputs.Chunk(Path(), n, [b'{"text": "a"}']) for n in numbers), workers=2)
     next(results)
     results.close()
     assert next(numbers) < 20
@@ -159,7 +159,7 @@ def test_input_without_text_is_refused():
         "--workers 0",
         "--partitions 0",
         "--input absent.jsonl",
-        "--input .",
+        "--workers 4000",
     ],
 )
 def test_an_option_that_cannot_work_is_refused_by_name_before_any_output(flags):
@@ -170,8 +170,9 @@ def test_an_option_that_cannot_work_is_refused_by_name_before_any_output(flags):
 
 def test_the_tool_prints_only_its_progress_and_result():
     done = subprocess.run([sys.executable, ROOT / "tools/preprocess_data.py", *FLAGS], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, f"wrote {OUTPUT} (.bin, .idx): 5 documents, 44 tokens\n")
-    assert all(line.startswith("tokenizing") for line in done.stderr.splitlines() if line)
+    read = "read 5 documents from 1 file"
+    assert (done.returncode, done.stdout) == (0, f"{read}\nwrote {OUTPUT} (.bin, .idx): 5 documents, 44 tokens\n")
+    assert all(line.startswith(("tokenizing", "warning: the text spells")) for line in done.stderr.splitlines() if line)
 
 
 def test_the_tools_start_without_torch():

@@ -114,6 +114,9 @@ def _llama_fields(theirs: Any) -> dict[str, Any]:
         "rope_scaling": None if kind == "default" else kind,
         **{_ROPE[key]: rope[key] for key in _ROPE_KEYS[kind]},
     }
+    # These families give the padding word's row no gradient. GPT-2 and GPT-Neo do not set it apart.
+    if theirs.pad_token_id is not None and -theirs.vocab_size <= theirs.pad_token_id < theirs.vocab_size:
+        fields["embedding_padding_id"] = theirs.pad_token_id % theirs.vocab_size
     if theirs.model_type == "llama":
         if theirs.attention_bias != theirs.mlp_bias:
             raise UsageError(f"attention_bias {theirs.attention_bias} with mlp_bias {theirs.mlp_bias} is not supported")
@@ -185,3 +188,18 @@ def _settings(config: ModelConfig, family: str, original: Mapping[str, Any]) -> 
         settings |= {"use_sliding_window": any(is_local), "sliding_window": config.attention_window}
         settings["layer_types"] = ["sliding_attention" if local else "full_attention" for local in is_local]
     return settings
+
+
+def older_spellings(theirs: Any) -> tuple[dict[str, Any], list[str]]:
+    """The keys under which readers of transformers 4's format look for the same settings, and what those cannot say."""
+    settings: dict[str, Any] = {"torch_dtype": str(theirs.dtype).removeprefix("torch.")}
+    if theirs.model_type.startswith("gpt"):
+        return settings, []
+    rope = dict(theirs.rope_parameters)
+    settings["rope_theta"] = rope.pop("rope_theta")
+    settings["rope_scaling"] = None if rope["rope_type"] == "default" else rope | {"type": rope["rope_type"]}
+    if theirs.model_type == "qwen2" and "sliding_attention" in theirs.layer_types:
+        settings["max_window_layers"] = first = theirs.layer_types.index("sliding_attention")
+        if "full_attention" in theirs.layer_types[first:]:
+            return settings, [f"readers that do not know layer_types will give every layer from {first} on a window"]
+    return settings, []

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,8 @@ def download(name: str) -> Path:
         try:
             return Path(snapshot_download(name, allow_patterns=list(patterns)))
         except Exception as error:  # from the network or the hub
+            if cached := _cached_by_transformers(name):
+                return cached
             cause = str(error).strip().splitlines()[0]
             raise UsageError(f"{name} is not a folder, and the Hugging Face hub does not give it: {cause}") from error
 
@@ -48,6 +50,19 @@ def download(name: str) -> Path:
         if any(fetch(file, f"{file}.index.json", f"{stem}-*.{suffix}").glob(f"{file}*")):
             break
     return folder
+
+
+def _cached_by_transformers(name: str) -> Path | None:
+    """The model's folder, if transformers could load it offline. It fetches fewer files than `download` asks for."""
+    from transformers.utils.hub import cached_file, get_checkpoint_shard_files  # slow to import
+
+    for file in (each for weights in _WEIGHTS for each in (weights, f"{weights}.index.json")):
+        with suppress(OSError):
+            path = cached_file(name, file, local_files_only=True)
+            if file.endswith(".json"):
+                get_checkpoint_shard_files(name, path, local_files_only=True)
+            return Path(path).parent
+    return None
 
 
 def _read_config(folder: Path) -> tuple[str, Any]:

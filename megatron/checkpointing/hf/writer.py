@@ -41,9 +41,11 @@ def write(
         table = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(table, indent=2))
     companions.write(folder, files)
-    theirs.save_pretrained(folder)
+    older, caveats = configs.older_spellings(theirs)
+    settings = json.loads(theirs.to_json_string()) | older
+    (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
-    notes = [f"written as transformers' {configs.FAMILIES[theirs.model_type]}"]
+    notes = [f"written as transformers' {configs.FAMILIES[theirs.model_type]}", *caveats]
     if config.swiglu and (config.hidden_dropout or config.embedding_dropout):
         notes.append("that model has no hidden dropout, which matters only if you train it further")
     if not set(files) & set(companions.VOCABULARIES):

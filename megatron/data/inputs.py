@@ -1,0 +1,100 @@
+"""Finds the files of a corpus, and reads them a chunk of records at a time."""
+
+import glob
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megatron import text_files
+from megatron.errors import UsageError
+
+CHUNK_BYTES = 2**18
+_ROWS_AT_ONCE = 256  # of a table
+TABLES = (".parquet", ".arrow", ".feather")
+_CORPUS_NAME = re.compile(
+    rf".*(\.(jsonl|json|ndjson)({'|'.join(map(re.escape, text_files.PACKED))})?|{'|'.join(map(re.escape, TABLES))})"
+)
+_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")  # of `datasets`
+
+
+class Chunk(NamedTuple):
+    path: Path
+    first_line: int  # or row, counted from 1
+    lines: Sequence[bytes | dict[str, Any]]  # lines of JSON, or a table's rows
+
+
+def find_files(name: str) -> list[Path]:
+    """What one word of --input names: a file, a folder at every depth, or a pattern in which ** is any depth."""
+    # Path.glob takes no absolute pattern.
+    matches = [name] if Path(name).exists() else sorted(glob.glob(name, recursive=True))  # noqa: PTH207
+    if not matches:
+        raise UsageError(f"--input {name} does not exist")
+    found = [path for match in map(Path, matches) for path in (_files_in(match) if match.is_dir() else [match])]
+    if not found:
+        raise UsageError(f"--input {name} holds no JSON Lines, Parquet or Arrow file; name files of other endings")
+    return list(dict.fromkeys(found))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Hidden files and folders are left out, as a shell's patterns leave them."""
+    names = sorted(glob.glob("**", root_dir=folder, recursive=True))  # noqa: PTH207 (Path.glob skips linked folders)
+    paths = [folder / name for name in names if (folder / name).is_file() and Path(name).name not in _DESCRIPTIONS]
+    if others := [str(path) for path in paths if not _CORPUS_NAME.fullmatch(path.name.lower())]:
+        more = f" and {len(others) - 3} more" if len(others) > 3 else ""
+        logging.getLogger(__name__).warning(
+            "warning: not reading %s%s, whose ending is no corpus's", ", ".join(others[:3]), more
+        )
+    return [path for path in paths if _CORPUS_NAME.fullmatch(path.name.lower())]
+
+
+def is_plain(path: Path) -> bool:
+    """Whether its size is that of its text."""
+    return path.is_file() and path.suffix.lower() not in (*text_files.PACKED, *TABLES)
+
+
+def read_chunks(paths: Sequence[Path], keys: Sequence[str]) -> Iterator[Chunk]:
+    for path in paths:
+        number = 1
+        for records in _rows(path, keys) if path.suffix.lower() in TABLES else _lines(path):
+            yield Chunk(path, number, records)
+            number += len(records)
+
+
+def _lines(path: Path) -> Iterator[list[bytes]]:
+    with text_files.open_bytes(path) as file:
+        while lines := file.readlines(CHUNK_BYTES):
+            yield lines
+
+
+def _rows(path: Path, keys: Sequence[str]) -> Iterator[list[dict[str, Any]]]:
+    import pyarrow  # slow to import
+
+    try:
+        with pyarrow.OSFile(str(path)) as file:
+            for batch in _batches(file, path, keys):
+                for start in range(0, len(batch), _ROWS_AT_ONCE):
+                    yield batch.select(keys).slice(start, _ROWS_AT_ONCE).to_pylist()
+    except (OSError, pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from error
+
+
+def _batches(file: Any, path: Path, keys: Sequence[str]) -> Iterator[Any]:
+    from pyarrow import ipc, parquet
+
+    if path.suffix.lower() == ".parquet":
+        table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        schema, batches = table.schema_arrow, table.iter_batches(_ROWS_AT_ONCE, columns=keys, use_threads=False)
+    elif file.read_at(6, 0) == b"ARROW1":  # Arrow has two formats with one ending
+        table = ipc.open_file(file)
+        schema, batches = table.schema, map(table.get_batch, range(table.num_record_batches))
+    else:
+        file.seek(0)
+        batches = ipc.open_stream(file)
+        schema = batches.schema
+    if missing := [key for key in keys if key not in schema.names]:
+        raise UsageError(
+            f"{path} has no column {missing[0]!r}, only {schema.names}; name the right one with --json-keys"
+        )
+    return batches
