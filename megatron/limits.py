@@ -11,10 +11,12 @@ LIMITS = {
     "vocab_size": 2**24,
     "make_vocab_size_divisible_by": 2**16,
     "seq_length": 2**26,
+    "max_position_embeddings": 2**26,
     "micro_batch_size": 2**16,
     "global_batch_size": 2**22,
     "train_iters": 10**9,
     "train_samples": 10**12,
+    "train_tokens": 10**16,
     "eval_iters": 10**6,
     "num_workers": 256,  # of the data loader
     "workers": 1024,  # of preprocessing

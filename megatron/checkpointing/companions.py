@@ -80,6 +80,14 @@ def special_ids(config: TokenizerConfig) -> dict[str, int | None]:
     return {"bos_token_id": bos, "eos_token_id": eod, "pad_token_id": pad}
 
 
+def padding_id(start: Source, tokenizer: TokenizerConfig) -> int | None:
+    """The word whose row gets no gradient from a lookup. It goes with the tokenizer, as the ids in the configs do."""
+    inherited = start.config.embedding_padding_id
+    if inherited is None or tokenizer == start.tokenizer or tokenizer.tokenizer_type == "NullTokenizer":
+        return inherited
+    return inherited if _is_same(tokenizer, start.tokenizer) else special_ids(tokenizer)["pad_token_id"]
+
+
 def _is_same(new: TokenizerConfig, old: TokenizerConfig | None) -> bool:
     """A copy of the checkpoint's tokenizer keeps the configs, which may know more, such as a second end of text."""
     if old and new.tokenizer_type == "HFTokenizer":

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -100,7 +100,8 @@ def _check_output(source: Source, output: Path, to: str, overwrite: bool) -> Non
 def _replacing(output: Path) -> Iterator[Path]:
     """A hidden folder to fill. The old checkpoint goes only once that is done, and never looks whole in between."""
     existed = output.exists()
-    with locked(output, Group()), _draft_of(output, existed) as draft:
+    # A folder that a job is saving to exists from that job's start.
+    with locked(output, Group()) if existed else nullcontext(), _draft_of(output, existed) as draft:
         yield draft
 
 

@@ -1,7 +1,6 @@
 """Join indexed datasets in name order."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from megatron.data.merge import find_datasets, merge
 from megatron.errors import Parser, UsageError
@@ -15,7 +14,5 @@ def main(argv: Sequence[str]) -> None:
 
     if args.output_prefix.endswith("/"):
         raise UsageError(f"--output-prefix {args.output_prefix} needs a file name, such as {args.output_prefix}merged")
-    prefixes: list[str] = []
-    for name in args.input:
-        prefixes += find_datasets(Path(name), args.output_prefix) if Path(name).is_dir() else [name]
+    prefixes = find_datasets(args.input, args.output_prefix)
     print(merge(prefixes, args.output_prefix).summary())

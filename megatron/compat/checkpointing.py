@@ -80,7 +80,9 @@ def _claim_destination(options: CheckpointConfig, iteration: int, mesh: Mesh) ->
     with ExitStack() as stack:
         stack.enter_context(locked(root, mesh.world))
         if not (shared.trainer and shared.trainer.run.checkpoint.save == options.save):  # which has checked it
-            check_destination(options, shared.checkpoint, iteration, mesh.world)
+            resumed = shared.checkpoint.iteration if isinstance(shared.checkpoint, NativeCheckpoint) else 0
+            start = 0 if options.finetune else min(resumed, iteration)
+            check_destination(options, shared.checkpoint, start, mesh.world)
         shared.locks.enter_context(stack.pop_all())
     shared.destinations.add(root.resolve())
 
@@ -107,7 +109,7 @@ def load_checkpoint(
     trainer = _trainer_of(stages, optimizer, opt_param_scheduler)
     options = replace(arguments.checkpoint_config(args), load=getattr(args, load_arg))
     takes_weights = options.finetune or load_only_weights
-    is_there = options.load and Path(options.load).exists() and any(Path(options.load).iterdir())
+    is_there = options.load and any(Path(options.load).glob("[!.]*"))
     checkpoint = find_checkpoint(options, only_evaluates=bool(is_there) and (takes_weights or optimizer is None))
     if checkpoint is None:
         print_rank_0(f"> {options.load} holds no checkpoint yet; starting from random weights")

@@ -65,12 +65,17 @@ class Corpus:
 
 def _mapped(path: Path) -> MappedArray:
     path = path.resolve()
-    mapped = MappedArray(partial(_map, path, path.stat().st_size))
+    mapped = MappedArray(partial(_map, path, _version(path)))
     mapped()  # so that a run with few files goes on reading these, even if they are replaced
     return mapped
 
 
-def _map(path: Path, size: int) -> np.ndarray:
-    if not path.is_file() or path.stat().st_size != size:
+def _version(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _map(path: Path, version: tuple[int, int]) -> np.ndarray:
+    if not path.is_file() or _version(path) != version:
         raise UsageError(f"{path} was changed or removed while the run was reading it; restore it and resume")
     return np.memmap(path, mode="r")

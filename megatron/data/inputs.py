@@ -31,22 +31,30 @@ def find_files(name: str) -> list[Path]:
     matches = [name] if Path(name).exists() else sorted(glob.glob(name, recursive=True))  # noqa: PTH207
     if not matches:
         raise UsageError(f"--input {name} does not exist")
-    found = [path for match in map(Path, matches) for path in (_files_in(match) if match.is_dir() else [match])]
+    found = [Path(match) for match in matches]
+    if any(path.is_dir() for path in found):
+        found = _corpus_files([each for path in found for each in (_everything_in(path) if path.is_dir() else [path])])
     if not found:
         raise UsageError(f"--input {name} holds no JSON Lines, Parquet or Arrow file; name files of other endings")
     return list(dict.fromkeys(found))
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _everything_in(folder: Path) -> list[Path]:
     """Hidden files and folders are left out, as a shell's patterns leave them."""
     names = sorted(glob.glob("**", root_dir=folder, recursive=True))  # noqa: PTH207 (Path.glob skips linked folders)
-    paths = [folder / name for name in names if (folder / name).is_file() and Path(name).name not in _DESCRIPTIONS]
-    if others := [str(path) for path in paths if not _CORPUS_NAME.fullmatch(path.name.lower())]:
+    return [folder / name for name in names]
+
+
+def _corpus_files(paths: list[Path]) -> list[Path]:
+    files = [path for path in dict.fromkeys(paths) if path.is_file() and path.name not in _DESCRIPTIONS]
+    # `datasets` keeps the results of `map` beside its data, and they would repeat the documents.
+    others = [path for path in files if not _CORPUS_NAME.fullmatch(path.name.lower()) or path.match("cache-*.arrow")]
+    if others:
         more = f" and {len(others) - 3} more" if len(others) > 3 else ""
-        logging.getLogger(__name__).warning(
-            "warning: not reading %s%s, whose ending is no corpus's", ", ".join(others[:3]), more
-        )
-    return [path for path in paths if _CORPUS_NAME.fullmatch(path.name.lower())]
+        message = "warning: not reading %s%s, which by its name is no part of the corpus"
+        logging.getLogger(__name__).warning(message, ", ".join(map(str, others[:3])), more)
+    left_out = set(others)
+    return [path for path in files if path not in left_out]
 
 
 def is_plain(path: Path) -> bool:

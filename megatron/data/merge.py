@@ -14,19 +14,24 @@ from megatron.errors import UsageError
 _BLOCK_BYTES = 2**24
 
 
-def find_datasets(folder: Path, output_prefix: str) -> list[str]:
-    """The prefixes in a folder in name order, without an earlier result of this same merge."""
-    names = {path.stem for path in folder.iterdir() if path.suffix in (".bin", ".idx") and path.name[0] != "."}
-    prefixes = [str(folder / name) for name in sorted(names)]
+def find_datasets(sources: Sequence[str], output_prefix: str) -> list[str]:
+    """Each source is a prefix, or a folder of datasets in name order. An earlier result of this merge is left out."""
+    if len(sources) == 1 and not Path(sources[0]).is_dir():
+        return list(sources)  # which may be rewritten in place
+    prefixes: list[str] = []
+    for source in map(Path, sources):
+        files = [path for path in source.glob("[!.]*") if path.suffix in (".bin", ".idx")]
+        names = sorted({path.stem for path in files})
+        prefixes += [str(source / name) for name in names] if source.is_dir() else [str(source)]
+        if source.is_dir() and not names:
+            raise UsageError(f"--input {source} holds no .bin and .idx files")
     output = Path(f"{output_prefix}.bin").resolve()
     inputs = [prefix for prefix in prefixes if Path(f"{prefix}.bin").resolve() != output]
     if inputs != prefixes and not _is_merge_of(output_prefix, inputs):
         raise UsageError(
-            f"--output-prefix {output_prefix} would replace a dataset in --input {folder}; "
+            f"--output-prefix {output_prefix} would replace a dataset in --input {' '.join(sources)}; "
             "choose another prefix, or delete that dataset first"
         )
-    if not inputs:
-        raise UsageError(f"--input {folder} holds no .bin and .idx files")
     return inputs
 
 

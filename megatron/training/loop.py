@@ -54,7 +54,8 @@ class Trainer:
         )
         self.tokenizer, self.timers = self.task.tokenizer, self.task.timers
         self.run = run = replace(run, model=self.task.config(checkpoint))
-        check_weights_fit(run, mesh)
+        if checkpoint is None:  # a checkpoint's sizes are believed only once its files have been checked
+            check_weights_fit(run, mesh)
         self.schedule = Schedule(run.schedule, run.data.seq_length, mesh.dp)
         self.progress = resume.restore_progress(checkpoint, run, self.schedule)
         if not run.loop.skip_train:  # which saves nothing, and may evaluate a run that is saving now
@@ -70,6 +71,7 @@ class Trainer:
         files = companions.of_run(checkpoint, run.tokenizer) if is_writer else {}
         if checkpoint:
             resume.verify_tensors(checkpoint, run, mesh.world)
+            check_weights_fit(run, mesh)
 
         torch.manual_seed(run.loop.seed)
         count = run.parallel.stages_per_rank(run.model.num_layers)

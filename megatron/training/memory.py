@@ -13,6 +13,8 @@ def check_weights_fit(run: RunConfig, mesh: Mesh) -> None:
     """It counts only a rank's share of the matrices, so a model that passes may still be too large."""
     model, device = run.model, launch.local_device()
     weights = flops_per_token(model, seq_length=0) // 6
+    if model.learned_positions:
+        weights += (model.max_position_embeddings or 0) * model.hidden_size
     sharers = mesh.world.size if run.optimizer.zero_stage == 3 else mesh.weights_group.size
     needed = weights * model.params_dtype.itemsize // sharers
     if device.type == "cuda":

@@ -1,11 +1,13 @@
 """What a run trains: its data, its model and its loss. A script brings a task of its own to the same loop."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megatron.checkpointing import companions
 from megatron.checkpointing.source import Source
 from megatron.config import ModelConfig
 from megatron.data.batch import Batch, make_batch
@@ -30,7 +32,10 @@ class Task:
 
     def config(self, checkpoint: Source | None) -> ModelConfig:
         """The model that the flags describe."""
-        return fitted_model(self.run, self.tokenizer.vocab_size, checkpoint)
+        model = fitted_model(self.run, self.tokenizer.vocab_size, checkpoint)
+        if checkpoint and self.run.checkpoint.finetune:
+            model = replace(model, embedding_padding_id=companions.padding_id(checkpoint, self.run.tokenizer))
+        return model
 
     def datasets(self, samples: tuple[int, int, int]) -> Sequence[Any]:
         """For training, validation and test; None where there is none."""

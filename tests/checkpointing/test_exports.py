@@ -13,6 +13,7 @@ import transformers
 
 import megatron
 from megatron.checkpointing import companions, native
+from megatron.checkpointing.formats import open_checkpoint
 from megatron.data.tokenizer import build_tokenizer
 from megatron.parallel import Mesh
 from megatron.parallel.group import Group
@@ -36,6 +37,14 @@ def test_the_padding_words_row_gets_the_gradient_that_transformers_gives_it(vari
     theirs(ids, labels=ids).loss.backward()
     ours = torch.cat(on_ranks(tp, embedding_gradient, tmp_path, ids, tp))
     assert_matches(ours, theirs.get_input_embeddings().weight.grad)
+
+
+@pytest.mark.parametrize("to", ["native", "megatron"])
+def test_the_padding_word_survives_conversion_but_not_another_tokenizer(to, tmp_path):
+    make_hf(tmp_path / "in", pad_token_id=32)
+    source = open_checkpoint(convert(tmp_path / "in", tmp_path / "out", to))
+    assert companions.padding_id(source, TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=100)) == 32
+    assert companions.padding_id(source, TokenizerConfig(tokenizer_type="ByteTokenizer")) is None
 
 
 @pytest.mark.parametrize(

@@ -77,14 +77,15 @@ def test_files_at_every_depth_and_of_every_input_are_read_once_and_counted(words
 
 def test_what_else_a_folder_holds_is_named_and_not_read(caplog):
     Path("tree").mkdir()
-    for name in ("README.md", "dataset_info.json", ".hidden.jsonl"):
+    for name in ("README.md", "cache-1f.arrow", "dataset_info.json", ".hidden.jsonl"):
         Path("tree", name).write_text("no corpus")
     with pytest.raises(UsageError, match="--input tree holds no JSON Lines"):
         run("--input", "tree")
     save([{"text": "a"}], "tree/a.jsonl")
-    run("--input", "tree")
-    assert texts_written() == ["a"]
-    assert "not reading tree/README.md," in caplog.text
+    for words in ("tree", "tree/**"):
+        run("--input", words)
+        assert texts_written() == ["a"]
+    assert "not reading tree/README.md, tree/cache-1f.arrow," in caplog.text
 
 
 def test_markers_stay_text_with_a_warning_unless_they_are_to_be_parsed(caplog):
@@ -124,6 +125,6 @@ def test_a_blend_of_many_datasets_works_under_the_usual_limit_of_open_files(coun
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert sorted(samples) == [[number] * 5 for number in range(count) for _ in range(2)]
-    files.write(tmp_path / "0", [[7] * 30])
+    files.write(tmp_path / "0", [[7] * 9] * 2)
     with pytest.raises(UsageError, match="was changed or removed while the run was reading it"):
         blend.parts[0][0]

@@ -69,3 +69,11 @@ def test_a_damaged_input_stops_the_merge_and_the_old_output_survives(damage, cau
 def test_a_folder_without_datasets_is_refused():
     with pytest.raises(UsageError, match=r"holds no \.bin and \.idx"):
         run(source=".")
+
+
+def test_every_input_is_merged_and_the_same_merge_can_be_repeated():
+    Path("more").mkdir()
+    files.write("more/c", [[7]])
+    for _ in range(2):
+        main(["--input", "parts", "--input", "more", "--output-prefix", "parts/all"])
+        assert files.read("parts/all") == [*A, *B, [[7]]]

@@ -103,6 +103,27 @@ def test_a_scripts_own_save_does_not_displace_a_later_run(saved, corpus):
     assert "already holds iteration 2" in message
 
 
+def save_at(argv, iteration):
+    from megatron.checkpointing import load_checkpoint, save_checkpoint
+    from megatron.training import get_model
+
+    with command_line(argv) as example:
+        megatron.initialize_megatron()
+        stages = get_model(example["provide_model"])
+        load_checkpoint(stages)
+        try:
+            save_checkpoint(iteration, stages)
+        except UsageError as error:
+            return str(error)
+
+
+def test_a_script_that_starts_afresh_does_not_save_over_another_run_but_may_follow_a_killed_start(saved, corpus):
+    assert "already holds iteration 2" in on_ranks(1, save_at, words(corpus, GPT, f"--save {saved}"), 5)[0]
+    (saved / "new").mkdir()
+    (saved / "new/.lock").touch()
+    assert on_ranks(1, save_at, words(corpus, GPT, f"--save {saved}/new --load {saved}/new"), 5) == [None]
+
+
 def save_then_diverge(argv):
     from megatron.checkpointing import save_checkpoint
     from megatron.training import get_model

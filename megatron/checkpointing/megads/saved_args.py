@@ -34,6 +34,7 @@ def model_config(args: Namespace, vocab_size: int) -> ModelConfig:
         if saved.get(name) not in (None, *neutral):
             raise UsageError(f"the checkpoint was trained with {name} {saved[name]}, which is not supported")
     values = {name: saved[name] for name in _MODEL_FIELDS if saved.get(name) is not None}
+    values["embedding_padding_id"] = saved.get("embedding_padding_id")
     if saved.get("ds_sequence_parallel_fpdt"):
         values |= {"swiglu": False, "openai_gelu": True}  # its MLP knows no other activation
     return ModelConfig(**{**values, "vocab_size": vocab_size})
@@ -107,7 +108,8 @@ def export_args(sharding: Sharding, pp: int, tokenizer: TokenizerConfig | None, 
         "pipeline_model_parallel_size": pp,
         "consumed_train_samples": 0,
         "consumed_valid_samples": 0,
-        # Upstream ignores these three.
+        # Upstream ignores these four.
+        "embedding_padding_id": config.embedding_padding_id,
         "qkv_layout": sharding.layout,
         "true_vocab_size": config.vocab_size,
         "rotary_fault": fault,
