@@ -9,6 +9,8 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.precision_config import get_bfloat16_config
+from deepspeed.runtime.zero.config import get_zero_config
 from torch import nn
 
 from megatron.deepspeed_json import load_document
@@ -81,11 +83,20 @@ def _portable(options: dict[str, Any]) -> dict[str, Any]:
     """The same training without a compiler, and without the extra Adam step that stage 0 takes in bf16."""
     options = {"zero_force_ds_cpu_optimizer": False, "zero_allow_untested_optimizer": True} | options
     if str(options.get("optimizer", {}).get("type")).lower() in ("adam", "adamw"):
-        options["optimizer"].setdefault("params", {}).setdefault("torch_adam", True)
-    partitioning = options.get("zero_optimization") or {}
-    if options.get("bf16", {}).get("enabled") and isinstance(partitioning, dict) and not partitioning.get("stage"):
-        options["zero_optimization"] = partitioning | {"stage": 1}
+        options["optimizer"] = options["optimizer"] | {"params": _torch_adam(options["optimizer"].get("params") or {})}
+    options["zero_optimization"] = options.get("zero_optimization") or {}
+    if get_bfloat16_config(options).enabled and get_zero_config(options).stage == 0:
+        options["zero_optimization"] = options["zero_optimization"] | {"stage": 1}
     return options
+
+
+def _torch_adam(params: dict[str, Any]) -> dict[str, Any]:
+    """Parameters for torch's Adam that give the updates of DeepSpeed's, unless the config needs one of the two."""
+    if "torch_adam" in params or not params.get("bias_correction", True):
+        return params
+    shared = {name: value for name, value in params.items() if name not in ("bias_correction", "set_grad_none")}
+    # torch's AdamW decays by 0.01 unless told otherwise, and DeepSpeed's does not decay.
+    return {"weight_decay": 0.0} | shared | {"torch_adam": True}
 
 
 class Generation:

@@ -163,6 +163,7 @@ def deepspeed_config(config: OptimizerConfig, dtype: torch.dtype, mesh: Mesh) ->
         "zero_force_ds_cpu_optimizer": False,
         "bf16": {"enabled": dtype == torch.bfloat16},
         "fp16": {
+            **options.get("fp16", {}),
             "enabled": dtype == torch.float16,
             "loss_scale": config.loss_scale or 0,
             "initial_scale_power": round(math.log2(config.initial_loss_scale)),

@@ -1,11 +1,22 @@
 import gzip
+import inspect
 import json
 from contextlib import suppress
 
 import pytest
+import torch
+from deepspeed.ops.adam import FusedAdam
+from deepspeed.runtime.config import DeepSpeedConfig, DtypeEnum
+from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig
 
 from megatron.deepspeed_json import read_deepspeed_json
 from megatron.errors import UsageError
+from megatron.inference.hybrid import _portable
+from megatron.parallel import Mesh
+from megatron.training.engine import deepspeed_config
 from tests.arguments.command_line import parse, refusal
 
 
@@ -94,6 +105,14 @@ def test_the_jsons_stage_beats_the_default_of_deepspeed(config):
         {"compression_training": {"weight_quantization": {"shared_parameters": {"enabled": False}}}},
         zero(offload_param={"device": "none", "pin_memory": True}, offload_optimizer={"device": "none", "ratio": 0.3}),
         zero(zero_quantized_weights=False, sub_group_size=1e9),
+        zero(offload_param={"pin_memory": True}, gather_16bit_weights_on_model_save=True),
+        zero(stage=0, offload_param={"device": "cpu"}),
+        {"amp": {"enabled": "auto", "opt_level": "auto"}, "tensorboard": {"output_path": "logs"}},
+        {"wandb": {"enabled": "false"}, "steps_per_print": "inf", "checkpoint": {"tag_validation": "Ignore"}},
+        {"bfloat16": {"enabled": "auto", **FP16}, "activation_checkpointing": {"partition_activations": True}},
+        {"optimizer": {"type": "AdamW", "params": {"adam_w_mode": False}}},
+        {"pipeline": {"enabled": False, "stages": 4}},
+        {"pipeline": {"stages": "auto", "pipe_partitioned": False}, "comms_logger": {"enabled": True}},
     ],
 )
 def test_auto_and_sections_that_are_off_change_nothing(config, content):
@@ -149,7 +168,16 @@ def test_tuning_keys_go_to_deepspeed_as_they_are(config):
         ({"optimizer": {"params": {"betas": [0.9]}}}, "must be two numbers"),
         ({"scheduler": {"type": "WarmupLR"}}, "--lr-warmup-iters"),
         ({"fp16": True}, "fp16 must be a section"),
-        ({"fp16": {"enabled": "false"}}, 'must be true or false, not "false"'),
+        ({"fp16": {"enabled": "maybe"}}, 'must be true or false, not "maybe"'),
+        ({"gradient_clipping": "nan"}, "must be a number"),
+        (zero(stage=3, offload_param={"device": "cpu"}), "offload_param is not built"),
+        ({"gradient_allreduce_op": "sum"}, 'is not built; use "mean"'),
+        ({"bfloat16": {"check_grad_overflow": "false"}}, "is not built; use true"),
+        ({"wandb": {"enabled": True}}, "--wandb-project"),
+        ({"communication_data_type": "int8"}, "use fp32 or bf16 or fp16"),
+        ({"communication_data_type": "fp16", "bf16": {"enabled": True}}, "needs --fp16"),
+        ({"communication_data_type": "bf16", "data_types": {"grad_accum_dtype": "fp32"}}, "contradicts"),
+        ({"communication_data_type": "bf16", "data_types": {"grad_accum_dtype": "fp16"}}, "contradicts"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "contradicts bf16.enabled true"),
         ({"fp16": {"initial_scale_power": 65536}}, "it is an exponent"),
         ({"data_types": {"grad_accum_dtype": "bf16"}}, "needs --bf16"),
@@ -190,3 +218,132 @@ def test_a_file_that_was_cut_short_gives_no_values(tmp_path):
 def test_a_packed_file_from_windows_gives_the_same_run(tmp_path):
     (tmp_path / "ds.json.gz").write_bytes(gzip.compress(b'\xef\xbb\xbf{\r\n\r\n"gradient_clipping": 0.25\r\n}'))
     assert parse(f"--deepspeed_config {tmp_path}/ds.json.gz") == parse("--clip-grad 0.25")
+
+
+def read_by_deepspeed(content):
+    return DeepSpeedConfig({"train_micro_batch_size_per_gpu": 2} | content)
+
+
+def given_to_deepspeed(flags):
+    run = parse(flags)
+    return DeepSpeedConfig(deepspeed_config(run.optimizer, run.model.params_dtype, Mesh.single()))
+
+
+def defaults(model, by_alias=False):
+    return json.loads(model().model_dump_json(by_alias=by_alias))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"zero_optimization": True, "allgather_size": 2e8},
+        {"zero_optimization": False},
+        zero(stage=3, max_live_parameters=0, max_reuse_distance=1e6, prefetch_bucket_size="4096"),
+        zero(stage=3, param_persistence_threshold=10, model_persistence_threshold=1e7),
+        zero(stage=2.0, overlap_comm="true", reduce_scatter=0, contiguous_gradients="False", reduce_bucket_size="64"),
+        zero(stage=2, offload_optimizer={"device": "cpu", "pin_memory": "no"}),
+        zero(stage=2, cpu_offload=True, cpu_offload_use_pin_memory=True),
+        {"bfloat16": {"enabled": "true"}, "gradient_clipping": 0.5, **zero(stage=1)},
+        {"bf16": {"enabled": 1}, "fp16": {"enabled": "false"}, **zero(stage=2)},
+        {"fp16": {"enabled": "True", **FP16, "initial_scale_power": "12", "consecutive_hysteresis": True}}
+        | zero(stage=1),
+    ],
+)
+def test_deepspeed_gets_what_it_would_have_read_from_the_file(config, content):
+    ours, theirs = given_to_deepspeed(config(content)), read_by_deepspeed(content)
+    ignored = {"cpu_offload", "cpu_offload_use_pin_memory"}
+    assert ours.zero_config.model_dump(exclude=ignored) == theirs.zero_config.model_dump(exclude=ignored)
+    assert ours.bfloat16_config == theirs.bfloat16_config
+    assert ours.float16_config.enabled == theirs.float16_config.enabled
+    if theirs.float16_config.enabled:
+        assert ours.float16_config.model_dump() == theirs.float16_config.model_dump()
+    if theirs.zero_enabled:  # at stage 0 the engine clips by itself
+        assert ours.gradient_clipping == theirs.gradient_clipping
+
+
+@pytest.mark.parametrize("by_alias", [False, True])
+def test_every_field_of_deepspeeds_sections_is_accepted_at_its_default(config, by_alias):
+    partitioning = defaults(DeepSpeedZeroConfig, by_alias)
+    partitioning["offload_optimizer"] = defaults(DeepSpeedZeroOffloadOptimizerConfig) | {"device": "cpu"}
+    for name, model in (("fp16", DeepSpeedFP16Config), ("bf16", DeepSpeedBF16Config)):
+        content = {name: defaults(model) | {"enabled": True}, "zero_optimization": partitioning | {"stage": 3}}
+        assert given_to_deepspeed(config(content)).zero_config.stage == 3
+
+
+@pytest.mark.parametrize("name", ["float32", "float", "torch.float32", "bfloat16", "torch.bfloat16", "half", "float16"])
+def test_every_name_of_a_dtype_means_that_dtype(config, name):
+    precision = "--fp16" if DtypeEnum(name) is DtypeEnum.fp16 else "--bf16"
+    given = given_to_deepspeed(f"{precision} {config({'data_types': {'grad_accum_dtype': name}})}")
+    assert DtypeEnum(given.grad_accum_dtype) is DtypeEnum(name)
+
+
+@pytest.mark.parametrize(
+    ("content", "sums", "communication"),
+    [
+        ({}, "fp32", torch.float32),
+        ({"communication_data_type": "fp32"}, "fp32", torch.float32),
+        ({"communication_data_type": "fp32", "data_types": {"grad_accum_dtype": "bf16"}}, "bf16", torch.float32),
+        ({"communication_data_type": "bf16"}, "bf16", None),  # None is the model's dtype
+    ],
+)
+def test_gradients_travel_in_the_dtype_that_the_file_names(config, content, sums, communication):
+    given = given_to_deepspeed(f"--bf16 {config(content)}")
+    assert (given.grad_accum_dtype, given.communication_data_type) == (sums, communication)
+
+
+def test_the_defaults_that_differ_are_those_in_the_manual(config):
+    content = {"fp16": {"enabled": True}, "optimizer": {"type": "Adam"}}
+    ours, theirs = given_to_deepspeed(config(content)), read_by_deepspeed(content)
+    assert theirs.float16_config.initial_scale_power == 16
+    assert ours.float16_config.model_dump() == theirs.float16_config.model_dump() | {"initial_scale_power": 32}
+    assert ours.gradient_clipping == theirs.gradient_clipping == 1.0
+    run, adam = parse(config(content)), inspect.signature(FusedAdam).parameters
+    assert (run.optimizer.adam_beta1, run.optimizer.adam_beta2) == adam["betas"].default
+    assert run.optimizer.adam_eps == adam["eps"].default
+    assert (run.schedule.weight_decay, adam["weight_decay"].default) == (0.01, 0)
+
+
+def hybrid_optimizer(kind, params):
+    """What DeepSpeed's engine builds from the hybrid engine's config."""
+    engine = DeepSpeedEngine.__new__(DeepSpeedEngine)
+    engine._config = read_by_deepspeed(_portable({"optimizer": {"type": kind, "params": params}}))
+    engine.client_optimizer = None
+    engine.destroy = lambda: None  # it was never started
+    return engine._configure_basic_optimizer([torch.nn.Parameter(torch.ones(1))])
+
+
+@pytest.mark.parametrize("kind", ["Adam", "AdamW"])
+@pytest.mark.parametrize(
+    ("params", "decay"),
+    [
+        ({}, 0),
+        ({"bias_correction": True, "set_grad_none": True}, 0),
+        ({"weight_decay": 0.1}, 0.1),
+        ({"torch_adam": True}, 0.01),
+    ],
+)
+def test_the_hybrid_engines_adam_decays_as_the_one_that_deepspeed_would_build(kind, params, decay):
+    optimizer = hybrid_optimizer(kind, params)
+    assert (type(optimizer), optimizer.defaults["weight_decay"]) == (torch.optim.AdamW, decay)
+
+
+def test_the_hybrid_engine_leaves_adam_without_bias_correction_to_deepspeed():
+    optimizer = {"type": "Adam", "params": {"bias_correction": False}}
+    assert _portable({"optimizer": dict(optimizer)})["optimizer"] == optimizer
+
+
+@pytest.mark.parametrize(
+    ("content", "stage"),
+    [
+        ({"bf16": {"enabled": True}}, 1),
+        ({"bfloat16": {"enabled": True}, "zero_optimization": False}, 1),
+        ({"bf16": {"enabled": True}, **zero(stage="auto")}, 1),
+        ({"bf16": {"enabled": True}, "zero_optimization": None}, 1),
+        ({"bf16": {"enabled": True}, "zero_optimization": True}, 1),
+        ({"bf16": {"enabled": True}, **zero(stage=3)}, 3),
+        ({"bf16": {"enabled": "auto"}}, 0),
+        ({"bf16": {"enabled": "false"}}, 0),
+    ],
+)
+def test_the_hybrid_engine_leaves_stage_0_only_in_bf16(content, stage):
+    assert read_by_deepspeed(_portable(content)).zero_optimization_stage == stage
