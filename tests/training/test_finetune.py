@@ -103,6 +103,7 @@ def test_the_tokenizer_travels_from_its_files_through_two_runs_to_the_export(cor
 
 @pytest.mark.parametrize("kind", ["GPTSentencePieceTokenizer", "SentencePieceTokenizer"])
 def test_a_sentencepiece_model_gives_the_same_ids_in_transformers(kind, corpus, tmp_path):
+    pytest.importorskip("google.protobuf", reason="transformers reads a SentencePiece model with protobuf")
     lines = [line for line in argparse.__doc__.splitlines() if line]
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(lines), model_prefix=tmp_path / "sp", vocab_size=150, model_type="bpe", minloglevel=2
