@@ -19,9 +19,8 @@ TRAIN = """pretrain --num-layers 2 --hidden-size 32 --num-attention-heads 4 --se
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    "has_compiler", [pytest.param(True, marks=pytest.mark.slow), False], ids=["with a compiler", "without"]
-)
+@pytest.mark.parametrize("has_compiler", [True, False], ids=["with a compiler", "without"])
+@pytest.mark.slow
 def test_the_wheel_trains_resumes_converts_and_generates(has_compiler, tmp_path):
     if has_compiler and not shutil.which("g++"):
         pytest.skip("there is no compiler")

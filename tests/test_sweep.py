@@ -27,6 +27,7 @@ def test_the_sweep_reports_memory_and_speed(sweep):
     assert re.fullmatch(r"\| 40 \| [1-9][\d,]* MiB, [1-9][\d,]* tokens/s \|", row)
 
 
+@pytest.mark.slow
 def test_the_sweep_marks_the_runs_that_do_not_fit(sweep):
     assert sweep("--paths default --lengths 40 80 --host-memory-limit 1") == [
         f"| {n} | does not fit |" for n in (40, 80)

@@ -36,6 +36,7 @@ def run(capsys, *flags):
     return 0, capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_large_model_shrinks_and_matches_in_both_precisions_and_nothing_is_written(capsys, tmp_path):
     fpdt = "--ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-chunk-size 32768"
     code, output = run(

@@ -324,6 +324,7 @@ def test_megatron_cores_config_takes_the_vocabulary_and_positions_from_the_flags
     on_ranks(1, with_core_config, words(corpus, MODELS["gpt"]))
 
 
+@pytest.mark.slow
 def test_a_mistake_ends_a_script_with_one_line():
     result = subprocess.run([sys.executable, EXAMPLE, "--num-layer", "2"], capture_output=True, text=True)
     assert result.returncode == 1

@@ -169,6 +169,7 @@ def test_an_asynchronous_save_holds_the_state_of_its_own_iteration(corpus, tmp_p
         assert (tmp_path / "async" / path.parent.name / path.name).read_bytes() == path.read_bytes()
 
 
+@pytest.mark.slow
 def test_two_launchers_with_their_own_caches_train_together_fail_together_and_resume(corpus, whole, tmp_path):
     def machines(*fault):
         place = f"--nnodes 2 --nproc-per-node 1 --master-addr 127.0.0.1 --master-port {free_port()}"

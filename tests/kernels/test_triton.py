@@ -48,6 +48,7 @@ def output_of(tmp_path_factory):
 
 
 @pytest.mark.timeout(450)
+@pytest.mark.slow
 def test_the_kernels_match_float64_on_the_gpu_or_in_the_interpreter(output_of):
     summary = output_of("cases").splitlines()[-1]
     assert "passed" in summary

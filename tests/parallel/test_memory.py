@@ -64,6 +64,7 @@ def measure(monkeypatch):
     return per_token
 
 
+@pytest.mark.slow
 def test_fpdt_keeps_what_its_mode_says_and_offloading_keeps_nothing_for_any_layer(measure):
     def per_layer(config):
         return (measure(config, 3) - measure(config, 1)) / 2

@@ -75,9 +75,10 @@ def test_a_refused_flag_ends_with_its_name_and_no_traceback(corpus):
 
 @pytest.mark.parametrize(
     "signal_number",
-    [pytest.param(signal.SIGKILL, marks=pytest.mark.slow), signal.SIGTERM],
+    [signal.SIGKILL, signal.SIGTERM],
     ids=["killed", "asked to stop"],
 )
+@pytest.mark.slow
 def test_when_one_rank_is_stopped_the_other_ends_too_and_the_run_resumes(signal_number, corpus, tmp_path):
     # Every iteration saves, so the signal comes during a step or a save.
     flags = LLAMA, f"--zero-stage 1 --train-iters 500 --save {tmp_path} --load {tmp_path} --save-interval 1"
