@@ -9,19 +9,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron.checkpointing import folders
+from megatron.checkpointing import folders, tokenizer_classes
 from megatron.checkpointing.source import Source
-from megatron.data.tokenizer import auto_tokenizer, build_tokenizer
+from megatron.data.tokenizer import MANIFEST, auto_tokenizer, build_tokenizer
 from megatron.errors import UsageError
 from megatron.run_config import TokenizerConfig
 
 FOLDER = "huggingface"  # where the other formats keep them
 CONFIGS = ("config.json", "generation_config.json")
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", MANIFEST)
 TOKENIZER_FILES = (
     *VOCABULARIES,
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "tokenization_*.py"),
 )
 Files = Mapping[str, bytes]
 # The settings in CONFIGS that mean something else under another tokenizer.
@@ -29,7 +29,10 @@ _OF_TOKENIZER = re.compile(r".*(_token_id|suppress_tokens|_words_ids)|forced_dec
 
 
 def find(folder: Path) -> dict[str, Path]:
-    paths = (path for pattern in (*CONFIGS, *TOKENIZER_FILES) for path in sorted(folder.glob(pattern)))
+    paths = [path for pattern in (*CONFIGS, *TOKENIZER_FILES) for path in sorted(folder.glob(pattern))]
+    if (folder / MANIFEST).is_file():
+        listed = read_json(folder / MANIFEST).get("files", [])
+        paths += [path for path in sorted(folder.rglob("*")) if path.relative_to(folder).as_posix() in listed]
     return {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
 
 
@@ -58,7 +61,11 @@ def gather(inherited: Mapping[str, Path], tokenizer: TokenizerConfig | None) -> 
         for name, path in kept.items():
             settings = {key: value for key, value in read_json(path).items() if not _OF_TOKENIZER.fullmatch(key)}
             files[name] = json.dumps(settings | ids, indent=2).encode()
-    return files | (own or {})
+    return files | tokenizer_classes.pinned(own or {}, model_type(files))
+
+
+def model_type(files: Files) -> str | None:
+    return json.loads(files["config.json"]).get("model_type") if "config.json" in files else None
 
 
 def of_run(start: Source | None, tokenizer: TokenizerConfig | None) -> dict[str, bytes]:
@@ -80,6 +87,13 @@ def special_ids(config: TokenizerConfig) -> dict[str, int | None]:
     return {"bos_token_id": bos, "eos_token_id": eod, "pad_token_id": pad}
 
 
+def stored_special_ids(source: Source) -> dict[str, int | None]:
+    """Those of a checkpoint's tokenizer, whose own code, if it has any, does not run."""
+    if MANIFEST in source.companions:
+        return dict(read_json(source.companions[MANIFEST])["special_ids"])
+    return special_ids(source.tokenizer) if source.tokenizer else {}
+
+
 def padding_id(start: Source, tokenizer: TokenizerConfig) -> int | None:
     """The word whose row gets no gradient from a lookup. It goes with the tokenizer, as the ids in the configs do."""
     inherited = start.config.embedding_padding_id
@@ -91,6 +105,8 @@ def padding_id(start: Source, tokenizer: TokenizerConfig) -> int | None:
 def _is_same(new: TokenizerConfig, old: TokenizerConfig | None) -> bool:
     """A copy of the checkpoint's tokenizer keeps the configs, which may know more, such as a second end of text."""
     if old and new.tokenizer_type == "HFTokenizer":
+        if replace(new, trust_remote_code=False) == old:
+            return True
         with suppress(Exception):  # the old files need not load, since they are being replaced
             ours, theirs = auto_tokenizer(new), auto_tokenizer(old)
             return (ours.get_vocab(), ours.special_tokens_map) == (theirs.get_vocab(), theirs.special_tokens_map)
@@ -128,9 +144,25 @@ def _tokenizer_files(config: TokenizerConfig) -> dict[str, bytes] | None:
         }
     if config.tokenizer_type != "HFTokenizer":
         return {}
-    with tempfile.TemporaryDirectory() as folder:
-        auto_tokenizer(config).save_pretrained(folder)
-        return {name: path.read_bytes() for name, path in find(Path(folder)).items()}
+    return _saved_by_transformers(config)
+
+
+def _saved_by_transformers(config: TokenizerConfig) -> dict[str, bytes]:
+    """All that the tokenizer saves, its own code included, and a manifest if `find` would not know it otherwise."""
+    tokenizer = auto_tokenizer(config)
+    has_own_code = not type(tokenizer).__module__.startswith("transformers.")
+    if not has_own_code:
+        tokenizer.init_kwargs.pop("auto_map", None)  # it names code that is not saved
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        tokenizer.save_pretrained(folder)
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        has_usual_names = set(files) == set(find(folder)) and bool(set(files) & set(VOCABULARIES))
+    if has_own_code or not has_usual_names:
+        manifest = {"files": list(files), "special_ids": special_ids(config), "has_own_code": has_own_code}
+        files[MANIFEST] = json.dumps(manifest, indent=2).encode()
+    return files
 
 
 def _sentencepiece_settings(config: TokenizerConfig) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from megatron.checkpointing import companions, folders, native, plain_tokenizers
+from megatron.checkpointing import companions, folders, native, plain_tokenizers, tokenizer_classes
 from megatron.checkpointing.formats import HF_NAMES, RUN_NAMES, owned
 from megatron.checkpointing.hf import writer as hf
 from megatron.checkpointing.lock import locked
@@ -54,9 +54,10 @@ def convert(
             return values
 
         if to == "hf":
-            ids = companions.special_ids(source.tokenizer) if source.tokenizer and "config.json" not in files else {}
+            ids = {} if "config.json" in files else companions.stored_special_ids(source)
             if not set(files) & set(companions.VOCABULARIES):
-                files |= plain_tokenizers.tokenizer_files(source.tokenizer)
+                plain = plain_tokenizers.tokenizer_files(source.tokenizer)
+                files |= tokenizer_classes.pinned(plain, companions.model_type(files))
             notes = hf.write(draft, config, read, files, ids)
         elif to == "megatron":
             notes = megads.write(draft, config, read, files, source.tokenizer, target, source.rotary_fault)

@@ -38,7 +38,7 @@ def owned(path: Path) -> set[Path]:
 
     config = path / "config.json"
     if _has_hf_weights(path) and config.is_file() and b'"model_type"' in config.read_bytes():
-        found |= named(HF_NAMES)
+        found |= named(HF_NAMES) | {path / Path(name).parts[0] for name in companions.find(path)}
     if saves := set(filter(_holds_save, named(RUN_NAMES))):
         found |= saves | set(filter(Path.is_file, (path / "latest", path / folders.TRACKER)))
     return found | named(_SAVE_NAMES) if _holds_save(path) else found

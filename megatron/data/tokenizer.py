@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
@@ -12,6 +13,9 @@ from megatron.errors import UsageError
 
 if TYPE_CHECKING:  # It imports torch, which tokenizing can do without.
     from megatron.run_config import TokenizerConfig
+
+# Lies beside a stored tokenizer that has code of its own, or files with unusual names.
+MANIFEST = "tokenizer_manifest.json"
 
 
 class Tokenizer(Protocol):
@@ -204,6 +208,8 @@ def auto_tokenizer(config: TokenizerConfig, **settings: Any) -> Any:
     from transformers import AutoTokenizer  # slow to import
 
     try:
+        if not config.trust_remote_code and _needs_own_code(source):
+            raise ValueError("its tokenizer comes with code of its own; read that, then add --trust-remote-code")
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=config.trust_remote_code, **settings)
     except (OSError, ValueError) as error:
         raise UsageError(
@@ -214,6 +220,20 @@ def auto_tokenizer(config: TokenizerConfig, **settings: Any) -> Any:
         tokenizer.add_special_tokens({"pad_token": tokenizer.pad_token or "[PAD]"})
         tokenizer.add_special_tokens({"eos_token": "</s>"})
     return tokenizer
+
+
+def _needs_own_code(source: str) -> bool:
+    """Without leave to run that code, transformers may silently build one of its own classes, with other ids."""
+    import transformers
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    if (manifest := Path(source) / MANIFEST).is_file():
+        return bool(json.loads(manifest.read_bytes()).get("has_own_code"))
+    settings = get_tokenizer_config(source)
+    modules = settings.get("auto_map") or {}
+    names_a_module = isinstance(modules, list) or "AutoTokenizer" in modules
+    name = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    return names_a_module and not hasattr(transformers, name)
 
 
 class _ParsingMarkers(Tokenizer):

@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron.checkpointing import companions, folders
+from megatron.checkpointing import companions, folders, tokenizer_classes
 from megatron.checkpointing.hf import configs, names
 from megatron.checkpointing.source import file_bytes, logical_tensors
 from megatron.config import ModelConfig
+from megatron.data.tokenizer import MANIFEST
 from megatron.parallel.slices import Reader
 
 
@@ -40,6 +41,8 @@ def write(
     if len(shards) > 1:
         table = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(table, indent=2))
+    if companions.model_type(files) != theirs.model_type:  # otherwise the tokenizer has been beside this type all along
+        files = tokenizer_classes.pinned(files, theirs.model_type)
     companions.write(folder, files)
     older, caveats = configs.older_spellings(theirs)
     settings = json.loads(theirs.to_json_string()) | older
@@ -50,9 +53,6 @@ def write(
         notes.append("that model has no hidden dropout, which matters only if you train it further")
     if not set(files) & set(companions.VOCABULARIES):
         notes.append("the checkpoint has no tokenizer files, so the export has none")
-    elif theirs.model_type == "qwen2" and b"Qwen2Tokenizer" not in files.get("tokenizer_config.json", b""):
-        notes.append(
-            "AutoTokenizer takes every Qwen2 model's tokenizer for Qwen2's own; "
-            "load this one with the class that tokenizer_config.json names"
-        )
+    elif json.loads(files.get(MANIFEST, b"{}")).get("has_own_code"):
+        notes.append("the tokenizer has code of its own, so load it with trust_remote_code=True")
     return notes
