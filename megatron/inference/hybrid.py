@@ -9,6 +9,7 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.config import HybridEngineConfig
 from deepspeed.runtime.precision_config import get_bfloat16_config
 from deepspeed.runtime.zero.config import get_zero_config
 from torch import nn
@@ -57,19 +58,32 @@ def init_hybrid_engine(
         args.deepspeed_config = None  # DeepSpeed refuses two configs
     if hasattr(args, "local_rank"):
         args.local_rank = -1  # DeepSpeed compares it with LOCAL_RANK, which is about to name the GPU instead
+    options = _portable(options, trains=optimizer is not None or bool(options.get("optimizer")))
     with zero.on_current_device():
-        results = deepspeed.initialize(args, model, optimizer, *others, config=_portable(options), **keywords)
+        results = deepspeed.initialize(args, model, optimizer, *others, config=options, **keywords)
     if generation:
         generation.attach(results[0])
     return results
 
 
 def _hybrid_block(given: Mapping[str, Any]) -> dict[str, Any]:
+    """As DeepSpeed reads it: "auto" is the default, and a number or a switch may be in quotes."""
+    if not isinstance(given, Mapping):
+        raise UsageError(f'hybrid_engine must be a section, such as {{"enabled": true}}, not {given!r}')
     if unknown := sorted(set(given) - {*_DEFAULTS, *NO_OPS}):
         raise UsageError(f"hybrid_engine has no setting {unknown[0]}; it has {', '.join([*_DEFAULTS, *NO_OPS])}")
-    block = _DEFAULTS | dict(given)
+    block = dict(_DEFAULTS)
+    for name, value in given.items():
+        if name in _DEFAULTS and value != "auto":
+            try:
+                block[name] = getattr(HybridEngineConfig(**{name: value}), name)
+            except ValueError as error:
+                expected = "true or false" if name == "enabled" else "a positive whole number"
+                raise UsageError(f"hybrid_engine's {name} must be {expected}, not {value!r}") from error
+    if not block["enabled"]:
+        return block
     for name in ("inference_tp_size", "tp_gather_partition_size"):
-        if not isinstance(block[name], int) or block[name] < 1:
+        if block[name] < 1:
             raise UsageError(f"hybrid_engine's {name} must be a positive whole number, not {block[name]!r}")
     if launch.world_size() % block["inference_tp_size"]:
         raise UsageError(
@@ -79,13 +93,14 @@ def _hybrid_block(given: Mapping[str, Any]) -> dict[str, Any]:
     return block
 
 
-def _portable(options: dict[str, Any]) -> dict[str, Any]:
+def _portable(options: dict[str, Any], trains: bool = True) -> dict[str, Any]:
     """The same training without a compiler, and without the extra Adam step that stage 0 takes in bf16."""
     options = {"zero_force_ds_cpu_optimizer": False, "zero_allow_untested_optimizer": True} | options
     if str(options.get("optimizer", {}).get("type")).lower() in ("adam", "adamw"):
         options["optimizer"] = options["optimizer"] | {"params": _torch_adam(options["optimizer"].get("params") or {})}
     options["zero_optimization"] = options.get("zero_optimization") or {}
-    if get_bfloat16_config(options).enabled and get_zero_config(options).stage == 0:
+    # Stage 1 needs an optimizer.
+    if trains and get_bfloat16_config(options).enabled and get_zero_config(options).stage == 0:
         options["zero_optimization"] = options["zero_optimization"] | {"stage": 1}
     return options
 
