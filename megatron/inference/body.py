@@ -136,11 +136,19 @@ class Head(nn.Module):
 
     def __init__(self, gpt: GPTModel) -> None:
         super().__init__()
-        self.output_layer = gpt.output_layer
+        self.output_layer, self.ranks = gpt.output_layer, gpt.mesh.tp_group
 
     @property
     def weight(self) -> Tensor:
         return self.output_layer.weight
+
+    def gathered(self) -> nn.Linear:
+        """A plain head with the words of all ranks, which must all call this."""
+        own = self.weight.detach()[: len(self.output_layer.words)]
+        whole = self.ranks.all_gather(own, self.ranks.gather_ints(len(own)))
+        head = nn.Linear(whole.size(1), len(whole), bias=False, device="meta")
+        head.weight = nn.Parameter(whole, requires_grad=False)
+        return head
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.output_layer(hidden.reshape(1, -1, hidden.size(-1))).contiguous().view(*hidden.shape[:-1], -1)

@@ -1,6 +1,6 @@
 """Our cache seen as transformers and DeepSpeed lay theirs out, [b, heads, tokens, d], without a copy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -33,6 +33,15 @@ def tokens_first(pair: Sequence[Tensor]) -> Past:
     if len(pair) != 2 or not all(isinstance(tensor, Tensor) and tensor.dim() == 4 for tensor in pair):
         raise UsageError("a layer's past must be (key, value), each [b, heads, tokens, head size]")
     return [tensor.permute(2, 0, 1, 3) for tensor in pair]
+
+
+def without_static_cache(model: Any, args: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of a `generate`. A static cache asks for fixed buffers and a graph, which the decoding step has."""
+    given = args[1] if len(args) > 1 else options.get("generation_config")
+    configured = getattr(given, "cache_implementation", None) or model.generation_config.cache_implementation
+    if options.get("cache_implementation", configured) == "static":
+        return {**options, "cache_implementation": "dynamic"}
+    return dict(options)
 
 
 def read(cache: Any, layers: int) -> list[Past] | None:

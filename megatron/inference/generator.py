@@ -9,7 +9,9 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from megatron.errors import UsageError
 from megatron.inference.agreement import one_generation
+from megatron.inference.assistants import same_assistant_on_all_ranks
 from megatron.inference.body import Body, Head
+from megatron.inference.caches import without_static_cache
 from megatron.inference.reuse import generating
 from megatron.model import GPTModel
 
@@ -59,7 +61,8 @@ class Generator(Shell):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         if (nothing := without_prompts(args, kwargs)) is not None:
             return nothing
-        with one_generation(self.ranks), generating():
+        kwargs = without_static_cache(self, args, kwargs)
+        with one_generation(self.ranks), same_assistant_on_all_ranks(self.ranks, kwargs), generating():
             # No rank waits for another's weights, whatever ZeRO does to other models in this process.
             return super().generate(*args, **kwargs | {"synced_gpus": False})
 

@@ -13,7 +13,9 @@ from megatron.checkpointing.hf import names
 from megatron.errors import UsageError
 from megatron.inference import adapters
 from megatron.inference.agreement import one_generation
+from megatron.inference.assistants import same_assistant_on_all_ranks
 from megatron.inference.body import Body, Head
+from megatron.inference.caches import without_static_cache
 from megatron.inference.reuse import generating
 from megatron.inference.weights import LiveWeights
 from megatron.kernels import backends
@@ -71,8 +73,9 @@ def _forward(base: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
-    with one_generation(model.base_model.body.gpt.mesh.tp_group), generating():
-        return type(model).generate(model, *args, **kwargs)
+    ranks = model.base_model.body.gpt.mesh.tp_group
+    with one_generation(ranks), same_assistant_on_all_ranks(ranks, kwargs), generating():
+        return type(model).generate(model, *args, **without_static_cache(model, args, kwargs))
 
 
 def _stay_tied(*_: Any, **__: Any) -> None:

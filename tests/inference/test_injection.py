@@ -252,7 +252,7 @@ def test_what_cannot_be_run_is_refused_by_name():
     with pytest.raises(UsageError, match="output_attentions"):
         model(**prompts(), output_attentions=True)
     with pytest.raises(UsageError, match="StaticCache"):
-        model.generate(**prompts(), max_new_tokens=2, cache_implementation="static")
+        model.generate(**prompts(), max_new_tokens=2, past_key_values=transformers.StaticCache(model.config, 16))
 
 
 def test_fused_kernels_can_be_turned_off():

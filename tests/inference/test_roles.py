@@ -5,6 +5,7 @@ import copy
 import pytest
 import tokenizers
 import torch
+import torch.distributed as dist
 import transformers
 
 import megatron
@@ -89,3 +90,45 @@ def test_a_generator_can_be_called_without_saying_whether_to_use_a_cache():
     output = Generator(megatron.init_inference(make()).model.body.gpt)(ids)
     assert torch.equal(output.logits.argmax(-1), peer(ids).logits.argmax(-1))
     assert output.past_key_values.get_seq_length() == 5
+
+
+def assisted_under_tp(samples, tp, assistant_tp, as_generators):
+    def split(model, size):
+        injected = megatron.init_inference(model, mp_size=size).module
+        if not as_generators:
+            return injected
+        generator = Generator(injected.model.body.gpt)
+        generator.generation_config = injected.generation_config
+        return generator
+
+    def result(model, assistant, step):
+        tokenizer = letters("abcdefgh", -1)
+        words = list(tokenizer.get_vocab().items())
+        tokenizer.get_vocab = lambda: dict(words[::step])
+        options = {"assistant_model": assistant, "tokenizer": letters(), "assistant_tokenizer": tokenizer}
+        return torch.cat([generate(model, do_sample=samples, **options) for _ in range(2)], dim=1)
+
+    expected = result(make(), make(seed=1, vocab_size=103), step=1)
+    model, assistant = split(make(), tp), split(make(seed=1, vocab_size=103), assistant_tp)
+    # Each process of a real run lists the words in an order of its own.
+    assert torch.equal(result(model, assistant, step=-1 if dist.get_rank() else 1), expected)
+
+
+@pytest.mark.parametrize("samples", [False, True])
+@pytest.mark.parametrize(("tp", "assistant_tp", "as_generators"), [(2, 1, False), (1, 2, False), (2, 2, True)])
+def test_an_assistant_with_another_tokenizer_works_under_tp(samples, tp, assistant_tp, as_generators):
+    on_ranks(2, assisted_under_tp, samples, tp, assistant_tp, as_generators)
+
+
+@pytest.mark.parametrize("variant", ["llama", "mistral"])
+def test_a_request_for_a_static_cache_gives_transformers_tokens(variant):
+    inputs, injected = prompts(), megatron.init_inference(make(variant)).module
+    settings = transformers.GenerationConfig(
+        cache_implementation="static", max_new_tokens=8, pad_token_id=0, eos_token_id=2
+    )
+    expected = make(variant).generate(**inputs, generation_config=settings)
+    assert torch.equal(injected.generate(**inputs, max_new_tokens=8, cache_implementation="static"), expected)
+    assert torch.equal(injected.generate(**inputs, generation_config=settings), expected)
+    generator = Generator(injected.model.body.gpt)
+    generator.generation_config = settings
+    assert torch.equal(generator.generate(**inputs), expected)
