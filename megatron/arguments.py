@@ -266,7 +266,10 @@ def _check_required(args: argparse.Namespace) -> None:
     if args.train_iters is None and args.train_samples is None and args.train_tokens is None:
         missing.append("one of --train-iters, --train-samples and --train-tokens")
     if missing:
-        raise UsageError(f"required flags are missing: {', '.join(missing)}")
+        hint = ""
+        if args.load and not args.finetune and args.num_layers is None:
+            hint = f". --load {args.load} holds no checkpoint to take them from; for a model on the hub, add --finetune"
+        raise UsageError(f"required flags are missing: {', '.join(missing)}{hint}")
     # ModelConfig reads 0 as "derive it".
     for dest in ("num_key_value_heads", "kv_channels", "ffn_hidden_size", "max_position_embeddings"):
         if getattr(args, dest) == 0:

@@ -63,11 +63,23 @@ class DoubledGradient(trial.RandomTask):
         return loss + (loss - loss.detach()) * (model.mesh.world.size > 1), named
 
 
+class SlightlyWrongGradient(trial.RandomTask):
+    """Rounding moves this model's gradients by about 5e-7."""
+
+    def model(self, config, stage):
+        model = super().model(config, stage)
+        if model.mesh.world.size > 1:
+            for parameter in model.encoder.layers[1].mlp.dense_4h_to_h.parameters():
+                parameter.register_hook(lambda grad: grad * (1 + 3e-6))
+        return model
+
+
 @pytest.mark.parametrize(
     ("task", "flags", "first"),
     [
         (MissingReduction, f"{layout(2)} --sequence-parallel", "gradient of layers.0.mlp_norm."),
         (DoubledGradient, layout(zero=2), "gradient of final_norm."),
+        (SlightlyWrongGradient, layout(2), "gradient of layers.1.mlp.down."),
     ],
 )
 def test_a_planted_fault_is_caught_where_it_starts(task, flags, first, capsys, monkeypatch):
@@ -75,6 +87,15 @@ def test_a_planted_fault_is_caught_where_it_starts(task, flags, first, capsys, m
     code, output = run(capsys, SMALL, flags)
     assert code == 1
     assert f"MISMATCH: the first to depart is the {first}" in output
+
+
+def test_weights_that_magnify_rounding_match_unless_a_tolerance_is_typed(capsys):
+    flags = SMALL, layout(2), "--init-method-std 3"
+    code, output = run(capsys, *flags)
+    assert code == 0
+    floor = float(re.search(r"rounding floor .* gradient (\S+), weight", output)[1])
+    assert floor > 1e-5  # ten times what small weights give
+    assert run(capsys, *flags, f"--tolerance {floor / 100}")[0] == 1
 
 
 def test_it_starts_from_a_checkpoint_with_the_replicas_that_the_json_implies(saved, capsys, tmp_path):

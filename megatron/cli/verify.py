@@ -1,11 +1,14 @@
 """Train a few steps in the layout that the flags give and in one process, and compare the two."""
 
 import argparse
+import math
+import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +30,13 @@ from megatron.run_config import (
 )
 from megatron.training.starting_point import find_checkpoint, fitted_model
 from megatron.verification.compare import Difference, differences
+from megatron.verification.floor import MARGIN, Limits, OtherRounding, rounding_floors
 from megatron.verification.shrink import shrink
-from megatron.verification.trial import describe_devices, run_trial
+from megatron.verification.trial import Trial, describe_devices, run_trial
 
 # A warm-up would leave the weights almost still, and with a tiny epsilon Adam makes whole steps of rounding noise.
 _RATE, _EPSILON = 1e-3, 1e-3
-_HALF_ROUNDINGS = 16  # the tolerance in half precision, in units of its epsilon
+_MOST_FLOOR_TRIALS = 3
 _MOST_REPLICAS = 64  # that a DeepSpeed JSON is searched for
 
 
@@ -44,33 +48,51 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--shrink", action="store_true", help="Scale the model down, keeping its heads, remainders and features")
     add("--data-parallel-size", type=int, dest="replicas", metavar="N", help="(default: 1, or 2 if ZeRO needs them)")
     add("--steps", type=int, default=3, help="(default: 3)")
-    add("--tolerance", type=float, default=1e-4, help="Of relative differences in fp32 (default: 1e-4)")
+    add("--tolerance", type=float, help=f"Of relative differences in fp32 (default: {MARGIN} x the rounding floor)")
 
 
 def main(argv: Sequence[str]) -> None:
     if launch.world_size() > 1:
         raise UsageError("verify starts its own ranks; run it with python, not with a launcher")
     args = _parse(argv)
-    if args.steps < 1 or not args.tolerance >= 0:
+    if args.steps < 1 or not (args.tolerance or 0) >= 0:
         raise UsageError(f"--steps {args.steps} must be positive, and --tolerance {args.tolerance} not negative")
     run = _short_run(args)
     run = shrink(run) if args.shrink else run
     print(_describe(run), flush=True)
 
     for dtype in dict.fromkeys([torch.float32, run.model.params_dtype]):
-        tolerance = args.tolerance if dtype == torch.float32 else _HALF_ROUNDINGS * torch.finfo(dtype).eps
         layout = replace(run, model=replace(run.model, **precision_fields(dtype)))
         with tempfile.TemporaryDirectory() as folder:
             ours = run_trial(layout, Path(folder, "layout"))
-            found = differences(ours, run_trial(_one_process(layout), Path(folder, "one")))
+            expected = run_trial(_one_process(layout), Path(folder, "one"))
+            found = differences(ours, expected)
+            shutil.rmtree(Path(folder, "layout"))
+            if dtype == torch.float32 and args.tolerance is not None:
+                limits, rule = Limits.fixed(args.tolerance), f"{args.tolerance:.2g}"
+            else:
+                floors = _measure_floors(_one_process(layout), expected, found, Path(folder, "floor"))
+                listed = ", ".join(f"{quantity} {floor:.1e}" for quantity, floor in floors.items())
+                print(f"\nThe rounding floor of this model in one process: {listed}")
+                limits, rule = Limits.above(floors), f"{MARGIN} times the rounding floor"
         name = str(dtype).removeprefix("torch.")
-        print(f"\nIn {name}, the largest relative differences from one process (* is above {tolerance:.2g}):")
-        if not _report(found, tolerance):
-            if run.checkpoint.load:
-                print(
-                    "Trained weights magnify rounding, to about 1e-4 in fp32. If that is all it is, --shrink matches."
-                )
+        print(f"\nIn {name}, the largest relative differences from one process (* is above {rule}):")
+        if not _report(found, limits, rule):
             sys.exit(1)
+
+
+def _measure_floors(run: RunConfig, expected: Trial, found: Sequence[Difference], folder: Path) -> dict[str, float]:
+    """One measurement may be low by chance, so a layout that fails against it gets a few more."""
+    measured: list[Difference] = []
+    for seed in range(_MOST_FLOOR_TRIALS):
+        measured += differences(run_trial(run, folder, partial(OtherRounding, seed=seed)), expected)
+        shutil.rmtree(folder)
+        floors = rounding_floors(measured)
+        if not all(map(math.isfinite, floors.values())):
+            raise UsageError("one process gives results that are not finite, so there is nothing to compare with")
+        if not any(map(Limits.above(floors).exceeded_by, found)):
+            break
+    return floors
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -167,9 +189,9 @@ def _describe(run: RunConfig) -> str:
     )
 
 
-def _report(found: Sequence[Difference], tolerance: float) -> bool:
+def _report(found: Sequence[Difference], limits: Limits, rule: str) -> bool:
     def cell(each: Difference) -> str:
-        return f"{each.value:8.1e}{'*' if each.value > tolerance else ' '}"
+        return f"{each.value:8.1e}{'*' if limits.exceeded_by(each) else ' '}"
 
     of_kind = {kind: [each for each in found if each.quantity == kind] for kind in ("loss", "gradient norm", "weight")}
     gradients = {each.place: each for each in found if each.quantity == "gradient"}
@@ -178,9 +200,9 @@ def _report(found: Sequence[Difference], tolerance: float) -> bool:
         print(f"{kind:{width}} {cell(max(of_kind[kind], key=lambda each: each.value))}")
     print(f"{'':{width}}   weight  gradient")
     print(*(f"{each.place:{width}} {cell(each)} {cell(gradients[each.place])}" for each in of_kind["weight"]), sep="\n")
-    departing = [each for each in found if each.value > tolerance]
+    departing = [each for each in found if limits.exceeded_by(each)]
     if not departing:
-        print(f"MATCH: nothing differs by more than {tolerance:.2g}")
+        print(f"MATCH: nothing differs by more than {rule}")
         return True
     first = departing[0]
     print(f"MISMATCH: the first to depart is the {first.quantity} of {first.place}, by {first.value:.1e}")

@@ -3,7 +3,7 @@
 import json
 import multiprocessing
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -16,13 +16,15 @@ import torch.multiprocessing
 
 from megatron.checkpointing.folders import iteration_folder
 from megatron.checkpointing.native import NativeCheckpoint
-from megatron.data.tokenizer import build_tokenizer
+from megatron.data.tokenizer import Tokenizer, build_tokenizer
 from megatron.errors import UsageError
 from megatron.parallel import Mesh, placement
 from megatron.run_config import RunConfig, TokenizerConfig
 from megatron.training.starting_point import find_checkpoint
 from megatron.training.task import Task
 from megatron.training.timers import Timers
+
+MakeTask = Callable[[RunConfig, Tokenizer, Timers], Task]
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def describe_devices(ranks: int) -> str:
     return f"{gpus} GPU{'s' if gpus > 1 else ''} that the {ranks} ranks share over gloo"
 
 
-def run_trial(run: RunConfig, folder: Path) -> Trial:
+def run_trial(run: RunConfig, folder: Path, task: MakeTask | None = None) -> Trial:
     """`run.model` has its vocabulary, and `folder` does not exist."""
     folder.mkdir()
     run = replace(
@@ -75,7 +77,7 @@ def run_trial(run: RunConfig, folder: Path) -> Trial:
     # A fork server imports once for all ranks, but DeepSpeed looks for GPUs as it is imported.
     multiprocessing.set_forkserver_preload(["megatron.training.loop"])
     gpus = torch.cuda.device_count()
-    arguments, method = (run, folder, RandomTask, gpus), "spawn" if gpus else "forkserver"
+    arguments, method = (run, folder, task or RandomTask, gpus), "spawn" if gpus else "forkserver"
     try:
         torch.multiprocessing.start_processes(_rank, arguments, run.parallel.world_size, start_method=method)
     except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException) as error:
@@ -88,7 +90,7 @@ def run_trial(run: RunConfig, folder: Path) -> Trial:
     return Trial(run, losses, norms, first, last)
 
 
-def _rank(rank: int, run: RunConfig, folder: Path, task: type[Task], gpus: int) -> None:
+def _rank(rank: int, run: RunConfig, folder: Path, task: MakeTask, gpus: int) -> None:
     ranks = run.parallel.world_size
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo")
     if not gpus:
