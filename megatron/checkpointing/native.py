@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 WEIGHTS = "weights"  # the kind of tensor that every checkpoint has
 MASTER = "master"  # fp32 weights, when the model's are in half precision
-FILE_BYTES = 2**29  # a rank writes a file once it holds this much of one kind
+BUFFER_BYTES = 2**29  # a rank writes a file once it holds this much, of all kinds together
 
 
 def save(
@@ -38,7 +38,7 @@ def save(
     state: Mapping[str, Any],
     ranks: Group,
     files: companions.Files | None = None,
-    file_bytes: int = FILE_BYTES,
+    file_bytes: int = BUFFER_BYTES,
     *,
     keep: int | None = None,
 ) -> Path:
@@ -47,6 +47,7 @@ def save(
         writer = _Writer(draft, ranks.rank, file_bytes)
         for kind, part, tensor in tensors:
             writer.add(kind, part, tensor)
+            del tensor  # or it would live on while the next one is collected
         with folders.together(ranks, f"cannot save to {root}"):
             writer.close()
         written = ranks.gather_objects((writer.files, writer.entries))
@@ -75,6 +76,7 @@ class _Writer:
         self.files: dict[str, dict[str, Any]] = {}
         self.entries: list[tuple[str, Slice, str]] = []
         self._pending: dict[str, dict[Slice, Tensor]] = {}
+        self._pending_bytes = Counter[str]()
         self._failure: UsageError | None = None
 
     def add(self, kind: str, part: Slice, tensor: Tensor) -> None:
@@ -82,11 +84,12 @@ class _Writer:
             return
         pending = self._pending.setdefault(kind, {})
         pending[part] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        if sum(held.nbytes for held in pending.values()) >= self.file_bytes:
-            try:
-                self._flush(kind)
-            except UsageError as error:
-                self._failure = error
+        self._pending_bytes[kind] += tensor.nbytes
+        try:
+            while self._pending and self._pending_bytes.total() >= self.file_bytes:
+                self._flush(max(self._pending, key=self._pending_bytes.__getitem__))
+        except UsageError as error:
+            self._failure = error
 
     def close(self) -> None:
         if self._failure:
@@ -96,6 +99,7 @@ class _Writer:
 
     def _flush(self, kind: str) -> None:
         pending = self._pending.pop(kind)
+        del self._pending_bytes[kind]
         path = self.folder / f"{kind}-{self.rank:05d}-{len(self.files):03d}.safetensors"
         folders.save_tensors({part.name: tensor for part, tensor in pending.items()}, path)
         self.files[path.name] = file_record(path)

@@ -21,6 +21,7 @@ from megatron.parallel.slices import Reader, parameter_layouts
 from megatron.run_config import OptimizerConfig
 from megatron.training import zero
 from megatron.training.gradient_norm import gradient_norm
+from megatron.training.memory import release_freed_memory, zero_buffer_sizes
 from megatron.training.optimizer_state import OptimizerState
 from megatron.training.optimizers import build_optimizer, check_optimizer
 from megatron.training.tied import TiedEmbeddings
@@ -69,8 +70,12 @@ class Engine:
             parameter.tensor_model_parallel = layout.sharded or mesh.tp_rank == 0  # type: ignore[attr-defined]
 
         self._optimizer = build_optimizer(self.model, config)
+        options["zero_optimization"] = zero_buffer_sizes(self.model) | options["zero_optimization"]
         self._engine = zero.initialize(self.model, self._optimizer, options, mesh)
         self._partitions = zero.Partitions(self._engine, mesh)
+        release_freed_memory()  # of the weights as they were before DeepSpeed partitioned or flattened them
+        # Taking the pages anew costs time in every step, so only a run that partitions to save memory does it.
+        self._releases_memory = stage > 0 and mesh.replica_group.size > 1 and launch.local_device().type == "cpu"
         self.state = OptimizerState(self.model, self._optimizer, self._partitions, mesh)
         self._plain_norm = math.nan
         if stage == 0:
@@ -97,6 +102,8 @@ class Engine:
         for group in self._optimizer.param_groups:
             group["lr"], group["weight_decay"] = learning_rate, weight_decay * group["decays"]
         self._tied.send_gradient()
+        if self._releases_memory:
+            release_freed_memory()  # of the activations and the gathered weights
         self._engine.step()
         self._tied.update_copy()
         if self._partitions.stage == 0:

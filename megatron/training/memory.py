@@ -1,16 +1,57 @@
-"""Refuses a model that cannot fit, before memory and patience are spent on finding that out."""
+"""A rank's memory: whether the weights can fit, and how large the buffers beside them may be."""
+
+import ctypes
+import math
 
 import psutil
 import torch
+from torch import nn
 
+from megatron.checkpointing.native import BUFFER_BYTES
 from megatron.errors import UsageError
 from megatron.parallel import Mesh, launch
+from megatron.parallel.slices import parameter_layouts
 from megatron.run_config import RunConfig
 from megatron.training.logs import flops_per_token
 
+SMALLEST_BUFFER = 2**18  # elements; a smaller one would only add messages and files
+_C_LIBRARY = ctypes.CDLL(None)
+
+
+def zero_buffer_sizes(model: nn.Module) -> dict[str, int]:
+    """Defaults for DeepSpeed's keys, in elements. Its own are the upper limits, which 8B weights reach.
+
+    These buffers do not shrink as ranks are added, so one that can hold the whole model undoes the partitioning.
+    """
+    return {
+        "reduce_bucket_size": min(_part_of_weights(model, 16), 500_000_000),
+        "stage3_max_live_parameters": min(_part_of_weights(model, 8), 1_000_000_000),
+        "stage3_max_reuse_distance": min(_part_of_weights(model, 8), 1_000_000_000),
+    }
+
+
+def save_buffer_bytes(model: nn.Module) -> int:
+    """How much of a checkpoint a rank collects before it writes a file."""
+    return min(_part_of_weights(model, 8) * torch.float32.itemsize, BUFFER_BYTES)
+
+
+def _part_of_weights(model: nn.Module, parts: int) -> int:
+    """Of this rank's TP slices and pipeline stages, however ZeRO has partitioned them."""
+    weights = sum(math.prod(layout.shape) for _, layout in parameter_layouts(model))
+    return max(weights // parts, SMALLEST_BUFFER)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the pages of freed tensors below 32 MiB, and cannot use them for larger ones. Give them back."""
+    if trim := getattr(_C_LIBRARY, "malloc_trim", None):
+        trim(0)
+
 
 def check_weights_fit(run: RunConfig, mesh: Mesh) -> None:
-    """It counts only a rank's share of the matrices, so a model that passes may still be too large."""
+    """Refuse a model that cannot fit, before memory and patience are spent on finding that out.
+
+    It counts only a rank's share of the matrices, so a model that passes may still be too large.
+    """
     model, device = run.model, launch.local_device()
     weights = flops_per_token(model, seq_length=0) // 6
     if model.learned_positions:

@@ -58,19 +58,27 @@ class OptimizerState:
 
     def tensors(self, with_optimizer: bool = True) -> Iterator[tuple[str, Slice, Tensor]]:
         """This rank's share of a checkpoint. Ranks with the same model take its parameters in turn."""
-        replicas, loads = self._mesh.replica_group, [0] * self._mesh.replica_group.size
+        loads = [0] * self._mesh.replica_group.size
         for parameter, layout in self._layouts:
             if not self._is_counted(layout):
                 continue
             writer = loads.index(min(loads))
             loads[writer] += torch.Size(layout.shape).numel()
             for kind in (MASTER, *self.moments) if with_optimizer else (MASTER,):
-                whole = self._collect(parameter, layout, kind, writer)
-                for part, values in layout.views(whole) if replicas.rank == writer else ():
-                    if kind == MASTER:
-                        yield WEIGHTS, part, values.to(parameter.dtype)
-                    if kind != MASTER or (with_optimizer and parameter.dtype != torch.float32):
-                        yield kind, part, values
+                yield from self._slices(parameter, layout, kind, writer, with_optimizer)
+
+    def _slices(
+        self, parameter: nn.Parameter, layout: Layout, kind: str, writer: int, with_optimizer: bool
+    ) -> Iterator[tuple[str, Slice, Tensor]]:
+        """The whole tensor is freed when this ends, before the next is collected."""
+        whole = self._collect(parameter, layout, kind, writer)
+        if self._mesh.replica_group.rank != writer:
+            return
+        for part, values in layout.views(whole):
+            if kind == MASTER:
+                yield WEIGHTS, part, values.to(parameter.dtype)
+            if kind != MASTER or (with_optimizer and parameter.dtype != torch.float32):
+                yield kind, part, values
 
     def _collect(self, parameter: nn.Parameter, layout: Layout, kind: str, writer: int) -> Tensor:
         replicas, fragment = self._mesh.replica_group, self._partitions.fragment(parameter)
@@ -88,6 +96,7 @@ class OptimizerState:
                 for kind, read in readers.items():
                     whole = layout.assemble(read, torch.float32, "cpu")
                     self._values(fragment, kind).copy_(whole.view(-1)[fragment.span])
+                    del whole  # before the next one is read
         self._partitions.publish()
 
     def norm(self, kind: str = MASTER, order: float = 2, root: bool = False) -> float:

@@ -13,6 +13,7 @@ from megatron.parallel import Mesh
 from megatron.run_config import RunConfig
 from megatron.training import resume
 from megatron.training.engine import Engine
+from megatron.training.memory import save_buffer_bytes
 from megatron.training.schedule import Schedule
 
 
@@ -48,11 +49,12 @@ class Saver:
         state = resume.run_state(self._run, progress, schedule, engine) | self._origin
         tensors = engine.state.tensors(with_optimizer=not options.no_save_optim)
         what = Path(options.save), progress.iteration, self._run.model
+        buffer_bytes = save_buffer_bytes(engine.model)
         if not options.async_save:
-            return [native.save(*what, tensors, state, self._mesh.world, self.files, keep=keep)]
+            return [native.save(*what, tensors, state, self._mesh.world, self.files, buffer_bytes, keep=keep)]
         copies = [(kind, part, values.detach().to("cpu", copy=True)) for kind, part, values in tensors]
         thread, ranks = ThreadPoolExecutor(1), self._mesh.side_group()
-        self._pending = thread.submit(native.save, *what, copies, state, ranks, self.files, keep=keep)
+        self._pending = thread.submit(native.save, *what, copies, state, ranks, self.files, buffer_bytes, keep=keep)
         thread.shutdown(wait=False)
         return finished
 

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from importlib import import_module
 from operator import attrgetter
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.runtime.engine import ZERO_OPTIMIZATION, DeepSpeedEngine
-from deepspeed.runtime.zero import partitioned_param_coordinator
+from deepspeed.runtime.zero import partitioned_param_coordinator, stage_1_and_2
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
@@ -35,10 +36,21 @@ def connect() -> None:
     vars(import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
     # ZeRO-3 would have all ranks confirm that they ran the same modules, which pipeline stages do not.
     partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda _: None
+    if dist.get_backend() == "gloo":
+        stage_1_and_2.all_gather_dp_groups = _broadcast_partitions
     warnings.filterwarnings(
         "ignore", r"`torch.distributed.\w+_tensor` is deprecated", FutureWarning
     )  # DeepSpeed's calls
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
+
+
+def _broadcast_partitions(
+    *, partitioned_param_groups: list[list[Tensor]], dp_process_group: list[dist.ProcessGroup], **_: Any
+) -> None:
+    """Stages 1 and 2 share their new weights by an all-gather, for which gloo makes a second copy of all of them."""
+    for partitions, group in zip(partitioned_param_groups, dp_process_group, strict=True):
+        for rank, partition in enumerate(partitions):
+            dist.broadcast(partition.detach(), group_src=rank, group=group)
 
 
 @contextmanager
@@ -63,6 +75,9 @@ def initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[
         engine, *_ = deepspeed.initialize(
             model=model, optimizer=optimizer, mpu=mpu(mesh), config=config, dist_init_required=False
         )
+    if engine.zero_optimization_stage() == 0:
+        # It reduces a flattened copy of the gradients, in pieces of 5e8 elements whatever the config says.
+        engine.allreduce_gradients = partial(engine.allreduce_gradients, bucket_size=engine.zero_reduce_bucket_size())
     if getattr(engine.optimizer, "use_grad_accum_attribute", False):
         engine.optimizer._fill_param_grad_accum_attribute = _add_to_fp32_sum
     if engine.zero_optimization_stage() == 3 and launch.local_device().type == "cuda":
