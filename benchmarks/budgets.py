@@ -54,12 +54,22 @@ TRAINING = {
         --global-batch-size 2 --ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-offloading""",
 }
 CASES = (*TRAINING, "loss", "decode")
+FULL_SIZE_BUFFERS = {
+    "reduce_bucket_size": 500_000_000,
+    "stage3_max_live_parameters": 1_000_000_000,
+    "stage3_max_reuse_distance": 1_000_000_000,
+}
 
 
 def run_config(flags: str, layers: int) -> RunConfig:
     """A layer is counted up to the next one's start, so each pipeline stage gets at least two."""
     run = parse_run([*LLAMA.split(), "--num-layers", "32", *flags.split()], RANKS)
     layers = max(layers, 2 * run.parallel.pipeline_model_parallel_size)
+    if layers < 32:
+        # ZeRO's buffers follow the model's size. With small ones, a layer's counts would include a bucket's reduction.
+        options = dict(run.optimizer.deepspeed_options)
+        options["zero_optimization"] = {**options.get("zero_optimization", {}), **FULL_SIZE_BUFFERS}
+        run = replace(run, optimizer=replace(run.optimizer, deepspeed_options=options))
     return replace(run, model=replace(run.model, num_layers=layers))
 
 

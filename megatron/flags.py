@@ -239,7 +239,7 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         built("--cpu-optimizer", False, "Keep and update the optimizer's state on the CPU"),
         built("--zero-reduce-scatter", False, "DeepSpeed's reduce_scatter"),
         built("--zero-contigious-gradients", False, "DeepSpeed's contiguous_gradients"),
-        built("--zero-reduce-bucket-size", 0, "DeepSpeed's reduce_bucket_size; 0 keeps its default"),
+        built("--zero-reduce-bucket-size", 0, "DeepSpeed's reduce_bucket_size; 0 follows the model's size"),
         built("--zero-allgather-bucket-size", 0, "DeepSpeed's allgather_bucket_size; 0 keeps its default"),
         no_op("--use-pin-memory", False, _BUFFERS),
         refused("--remote-device", "none", PARAMETER_MEMORY, choices=("none", "cpu", "nvme")),

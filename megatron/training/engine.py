@@ -21,7 +21,7 @@ from megatron.parallel.slices import Reader, parameter_layouts
 from megatron.run_config import OptimizerConfig
 from megatron.training import zero
 from megatron.training.gradient_norm import gradient_norm
-from megatron.training.memory import release_freed_memory, zero_buffer_sizes
+from megatron.training.memory import is_large, release_freed_memory, zero_buffer_sizes
 from megatron.training.optimizer_state import OptimizerState
 from megatron.training.optimizers import build_optimizer, check_optimizer
 from megatron.training.tied import TiedEmbeddings
@@ -75,7 +75,8 @@ class Engine:
         self._partitions = zero.Partitions(self._engine, mesh)
         release_freed_memory()  # of the weights as they were before DeepSpeed partitioned or flattened them
         # Taking the pages anew costs time in every step, so only a run that partitions to save memory does it.
-        self._releases_memory = stage > 0 and mesh.replica_group.size > 1 and launch.local_device().type == "cpu"
+        is_partitioned = stage > 0 and mesh.replica_group.size > 1
+        self._releases_memory = is_partitioned and launch.local_device().type == "cpu" and is_large(self.model)
         self.state = OptimizerState(self.model, self._optimizer, self._partitions, mesh)
         self._plain_norm = math.nan
         if stage == 0:

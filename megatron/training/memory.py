@@ -35,6 +35,11 @@ def save_buffer_bytes(model: nn.Module) -> int:
     return min(_part_of_weights(model, 8) * torch.float32.itemsize, BUFFER_BYTES)
 
 
+def is_large(model: nn.Module) -> bool:
+    """Whether its weights outweigh the process's imports, so that the memory beside them is worth some time."""
+    return _part_of_weights(model, 1) >= 2**26
+
+
 def _part_of_weights(model: nn.Module, parts: int) -> int:
     """Of this rank's TP slices and pipeline stages, however ZeRO has partitioned them."""
     weights = sum(math.prod(layout.shape) for _, layout in parameter_layouts(model))
