@@ -22,13 +22,13 @@ from tracing import fake_gpu
 from tracing.counts import Counts
 from tracing.fake_tensors import GPU, Tracer
 
-from megatron.arguments import parse_run
+from megatron.config.arguments import parse_run
+from megatron.config.run import RunConfig
 from megatron.data.tokenizer import build_tokenizer
 from megatron.kernels import loss
 from megatron.model import GPTModel
 from megatron.parallel import Mesh
 from megatron.parallel.slices import uninitialized
-from megatron.run_config import RunConfig
 from megatron.training.timers import Timers
 from megatron.verification.trial import RandomTask
 

@@ -28,10 +28,10 @@ from torch import Tensor
 
 from megatron.checkpointing.native import MASTER
 from megatron.config import ModelConfig
+from megatron.config.run import OptimizerConfig
 from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import uninitialized
-from megatron.run_config import OptimizerConfig
 from megatron.training.engine import Engine
 from megatron.training.logs import flops_per_token
 

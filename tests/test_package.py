@@ -8,17 +8,18 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["__main__"],
     ["cli"],
-    ["initialize", "utils", "global_vars"],
+    ["arguments", "global_vars", "initialize", "run_config", "tokenizer", "utils"],  # released paths
     ["compat"],
     ["inference", "verification"],
     ["training"],
     ["checkpointing"],
-    ["data", "tokenizer"],
+    ["families"],
+    ["data"],
     ["model"],
+    ["execution"],
     ["parallel"],
     ["kernels"],
-    ["arguments", "flags", "deepspeed_json", "run_config"],
-    ["config", "text_files", "limits"],
+    ["config"],
     ["errors", "lazy", "__init__", "core"],
 ]
 

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from megatron.cli import verify
+from megatron.config.run import ParallelConfig
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
-from megatron.run_config import ParallelConfig
 from megatron.training import loop  # noqa: F401 (DeepSpeed must not be imported under the stand-in GPUs)
 from megatron.verification import trial
 from megatron.verification.shrink import shrink

@@ -11,9 +11,9 @@ from typing import Any
 
 from megatron.checkpointing import folders, tokenizer_classes
 from megatron.checkpointing.source import Source
+from megatron.config.run import TokenizerConfig
 from megatron.data.tokenizer import MANIFEST, auto_tokenizer, build_tokenizer
 from megatron.errors import UsageError
-from megatron.run_config import TokenizerConfig
 
 FOLDER = "huggingface"  # where the other formats keep them
 CONFIGS = ("config.json", "generation_config.json")

@@ -18,10 +18,10 @@ from megatron.checkpointing import companions, folders
 from megatron.checkpointing.checksums import check_file, check_seal, file_record, sealed
 from megatron.checkpointing.source import Source, logical_tensors, some
 from megatron.config import EXECUTION_FIELDS, ModelConfig
+from megatron.config.run import TokenizerConfig
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
 from megatron.parallel.slices import Reader, Slice
-from megatron.run_config import TokenizerConfig
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

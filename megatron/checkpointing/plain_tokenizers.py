@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from megatron.config.run import TokenizerConfig
 from megatron.data.tokenizer import build_tokenizer
-from megatron.run_config import TokenizerConfig
 
 
 def tokenizer_files(config: TokenizerConfig | None) -> dict[str, bytes]:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from megatron.config import ModelConfig
+from megatron.config.run import TokenizerConfig
 from megatron.model import GPTModel
 from megatron.parallel import Mesh
 from megatron.parallel.group import Group
 from megatron.parallel.slices import Slice, parameter_layouts, uninitialized
-from megatron.run_config import TokenizerConfig
 
 EMBEDDING = "word_embeddings.weight"
 SMALLEST_FILE = 2**26

@@ -15,18 +15,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron import arguments, text_files
 from megatron.checkpointing.companions import read_json
 from megatron.checkpointing.formats import open_checkpoint
 from megatron.checkpointing.pretrained import from_pretrained
 from megatron.checkpointing.source import Source, differences
-from megatron.config import ModelConfig, flag
+from megatron.config import ModelConfig, arguments, flag, text_files
+from megatron.config.run import TokenizerConfig
 from megatron.data.tokenizer import Tokenizer, build_tokenizer
 from megatron.errors import UsageError
 from megatron.kernels import backends, usage
 from megatron.parallel import Mesh, launch
 from megatron.parallel.group import Group
-from megatron.run_config import TokenizerConfig
 
 _SHARED = (
     *("load", "load_tag", "qkv_layout", "tensor_model_parallel_size"),

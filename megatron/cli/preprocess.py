@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, cast
 
-from megatron import limits
+from megatron.config import limits
 from megatron.data.inputs import find_files
 from megatron.data.preprocess import preprocess
 from megatron.data.tokenizer import TOKENIZERS, build_tokenizer

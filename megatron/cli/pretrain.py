@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from megatron import arguments
+from megatron.config import arguments
 from megatron.parallel import Mesh, launch
 from megatron.training.starting_point import find_checkpoint
 

@@ -8,12 +8,12 @@ from importlib import metadata
 import torch
 
 import megatron
+from megatron.config.run import OptimizerConfig
 from megatron.errors import Parser, UsageError
 from megatron.kernels import backends, checks, decoding, fused
 from megatron.kernels.decoding import native
 from megatron.model.compiled import require_compiler
 from megatron.parallel import launch
-from megatron.run_config import OptimizerConfig
 from megatron.training.optimizers import check_optimizer
 
 _PACKAGES = ("torch", "triton", "deepspeed", "megatron-core", "transformers")

@@ -7,7 +7,6 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from megatron.arguments import SYNONYMS, build_parser
 from megatron.checkpointing.companions import read_json
 from megatron.checkpointing.formats import open_checkpoint
 from megatron.checkpointing.megads.saved_args import NEUTRAL
@@ -15,8 +14,9 @@ from megatron.checkpointing.megads.writer import Target
 from megatron.checkpointing.source import differences
 from megatron.cli import convert
 from megatron.config import RUN_FIELDS, ModelConfig, flag
+from megatron.config.arguments import SYNONYMS, build_parser
+from megatron.config.flags import FLAGS
 from megatron.errors import Parser, UsageError
-from megatron.flags import FLAGS
 
 # --vocab-size is an option of the tokenizer.
 _ARCHITECTURE = {field.name for field in fields(ModelConfig)} - {*RUN_FIELDS, "vocab_size"}

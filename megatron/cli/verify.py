@@ -14,13 +14,9 @@ from typing import Any
 
 import torch
 
-from megatron import arguments
 from megatron.checkpointing.source import Source
-from megatron.config import EXECUTION_FIELDS, ModelConfig, precision_fields
-from megatron.data.tokenizer import build_tokenizer
-from megatron.errors import UsageError
-from megatron.parallel import launch
-from megatron.run_config import (
+from megatron.config import EXECUTION_FIELDS, ModelConfig, arguments, precision_fields
+from megatron.config.run import (
     CheckpointConfig,
     LoggingConfig,
     LoopConfig,
@@ -28,6 +24,9 @@ from megatron.run_config import (
     RunConfig,
     ScheduleConfig,
 )
+from megatron.data.tokenizer import build_tokenizer
+from megatron.errors import UsageError
+from megatron.parallel import launch
 from megatron.training.starting_point import find_checkpoint, fitted_model
 from megatron.verification.compare import Difference, differences
 from megatron.verification.floor import MARGIN, Limits, OtherRounding, rounding_floors

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron import arguments
 from megatron.checkpointing import companions, native
 from megatron.checkpointing.lock import locked
 from megatron.checkpointing.native import MASTER, WEIGHTS, NativeCheckpoint
 from megatron.compat.global_vars import get_args, get_globals
 from megatron.compat.utils import own_parameters, print_rank_0, unwrap_model
+from megatron.config import arguments
+from megatron.config.run import CheckpointConfig, TokenizerConfig
 from megatron.errors import UsageError
 from megatron.parallel import Mesh
 from megatron.parallel.slices import Slice, parameter_layouts
-from megatron.run_config import CheckpointConfig, TokenizerConfig
 from megatron.training import zero
 from megatron.training.resume import check_destination
 from megatron.training.saving import Saver

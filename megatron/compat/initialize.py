@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from megatron import arguments, errors
+from megatron import errors
 from megatron.checkpointing.formats import format_of
 from megatron.checkpointing.source import Source
 from megatron.compat.global_vars import Globals, get_args, set_globals
-from megatron.config import ModelConfig
+from megatron.config import ModelConfig, arguments
+from megatron.config.run import OptimizerConfig, ParallelConfig, TokenizerConfig
 from megatron.data.tokenizer import Tokenizer, build_tokenizer
 from megatron.model import core_config
 from megatron.parallel import Mesh, launch
-from megatron.run_config import OptimizerConfig, ParallelConfig, TokenizerConfig
 from megatron.training import zero
 from megatron.training.engine import deepspeed_config
 from megatron.training.starting_point import find_checkpoint, flags_model, vocabulary_size

@@ -12,19 +12,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from megatron import arguments
 from megatron.checkpointing.source import Source
 from megatron.compat import initialize
 from megatron.compat.global_vars import get_args, get_globals, get_timers, get_tokenizer
 from megatron.compat.utils import print_rank_0
-from megatron.config import ModelConfig
+from megatron.config import ModelConfig, arguments
+from megatron.config.run import RunConfig
 from megatron.data.batch import Batch
 from megatron.errors import UsageError
 from megatron.model import GPTModel, GPTModelPipe
 from megatron.model.unsupported import refuse
 from megatron.parallel import Mesh, launch
 from megatron.parallel.stage import Stage
-from megatron.run_config import RunConfig
 from megatron.training.loop import Trainer
 from megatron.training.saving import destination_locked
 from megatron.training.starting_point import find_checkpoint, find_gpt

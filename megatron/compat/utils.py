@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megatron.arguments import core_transformer_config_from_args
 from megatron.compat.global_vars import get_args
+from megatron.config.arguments import core_transformer_config_from_args
 from megatron.data.batch import document_marks
 from megatron.model.rotary import Rotation
 from megatron.parallel import Mesh, launch

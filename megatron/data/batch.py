@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron.run_config import DataConfig
+from megatron.config.run import DataConfig
 
 
 class Batch(NamedTuple):

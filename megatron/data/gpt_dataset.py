@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
+from megatron.config.run import DataConfig
 from megatron.data.blend import BlendedDataset
 from megatron.data.cache import IndexCache
 from megatron.data.corpus import Corpus
 from megatron.data.shares import split_ranges, weighted_prefixes
 from megatron.data.windows import GPTDataset
 from megatron.errors import UsageError
-from megatron.run_config import DataConfig
 
 SampleDataset = GPTDataset | BlendedDataset
 Datasets = tuple[SampleDataset | None, SampleDataset | None, SampleDataset | None]

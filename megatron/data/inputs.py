@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron import text_files
+from megatron.config import text_files
 from megatron.errors import UsageError
 
 CHUNK_BYTES = 2**18

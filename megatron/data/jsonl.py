@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megatron import text_files
+from megatron.config import text_files
 from megatron.data.index import Index
 from megatron.data.inputs import Chunk
 from megatron.data.tokenizer import Tokenizer, marker_pattern

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from megatron.config.run import DataConfig
 from megatron.data.blend import BlendedDataset
 from megatron.data.gpt_dataset import SPLITS, Datasets, SplitBuilder
 from megatron.data.samplers import in_order, reshuffled
 from megatron.data.windows import GPTDataset
 from megatron.errors import UsageError
-from megatron.run_config import DataConfig
 
 
 def build_datasets(config: DataConfig, samples: tuple[int, int, int], seed: int) -> Datasets:

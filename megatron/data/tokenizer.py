@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from megatron.errors import UsageError
 
 if TYPE_CHECKING:  # It imports torch, which tokenizing can do without.
-    from megatron.run_config import TokenizerConfig
+    from megatron.config.run import TokenizerConfig
 
 # Lies beside a stored tokenizer that has code of its own, or files with unusual names.
 MANIFEST = "tokenizer_manifest.json"

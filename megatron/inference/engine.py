@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from megatron.checkpointing.hf import configs
-from megatron.deepspeed_json import load_document
+from megatron.config.deepspeed_json import load_document
 from megatron.errors import UsageError
 from megatron.inference.custom_layer import replace_layers
 from megatron.inference.injection import inject

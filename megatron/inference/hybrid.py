@@ -14,7 +14,7 @@ from deepspeed.runtime.precision_config import get_bfloat16_config
 from deepspeed.runtime.zero.config import get_zero_config
 from torch import nn
 
-from megatron.deepspeed_json import load_document
+from megatron.config.deepspeed_json import load_document
 from megatron.errors import UsageError
 from megatron.inference import adapters
 from megatron.inference.generator import Generator, Shell

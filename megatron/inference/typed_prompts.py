@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from megatron import text_files
+from megatron.config import text_files
 from megatron.parallel.group import Group
 
 _MEETINGS_PER_TIMEOUT = 10

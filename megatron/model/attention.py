@@ -19,7 +19,7 @@ from megatron.parallel.heads import Run
 from megatron.parallel.layers import RowParallelLinear
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.projection import QueryKeyValue
-from megatron.parallel.ulysses import Ulysses
+from megatron.parallel.sequence.ulysses import Ulysses
 
 
 class ParallelAttention(nn.Module):

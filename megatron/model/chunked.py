@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron.execution import fpdt
+from megatron.execution.chunked_attention import Pattern, visible_chunks
 from megatron.kernels import backends
 from megatron.kernels.dropout import seeded
 from megatron.model import cache
 from megatron.model.cache import Past
 from megatron.model.context import Context
-from megatron.parallel import fpdt
-from megatron.parallel.chunked_attention import Pattern, visible_chunks
 
 
 def run_in_chunks(

@@ -20,7 +20,7 @@ from megatron.model.masks import checked_positions, counted_positions, read_mask
 from megatron.model.rotary import Rotation
 from megatron.parallel.group import spans
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.sequence import Cut, chunk_lengths
+from megatron.parallel.sequence.cut import Cut, chunk_lengths
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron.config import ModelConfig
+from megatron.config.run import ParallelConfig
 from megatron.errors import UsageError
 from megatron.parallel import collectives, launch
 from megatron.parallel.group import Group
 from megatron.parallel.heads import key_value_heads_by_rank
 from megatron.parallel.links import Links
-from megatron.parallel.sequence import Cut, chunk_lengths
-from megatron.run_config import ParallelConfig
+from megatron.parallel.sequence.cut import Cut, chunk_lengths
 
 
 class Mesh:

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from megatron.config.run import LoggingConfig, RunConfig
 from megatron.errors import UsageError
-from megatron.run_config import LoggingConfig, RunConfig
 
 
 class Charts:

@@ -12,13 +12,13 @@ from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor, nn
 
 from megatron.config import ModelConfig
+from megatron.config.run import OptimizerConfig
 from megatron.errors import UsageError
 from megatron.kernels import backends
 from megatron.model.compiled import require_compiler
 from megatron.model.transformer import ParallelTransformerLayer
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import Reader, parameter_layouts
-from megatron.run_config import OptimizerConfig
 from megatron.training import zero
 from megatron.training.gradient_norm import gradient_norm
 from megatron.training.memory import is_large, release_freed_memory, zero_buffer_sizes

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import torch
 
 from megatron.config import ModelConfig
+from megatron.config.run import RunConfig
 from megatron.errors import UsageError
-from megatron.run_config import RunConfig
 from megatron.training.charts import Charts
 
 LOSS = "lm loss"

@@ -15,6 +15,7 @@ import torch
 
 from megatron.checkpointing import companions
 from megatron.checkpointing.source import Source
+from megatron.config.run import RunConfig
 from megatron.data.loader import corpus_fingerprints, micro_batches
 from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
@@ -22,7 +23,6 @@ from megatron.kernels import usage
 from megatron.kernels.dropout import derive_seed
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import uninitialized
-from megatron.run_config import RunConfig
 from megatron.training import resume
 from megatron.training.engine import Engine
 from megatron.training.logs import StepReport, TrainingLog

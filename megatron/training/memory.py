@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from megatron.checkpointing.native import BUFFER_BYTES
+from megatron.config.run import RunConfig
 from megatron.errors import UsageError
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import parameter_layouts
-from megatron.run_config import RunConfig
 from megatron.training.logs import flops_per_token
 
 SMALLEST_BUFFER = 2**18  # elements; a smaller one would only add messages and files

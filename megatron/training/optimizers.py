@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from megatron.config.run import OptimizerConfig
 from megatron.errors import UsageError
 from megatron.parallel.slices import parameter_layouts
-from megatron.run_config import OptimizerConfig
 
 
 def check_optimizer(config: OptimizerConfig) -> None:

@@ -8,9 +8,9 @@ from megatron.checkpointing import folders, native
 from megatron.checkpointing.formats import format_of
 from megatron.checkpointing.native import MASTER, WEIGHTS, NativeCheckpoint
 from megatron.checkpointing.source import Source, some
+from megatron.config.run import CheckpointConfig, RunConfig
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
-from megatron.run_config import CheckpointConfig, RunConfig
 from megatron.training.engine import Engine
 from megatron.training.schedule import Schedule
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from megatron.checkpointing import companions, native
 from megatron.checkpointing.lock import locked
 from megatron.config import ModelConfig
+from megatron.config.run import RunConfig
 from megatron.errors import UsageError
 from megatron.parallel import Mesh
-from megatron.run_config import RunConfig
 from megatron.training import resume
 from megatron.training.engine import Engine
 from megatron.training.memory import save_buffer_bytes

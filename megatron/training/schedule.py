@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from megatron.config.run import ScheduleConfig
 from megatron.errors import UsageError
-from megatron.run_config import ScheduleConfig
 
 
 @dataclass(frozen=True, kw_only=True)

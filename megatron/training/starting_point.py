@@ -9,9 +9,9 @@ from megatron.checkpointing.formats import format_of, open_checkpoint
 from megatron.checkpointing.native import NativeCheckpoint
 from megatron.checkpointing.source import Source, differences
 from megatron.config import ModelConfig
+from megatron.config.run import CheckpointConfig, RunConfig
 from megatron.errors import UsageError
 from megatron.model import GPTModel
-from megatron.run_config import CheckpointConfig, RunConfig
 
 _TUNABLE = ("layernorm_epsilon", "rope_theta")  # --finetune may change these
 

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from megatron.config.run import LoopConfig
 from megatron.parallel.group import Group
-from megatron.run_config import LoopConfig
 
 _REASONS = (None, "--exit-duration-in-mins has passed", "--kill-switch-file exists", "SIGTERM was received")
 

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from megatron.checkpointing import companions
 from megatron.checkpointing.source import Source
 from megatron.config import ModelConfig
+from megatron.config.run import RunConfig
 from megatron.data.batch import Batch, make_batch
 from megatron.data.loader import build_datasets
 from megatron.data.tokenizer import Tokenizer
 from megatron.model import GPTModel
 from megatron.parallel.links import TensorSpec
-from megatron.parallel.sequence import Cut, chunk_lengths
+from megatron.parallel.sequence.cut import Cut, chunk_lengths
 from megatron.parallel.stage import Stage
-from megatron.run_config import RunConfig
 from megatron.training.starting_point import fitted_model
 from megatron.training.timers import Timers
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from megatron.config import ModelConfig
+from megatron.config.run import RunConfig
 from megatron.data.tokenizer import Tokenizer
 from megatron.parallel.stage import Stage
-from megatron.run_config import RunConfig
 from megatron.training.timers import Timers
 from megatron.verification.compare import Difference
 from megatron.verification.trial import RandomTask

@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from megatron.config import ModelConfig
+from megatron.config.run import RunConfig
 from megatron.errors import UsageError
-from megatron.run_config import RunConfig
 
 
 def shrink(run: RunConfig) -> RunConfig:

@@ -16,10 +16,10 @@ import torch.multiprocessing
 
 from megatron.checkpointing.folders import iteration_folder
 from megatron.checkpointing.native import NativeCheckpoint
+from megatron.config.run import RunConfig, TokenizerConfig
 from megatron.data.tokenizer import Tokenizer, build_tokenizer
 from megatron.errors import UsageError
 from megatron.parallel import Mesh, placement
-from megatron.run_config import RunConfig, TokenizerConfig
 from megatron.training.starting_point import find_checkpoint
 from megatron.training.task import Task
 from megatron.training.timers import Timers

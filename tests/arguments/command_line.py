@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from megatron.arguments import parse_run
+from megatron.config.arguments import parse_run
 from megatron.errors import UsageError
 
 BASE = {

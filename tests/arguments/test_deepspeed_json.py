@@ -13,7 +13,7 @@ from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP1
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig
 
-from megatron.deepspeed_json import read_deepspeed_json
+from megatron.config.deepspeed_json import read_deepspeed_json
 from megatron.errors import UsageError
 from megatron.inference.hybrid import _hybrid_block, _portable
 from megatron.parallel import Mesh

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from pathlib import Path
 
-from megatron.deepspeed_json import CHOICE_KEYS, FLAG_KEYS, NEUTRAL_VALUES, NO_OP_KEYS, PASSED_KEYS
-from megatron.flags import FLAGS, SECTIONS, Kind
+from megatron.config.deepspeed_json import CHOICE_KEYS, FLAG_KEYS, NEUTRAL_VALUES, NO_OP_KEYS, PASSED_KEYS
+from megatron.config.flags import FLAGS, SECTIONS, Kind
 
 MANUAL = Path(__file__).parents[2] / "docs/flags.md"
 MARK = "<!-- The rest is written by `python -m tests.arguments.test_manual`. -->\n"

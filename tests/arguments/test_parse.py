@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from megatron.arguments import parse_args, parse_run
+from megatron.config.arguments import parse_args, parse_run
 from megatron.errors import UsageError
 from tests.arguments.command_line import argv, parse, refusal
 

@@ -5,9 +5,9 @@ from typing import get_type_hints
 
 import pytest
 
-from megatron.arguments import SHORTHANDS, SYNONYMS, build_parser, parse_run
-from megatron.flags import FLAGS, SECTIONS, Kind
-from megatron.run_config import RunConfig
+from megatron.config.arguments import SHORTHANDS, SYNONYMS, build_parser, parse_run
+from megatron.config.flags import FLAGS, SECTIONS, Kind
+from megatron.config.run import RunConfig
 from tests.arguments.command_line import parse, refusal
 
 UPSTREAM = Path(__file__).parents[3] / "shared/upstream/flags.json"

@@ -17,11 +17,11 @@ import transformers
 import megatron
 from megatron.checkpointing import companions, native
 from megatron.checkpointing.formats import open_checkpoint
+from megatron.config.run import TokenizerConfig
 from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
 from megatron.parallel import Mesh
 from megatron.parallel.group import Group
-from megatron.run_config import TokenizerConfig
 from tests.checkpointing.sources import IDS, convert, load_hf, make_hf, make_tokenizer
 from tests.models import LLAMA, assert_matches
 from tests.ranks import on_ranks

@@ -3,8 +3,8 @@ from itertools import product
 import pytest
 import torch
 
+from megatron.config.run import DataConfig
 from megatron.data.batch import make_batch
-from megatron.run_config import DataConfig
 
 EOD = 0
 

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from megatron.config.run import DataConfig
 from megatron.data import cache, windows
 from megatron.data.loader import build_datasets
-from megatron.run_config import DataConfig
 from tests.data import files
 
 

@@ -5,11 +5,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from megatron.config.run import DataConfig
 from megatron.data.gpt_dataset import build_train_valid_test_datasets
 from megatron.data.loader import build_datasets
 from megatron.data.shares import split_ranges
 from megatron.errors import UsageError
-from megatron.run_config import DataConfig
 from tests.data import files
 
 

@@ -11,9 +11,9 @@ import pytest
 import tokenizers
 import transformers
 
+from megatron.config.run import DataConfig
 from megatron.data.loader import build_datasets
 from megatron.errors import UsageError
-from megatron.run_config import DataConfig
 from tests.data import files
 from tests.data.test_preprocess import OUTPUT, run, save, scratch  # noqa: F401
 

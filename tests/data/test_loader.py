@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from megatron.config.run import DataConfig
 from megatron.data.loader import build_datasets, micro_batches
 from megatron.errors import UsageError
-from megatron.run_config import DataConfig
 from tests.data import files
 
 SAMPLERS = [{}, {"dataloader_type": "cyclic"}, {"dataloader_type": "cyclic", "data_sharding": False}]

@@ -15,11 +15,11 @@ import numpy as np
 import pytest
 
 from megatron.cli.preprocess import main
+from megatron.config.run import TokenizerConfig
 from megatron.data import inputs, jsonl, writer
 from megatron.data.preprocess import encode_in_order
 from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
-from megatron.run_config import TokenizerConfig
 from tests.data import files
 
 ROOT = Path(__file__).resolve().parents[2]

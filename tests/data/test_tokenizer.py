@@ -9,8 +9,8 @@ import sentencepiece
 import tokenizers
 import torch
 
+from megatron.config.run import TokenizerConfig
 from megatron.errors import UsageError
-from megatron.run_config import TokenizerConfig
 from megatron.tokenizer import build_tokenizer
 
 WORDS = ["the", "model", "splits", "across", "ranks", "naïve", "it's", "2048", "<", ">", "/", "|", "EOD", "endoftext"]

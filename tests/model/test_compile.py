@@ -98,8 +98,8 @@ def test_the_graph_holds_the_collectives(config, tp, sp):
 
 
 def check_zero_3():
+    from megatron.config.run import OptimizerConfig
     from megatron.model import GPTModel
-    from megatron.run_config import OptimizerConfig
     from megatron.training.engine import Engine
 
     mesh, results = Mesh(), []

@@ -6,8 +6,8 @@ from megatron.parallel import Mesh, launch
 from megatron.parallel.group import even_lengths
 from megatron.parallel.heads import Heads, tensor_parallel_heads
 from megatron.parallel.projection import QueryKeyValue
+from megatron.parallel.sequence.ulysses import Ulysses
 from megatron.parallel.slices import load_logical
-from megatron.parallel.ulysses import Ulysses
 from tests import reference
 from tests.models import assert_matches, reader, with_heads
 from tests.ranks import on_ranks

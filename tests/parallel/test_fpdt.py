@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from megatron.errors import UsageError
+from megatron.execution import chunked_attention
 from megatron.model import GPTModel, ParallelAttention, ParallelTransformerLayer
-from megatron.parallel import Mesh, chunked_attention
+from megatron.parallel import Mesh
 from tests import reference
 from tests.model.test_cache import flat
 from tests.models import GPT, LLAMA, assert_gradients_match, assert_matches, build, expected_weights, sample, with_heads

@@ -8,9 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from megatron.execution import offload
 from megatron.kernels import loss
 from megatron.model import GPTModel
-from megatron.parallel import Mesh, offload
+from megatron.parallel import Mesh
 from tests.models import GPT, LLAMA
 from tests.parallel.test_fpdt import FULL, chunked
 from tests.parallel.test_layouts import check_training, in_layout

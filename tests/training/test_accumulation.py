@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from megatron.arguments import parse_run
 from megatron.checkpointing.native import MASTER
+from megatron.config.arguments import parse_run
 from megatron.model import GPTModel
 from megatron.parallel import Mesh
 from tests.models import GPT, sample

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
+from megatron.config.run import OptimizerConfig
 from megatron.errors import UsageError
-from megatron.run_config import OptimizerConfig
 from megatron.training import optimizers
 from tests.ranks import on_ranks
 from tests.training.runs import ADAM, MODELS, _pretrain, assert_same_tensors, pretrain, words

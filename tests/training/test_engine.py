@@ -5,9 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
+from megatron.config.run import OptimizerConfig
 from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
-from megatron.run_config import OptimizerConfig
 from tests.models import GPT, sample
 from tests.parallel.test_fpdt import chunked
 from tests.ranks import on_ranks

@@ -9,8 +9,8 @@ import tokenizers
 import transformers
 
 import megatron
+from megatron.config.run import TokenizerConfig
 from megatron.data.tokenizer import build_tokenizer
-from megatron.run_config import TokenizerConfig
 from tests.checkpointing.sources import IDS, assert_identical, convert, hf_tensors, load_hf, make_hf, make_tokenizer
 from tests.checkpointing.test_megatron import GROUPED
 from tests.checkpointing.upstream_format import write

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from megatron.arguments import parse_run
+from megatron.config.arguments import parse_run
 from megatron.data.loader import build_datasets
 from tests import reference
 from tests.models import assert_matches

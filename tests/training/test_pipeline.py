@@ -11,10 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megatron.config.run import DataConfig, OptimizerConfig
 from megatron.errors import UsageError
 from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
-from megatron.run_config import DataConfig, OptimizerConfig
 from tests import reference
 from tests.models import GPT, LLAMA, assert_matches, reader, sample
 from tests.ranks import on_ranks

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from megatron.arguments import parse_run
+from megatron.config.arguments import parse_run
+from megatron.config.run import ScheduleConfig
 from megatron.errors import UsageError
-from megatron.run_config import ScheduleConfig
 from megatron.training.schedule import Schedule
 
 CURVES = Path(__file__).parents[3] / "shared/upstream/curves"

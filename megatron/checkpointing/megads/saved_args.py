@@ -9,9 +9,9 @@ from megatron.checkpointing.megads.files import Save
 from megatron.checkpointing.megads.places import SEPARATE, Sharding
 from megatron.checkpointing.source import differences
 from megatron.config import EXECUTION_FIELDS, ModelConfig
+from megatron.config.flags import FLAGS
+from megatron.config.run import TokenizerConfig
 from megatron.errors import UsageError
-from megatron.flags import FLAGS
-from megatron.run_config import TokenizerConfig
 
 _MODEL_FIELDS = [field.name for field in fields(ModelConfig) if field.name in FLAGS.keys() - {*EXECUTION_FIELDS}]
 # Upstream's options for other models, and the values that leave them off.

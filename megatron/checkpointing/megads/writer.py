@@ -15,9 +15,9 @@ from megatron.checkpointing.megads import saved_args
 from megatron.checkpointing.megads.places import LAYOUTS, Sharding
 from megatron.checkpointing.source import EMBEDDING, logical_tensors
 from megatron.config import ModelConfig
+from megatron.config.run import TokenizerConfig
 from megatron.errors import UsageError
 from megatron.parallel.slices import Reader, Slice
-from megatron.run_config import TokenizerConfig
 
 
 @dataclass(frozen=True)

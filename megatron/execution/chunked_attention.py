@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron.execution.offload import Bundle, Shelf
 from megatron.kernels import Dropout, Mask, attention_backward, attention_forward, tiles
 from megatron.kernels.attention import merge
 from megatron.kernels.backends.base import accumulation_dtype
 from megatron.parallel.group import spans
 from megatron.parallel.heads import Heads, Run
-from megatron.parallel.offload import Bundle, Shelf
 
 PAST = -1  # the cache counts as one more chunk of keys
 

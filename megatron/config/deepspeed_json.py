@@ -12,8 +12,8 @@ from typing import Any
 
 import hjson
 
-from megatron import text_files
-from megatron.config import flag
+from megatron.config import text_files
+from megatron.config.model import flag
 from megatron.errors import UsageError
 
 _ZERO = "zero_optimization."

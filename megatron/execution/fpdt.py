@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron.execution import offload, replay
+from megatron.execution.chunked_attention import ChunkedAttention, Pattern, zero_sums
+from megatron.execution.offload import Bundle
 from megatron.kernels.backends.base import accumulation_dtype
-from megatron.parallel import offload, replay
-from megatron.parallel.chunked_attention import ChunkedAttention, Pattern, zero_sums
-from megatron.parallel.offload import Bundle
 
 
 class Attend(NamedTuple):

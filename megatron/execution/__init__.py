@@ -1,0 +1,1 @@
+"""When a layer is computed: plainly, recomputed, compiled, in chunks (FPDT), or as a decode step."""
