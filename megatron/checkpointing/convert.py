@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from megatron.checkpointing import companions, folders, native, plain_tokenizers, tokenizer_classes
+from megatron.checkpointing import folders, hf_files, native, plain_tokenizers, tokenizer_classes
 from megatron.checkpointing.formats import HF_NAMES, RUN_NAMES, owned
 from megatron.checkpointing.hf import writer as hf
 from megatron.checkpointing.lock import locked
@@ -39,8 +39,8 @@ def convert(
     source.verify_weights(Group())
     config = replace(source.config, **precision_fields(dtype)) if dtype else source.config
     logical = logical_tensors(config).values()
-    has_tokenizer = set(source.companions) & set(companions.VOCABULARIES)
-    files = companions.gather(source.companions, None if has_tokenizer else source.tokenizer)
+    has_tokenizer = set(source.hf_files) & set(hf_files.VOCABULARIES)
+    files = hf_files.gather(source.hf_files, None if has_tokenizer else source.tokenizer)
     total = sum(torch.Size(part.shape).numel() for part in logical)
 
     with _replacing(output) as draft, tqdm(desc="converting", total=total, unit=" weights", unit_scale=True) as bar:
@@ -54,10 +54,10 @@ def convert(
             return values
 
         if to == "hf":
-            ids = {} if "config.json" in files else companions.stored_special_ids(source)
-            if not set(files) & set(companions.VOCABULARIES):
+            ids = {} if "config.json" in files else hf_files.stored_special_ids(source)
+            if not set(files) & set(hf_files.VOCABULARIES):
                 plain = plain_tokenizers.tokenizer_files(source.tokenizer)
-                files |= tokenizer_classes.pinned(plain, companions.model_type(files))
+                files |= tokenizer_classes.pinned(plain, hf_files.model_type(files))
             notes = hf.write(draft, config, read, files, ids)
         elif to == "megatron":
             notes = megads.write(draft, config, read, files, source.tokenizer, target, source.rotary_fault)

@@ -5,18 +5,18 @@ import warnings
 from os import PathLike
 from pathlib import Path
 
-from megatron.checkpointing import companions, folders, native
+from megatron.checkpointing import folders, hf_files, native
 from megatron.checkpointing.hf.reader import WEIGHT_FILES, HuggingFaceCheckpoint, download
 from megatron.checkpointing.megads.files import find_save, is_save
 from megatron.checkpointing.megads.reader import MegatronCheckpoint
 from megatron.checkpointing.source import Source
 from megatron.errors import UsageError
 
-_COMPANIONS = "|".join(re.escape(name.split("/")[0]) for name in (*companions.CONFIGS, *companions.TOKENIZER_FILES))
-HF_NAMES = re.compile(f"{WEIGHT_FILES.pattern}|{_COMPANIONS}")
+_HF_FILES = "|".join(re.escape(name.split("/")[0]) for name in (*hf_files.CONFIGS, *hf_files.TOKENIZER_FILES))
+HF_NAMES = re.compile(f"{WEIGHT_FILES.pattern}|{_HF_FILES}")
 RUN_NAMES = re.compile(rf"iter_\d+(\.replaced\d+)?|global_step\d+|release|latest|{re.escape(folders.TRACKER)}")
 _SAVE_NAMES = re.compile(
-    rf"{re.escape(native.MANIFEST)}|{companions.FOLDER}|\w+-\d{{5}}-\d{{3}}\.safetensors"
+    rf"{re.escape(native.MANIFEST)}|{hf_files.FOLDER}|\w+-\d{{5}}-\d{{3}}\.safetensors"
     r"|mp_rank_[\d_]+|(\w*mp_rank_\d+_|layer_\d+-model_\d+-)(model|optim)_states\.pt"
 )
 
@@ -38,7 +38,7 @@ def owned(path: Path) -> set[Path]:
 
     config = path / "config.json"
     if _has_hf_weights(path) and config.is_file() and b'"model_type"' in config.read_bytes():
-        found |= named(HF_NAMES) | {path / Path(name).parts[0] for name in companions.find(path)}
+        found |= named(HF_NAMES) | {path / Path(name).parts[0] for name in hf_files.find(path)}
     if saves := set(filter(_holds_save, named(RUN_NAMES))):
         found |= saves | set(filter(Path.is_file, (path / "latest", path / folders.TRACKER)))
     return found | named(_SAVE_NAMES) if _holds_save(path) else found

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from megatron.checkpointing import companions, folders
+from megatron.checkpointing import folders, hf_files
 from megatron.checkpointing.checksums import check_file, check_seal, file_record, sealed
 from megatron.checkpointing.source import Source, logical_tensors, some
 from megatron.config import EXECUTION_FIELDS, ModelConfig
@@ -37,7 +37,7 @@ def save(
     tensors: Iterable[tuple[str, Slice, Tensor]],
     state: Mapping[str, Any],
     ranks: Group,
-    files: companions.Files | None = None,
+    files: hf_files.Files | None = None,
     file_bytes: int = BUFFER_BYTES,
     *,
     keep: int | None = None,
@@ -56,11 +56,11 @@ def save(
                 if gone := [name for own, _ in written for name in own if not (draft / name).is_file()]:
                     raise UsageError(f"{draft / gone[0]} has vanished; is another job saving there?")
                 model = {name: value for name, value in asdict(config).items() if name not in EXECUTION_FIELDS}
-                companions.write(draft / companions.FOLDER, files or {})
-                listed = {name: file_record(draft / companions.FOLDER / name) for name in files or {}}
+                hf_files.write(draft / hf_files.FOLDER, files or {})
+                listed = {name: file_record(draft / hf_files.FOLDER / name) for name in files or {}}
                 manifest = {"format_version": FORMAT_VERSION, "iteration": iteration, "model": model, **state}
                 (draft / MANIFEST).write_bytes(sealed({**manifest, **_index(written), "companions": listed}))
-                for path in (draft / MANIFEST, *(draft / companions.FOLDER).rglob("*")):
+                for path in (draft / MANIFEST, *(draft / hf_files.FOLDER).rglob("*")):
                     folders.sync(path)
     with folders.together(ranks, f"cannot remove an old checkpoint from {root}"):
         if keep and ranks.rank == 0:
@@ -141,15 +141,15 @@ class NativeCheckpoint(Source):
             self._check_slices()
             self._check_model()
             self.format, self.notes = f"native (format {version}, iteration {self.iteration})", []
-            self.companions = companions.find(folder / companions.FOLDER)
+            self.hf_files = hf_files.find(folder / hf_files.FOLDER)
             self.rotary_fault = self.manifest.get("rotary_fault")
             recorded = self.manifest.get("tokenizer")
-            self.tokenizer = companions.stored_tokenizer(recorded and TokenizerConfig(**recorded), self.companions)
+            self.tokenizer = hf_files.stored_tokenizer(recorded and TokenizerConfig(**recorded), self.hf_files)
         except (OSError, RuntimeError, ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise UsageError(f"cannot read {path}: {cause}") from error
         for name, expected in self.manifest["companions"].items():
-            check_file(folder / companions.FOLDER / name, expected)
+            check_file(folder / hf_files.FOLDER / name, expected)
 
     @classmethod
     def find(cls, path: Path) -> "NativeCheckpoint":

@@ -27,7 +27,7 @@ class Source(ABC):
     config: ModelConfig  # with the dtype of the stored weights
     notes: list[str]  # what a user should know about how it was read
     tokenizer: TokenizerConfig | None = None
-    companions: Mapping[str, Path] = {}  # the tokenizer's files and transformers' configs, by name
+    hf_files: Mapping[str, Path] = {}  # the tokenizer's files and transformers' configs, by name
     rotary_fault: str | None = None  # how the rotary that the weights were trained under was wrong
 
     @abstractmethod

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron.checkpointing.companions import read_json
 from megatron.checkpointing.formats import open_checkpoint
+from megatron.checkpointing.hf_files import read_json
 from megatron.checkpointing.pretrained import from_pretrained
 from megatron.checkpointing.source import Source, differences
 from megatron.config import ModelConfig, arguments, flag, text_files
@@ -165,7 +165,7 @@ def _room(args: argparse.Namespace, config: ModelConfig, prompts: Sequence[str],
 
 
 def _settings(args: argparse.Namespace, source: Source, tokenizer: Tokenizer) -> dict[str, Any]:
-    stored = source.companions.get("generation_config.json")
+    stored = source.hf_files.get("generation_config.json")
     endings = read_json(stored).get("eos_token_id") if stored else None
     endings = endings if isinstance(endings, list) else [] if endings is None else [endings]
     settings = {"eos_token_id": [tokenizer.eod, *endings], "prefill_chunk_size": args.prompt_chunk_size}

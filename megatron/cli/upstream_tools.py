@@ -7,8 +7,8 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from megatron.checkpointing.companions import read_json
 from megatron.checkpointing.formats import open_checkpoint
+from megatron.checkpointing.hf_files import read_json
 from megatron.checkpointing.megads.saved_args import NEUTRAL
 from megatron.checkpointing.megads.writer import Target
 from megatron.checkpointing.source import differences

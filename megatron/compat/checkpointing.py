@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron.checkpointing import companions, native
+from megatron.checkpointing import hf_files, native
 from megatron.checkpointing.lock import locked
 from megatron.checkpointing.native import MASTER, WEIGHTS, NativeCheckpoint
 from megatron.compat.global_vars import get_args, get_globals
@@ -40,7 +40,7 @@ def save_checkpoint(iteration: int, model: Model, optimizer: Any = None, opt_par
     if not args.save:
         raise UsageError("save_checkpoint has nowhere to write; give --save")
     tokenizer = arguments.section(TokenizerConfig, args) if args.tokenizer_type else None
-    files = _companions(tokenizer) if mesh.world.rank == 0 else {}
+    files = _hf_files(tokenizer) if mesh.world.rank == 0 else {}
     if trainer := _trainer_of(stages, optimizer, opt_param_scheduler):
         saver = Saver(
             replace(trainer.run, checkpoint=replace(options, async_save=False)), mesh, files, trainer.flags_model
@@ -136,13 +136,13 @@ def load_checkpoint(
     return checkpoint.iteration
 
 
-def _companions(tokenizer: TokenizerConfig | None) -> companions.Files:
+def _hf_files(tokenizer: TokenizerConfig | None) -> hf_files.Files:
     shared = get_globals()
     if shared.trainer and shared.trainer.run.checkpoint.save:
         return shared.trainer.saver.files
-    if shared.companions is None:
-        shared.companions = companions.of_run(shared.checkpoint, tokenizer)
-    return shared.companions
+    if shared.hf_files is None:
+        shared.hf_files = hf_files.for_run(shared.checkpoint, tokenizer)
+    return shared.hf_files
 
 
 def _stages(model: Model) -> nn.ModuleList:

@@ -21,7 +21,7 @@ class Globals:
     tokenizer: Tokenizer | None
     checkpoint: Source | None  # what --load names
     trainer: Any = None  # once `pretrain` runs
-    companions: Mapping[str, bytes] | None = None  # read once, since --keep-checkpoints may remove their folder
+    hf_files: Mapping[str, bytes] | None = None  # read once, since --keep-checkpoints may remove their folder
     destinations: set[Path] = field(default_factory=set)  # the folders that `save_checkpoint` has checked and locked
     locks: ExitStack = field(default_factory=ExitStack)
 

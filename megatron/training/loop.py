@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from megatron.checkpointing import companions
+from megatron.checkpointing import hf_files
 from megatron.checkpointing.source import Source
 from megatron.config.run import RunConfig
 from megatron.data.loader import corpus_fingerprints, micro_batches
@@ -68,7 +68,7 @@ class Trainer:
         self._report_missing_data()
         self._note_data()
         is_writer = run.checkpoint.save and mesh.world.rank == 0
-        files = companions.of_run(checkpoint, run.tokenizer) if is_writer else {}
+        files = hf_files.for_run(checkpoint, run.tokenizer) if is_writer else {}
         if checkpoint:
             resume.verify_tensors(checkpoint, run, mesh.world)
             check_weights_fit(run, mesh)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
-from megatron.checkpointing import companions, native
+from megatron.checkpointing import hf_files, native
 from megatron.checkpointing.lock import locked
 from megatron.config import ModelConfig
 from megatron.config.run import RunConfig
@@ -37,7 +37,7 @@ def connect_background_saves(mesh: Mesh) -> None:
 class Saver:
     """Every rank makes the same calls. Each gives the folders that have become whole since the last."""
 
-    def __init__(self, run: RunConfig, mesh: Mesh, files: companions.Files, flags_model: ModelConfig) -> None:
+    def __init__(self, run: RunConfig, mesh: Mesh, files: hf_files.Files, flags_model: ModelConfig) -> None:
         self._run, self._mesh, self.files = run, mesh, files
         self._origin = {} if flags_model == run.model else {"flags_model": asdict(flags_model)}
         self._pending: Future[Path] | None = None

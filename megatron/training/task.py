@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron.checkpointing import companions
+from megatron.checkpointing import hf_files
 from megatron.checkpointing.source import Source
 from megatron.config import ModelConfig
 from megatron.config.run import RunConfig
@@ -34,7 +34,7 @@ class Task:
         """The model that the flags describe."""
         model = fitted_model(self.run, self.tokenizer.vocab_size, checkpoint)
         if checkpoint and self.run.checkpoint.finetune:
-            model = replace(model, embedding_padding_id=companions.padding_id(checkpoint, self.run.tokenizer))
+            model = replace(model, embedding_padding_id=hf_files.padding_id(checkpoint, self.run.tokenizer))
         return model
 
     def datasets(self, samples: tuple[int, int, int]) -> Sequence[Any]:

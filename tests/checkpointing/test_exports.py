@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import megatron
-from megatron.checkpointing import companions, native
+from megatron.checkpointing import hf_files, native
 from megatron.checkpointing.formats import open_checkpoint
 from megatron.config.run import TokenizerConfig
 from megatron.data.tokenizer import build_tokenizer
@@ -47,8 +47,8 @@ def test_the_padding_words_row_gets_the_gradient_that_transformers_gives_it(vari
 def test_the_padding_word_survives_conversion_but_not_another_tokenizer(to, tmp_path):
     make_hf(tmp_path / "in", pad_token_id=32)
     source = open_checkpoint(convert(tmp_path / "in", tmp_path / "out", to))
-    assert companions.padding_id(source, TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=100)) == 32
-    assert companions.padding_id(source, TokenizerConfig(tokenizer_type="ByteTokenizer")) is None
+    assert hf_files.padding_id(source, TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=100)) == 32
+    assert hf_files.padding_id(source, TokenizerConfig(tokenizer_type="ByteTokenizer")) is None
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_the_runs_tokenizer_loads_from_the_export_and_gives_the_same_ids(kind, t
     tokenizer = TokenizerConfig(tokenizer_type=kind, vocab_size=256, tokenizer_model=str(tmp_path / "words"))
     ours, config = build_tokenizer(tokenizer), replace(LLAMA, vocab_size=257, hidden_size=36)
     tensors = [("weights", part, torch.ones(part.shape)) for part in native.logical_tensors(config).values()]
-    state, files = {"tokenizer": asdict(tokenizer)}, companions.of_run(None, tokenizer)
+    state, files = {"tokenizer": asdict(tokenizer)}, hf_files.for_run(None, tokenizer)
     native.save(tmp_path / "run", 1, config, tensors, state, Group(), files)
     theirs = transformers.AutoTokenizer.from_pretrained(convert(tmp_path / "run", tmp_path / "out", "hf"))
     assert theirs.encode(text) == ours.tokenize(text)
@@ -163,7 +163,7 @@ def every_tokenizer(tmp_path_factory):
 def save_run(folder, start, tokenizer, is_finetuned):
     """A run's checkpoint with the model of `start`. One that was not fine-tuned has none of transformers' configs."""
     tensors = [("weights", part, start.read(part)) for part in native.logical_tensors(start.config).values()]
-    files = companions.of_run(start if is_finetuned else None, tokenizer)
+    files = hf_files.for_run(start if is_finetuned else None, tokenizer)
     native.save(folder, 1, start.config, tensors, {"tokenizer": asdict(tokenizer)}, Group(), files)
     return folder
 

@@ -11,9 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megatron.checkpointing import companions, folders
-from megatron.checkpointing.companions import read_json
+from megatron.checkpointing import folders, hf_files
 from megatron.checkpointing.hf import configs, names
+from megatron.checkpointing.hf_files import read_json
 from megatron.checkpointing.pickles import Pickles
 from megatron.checkpointing.source import EMBEDDING, Source, logical_tensors, some
 from megatron.config import precision_fields
@@ -43,7 +43,7 @@ def download(name: str) -> Path:
             cause = str(error).strip().splitlines()[0]
             raise UsageError(f"{name} is not a folder, and the Hugging Face hub does not give it: {cause}") from error
 
-    folder = fetch(*companions.CONFIGS, *companions.TOKENIZER_FILES)
+    folder = fetch(*hf_files.CONFIGS, *hf_files.TOKENIZER_FILES)
     _read_config(folder)  # before gigabytes are fetched for a model that would be refused
     for file in _WEIGHTS:
         stem, suffix = file.split(".")
@@ -77,8 +77,8 @@ class HuggingFaceCheckpoint(Source):
     def __init__(self, folder: Path) -> None:
         self._family, self.config = _read_config(folder)
         self.folder, self.format, self.notes = folder, f"Hugging Face ({self._family})", []
-        self.companions = companions.find(folder)
-        self.tokenizer = companions.stored_tokenizer(None, self.companions)
+        self.hf_files = hf_files.find(folder)
+        self.tokenizer = hf_files.stored_tokenizer(None, self.hf_files)
         self._pickles = Pickles()
         self._found = self._index()
         self._settle_tie()

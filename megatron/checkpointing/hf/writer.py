@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron.checkpointing import companions, folders, tokenizer_classes
+from megatron.checkpointing import folders, hf_files, tokenizer_classes
 from megatron.checkpointing.hf import configs, names
 from megatron.checkpointing.source import file_bytes, logical_tensors
 from megatron.config import ModelConfig
@@ -16,7 +16,7 @@ from megatron.parallel.slices import Reader
 
 
 def write(
-    folder: Path, config: ModelConfig, read: Reader, files: companions.Files, special_ids: Mapping[str, int | None]
+    folder: Path, config: ModelConfig, read: Reader, files: hf_files.Files, special_ids: Mapping[str, int | None]
 ) -> list[str]:
     """`special_ids` are for a model that has no config.json to give them. Returns notes for the user."""
     theirs = configs.to_theirs(config, json.loads(files["config.json"]) if "config.json" in files else special_ids)
@@ -41,9 +41,9 @@ def write(
     if len(shards) > 1:
         table = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(table, indent=2))
-    if companions.model_type(files) != theirs.model_type:  # otherwise the tokenizer has been beside this type all along
+    if hf_files.model_type(files) != theirs.model_type:  # otherwise the tokenizer has been beside this type all along
         files = tokenizer_classes.pinned(files, theirs.model_type)
-    companions.write(folder, files)
+    hf_files.write(folder, files)
     older, caveats = configs.older_spellings(theirs)
     settings = json.loads(theirs.to_json_string()) | older
     (folder / "config.json").write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
@@ -51,7 +51,7 @@ def write(
     notes = [f"written as transformers' {configs.FAMILIES[theirs.model_type]}", *caveats]
     if config.swiglu and (config.hidden_dropout or config.embedding_dropout):
         notes.append("that model has no hidden dropout, which matters only if you train it further")
-    if not set(files) & set(companions.VOCABULARIES):
+    if not set(files) & set(hf_files.VOCABULARIES):
         notes.append("the checkpoint has no tokenizer files, so the export has none")
     elif json.loads(files.get(MANIFEST, b"{}")).get("has_own_code"):
         notes.append("the tokenizer has code of its own, so load it with trust_remote_code=True")

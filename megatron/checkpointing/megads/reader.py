@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron.checkpointing import companions
+from megatron.checkpointing import hf_files
 from megatron.checkpointing.megads import saved_args
 from megatron.checkpointing.megads.files import Save, find_save
 from megatron.checkpointing.megads.places import LAYOUTS, SEPARATE, Sharding
@@ -26,8 +26,8 @@ class MegatronCheckpoint(Source):
         self.format = f"Megatron-DeepSpeed ({save.kind}, TP {save.tp}, PP {save.pp}, iteration {save.iteration})"
         self.notes = ["only the weights are read: Megatron-DeepSpeed's optimizer state is not imported"]
         self.iteration = save.iteration
-        self.companions = companions.find(self.folder / companions.FOLDER)
-        self.tokenizer = companions.stored_tokenizer(saved_args.tokenizer_config(save.args), self.companions)
+        self.hf_files = hf_files.find(self.folder / hf_files.FOLDER)
+        self.tokenizer = hf_files.stored_tokenizer(saved_args.tokenizer_config(save.args), self.hf_files)
 
         first = save.shards[0]
         if EMBEDDING not in first:
@@ -65,7 +65,7 @@ class MegatronCheckpoint(Source):
         path = self.tokenizer.vocab_file if kind == "GPT2BPETokenizer" else self.tokenizer.tokenizer_model
         has_files = kind not in ("NullTokenizer", "ByteTokenizer")
         name = f"the tokenizer at {Path(str(path)).absolute()}" if has_files else kind
-        if has_files and not self.companions:
+        if has_files and not self.hf_files:
             fewest = padded - getattr(self._save.args, "make_vocab_size_divisible_by", 128) * self._save.tp + 1
         try:
             words = build_tokenizer(self.tokenizer).vocab_size
@@ -79,7 +79,7 @@ class MegatronCheckpoint(Source):
                 f"more than the model's {limit}" if words > limit else f"which the run would not pad to {padded} rows"
             )
         self.notes.append(f"{name} is left out: {problem}")
-        self.tokenizer, self.companions = None, {}
+        self.tokenizer, self.hf_files = None, {}
         return None
 
     def _layout(self, given: str | None) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.checkpointing import companions, folders
+from megatron.checkpointing import folders, hf_files
 from megatron.checkpointing.megads import saved_args
 from megatron.checkpointing.megads.places import LAYOUTS, Sharding
 from megatron.checkpointing.source import EMBEDDING, logical_tensors
@@ -33,7 +33,7 @@ def write(
     root: Path,
     config: ModelConfig,
     read: Reader,
-    files: companions.Files,
+    files: hf_files.Files,
     tokenizer: TokenizerConfig | None,
     target: Target,
     rotary_fault: str | None,
@@ -65,7 +65,7 @@ def write(
             torch.save(
                 {"args": args, "checkpoint_version": 3.0, "iteration": target.iteration or 0, "model": model}, path
             )
-    companions.write(folder / companions.FOLDER, files)
+    hf_files.write(folder / hf_files.FOLDER, files)
     (root / folders.TRACKER).write_text("release" if target.iteration is None else str(target.iteration))
     releases = "before" if layout == "interleaved" else "since"
     return [f"written with the {layout} QKV layout ({LAYOUTS[layout]}), for releases {releases} December 2024"]

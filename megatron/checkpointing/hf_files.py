@@ -1,4 +1,4 @@
-"""The files that travel with a model's weights: its tokenizer, and transformers' settings for it."""
+"""The Hugging Face files that are saved beside the weights: the tokenizer's files and transformers' configs."""
 
 import json
 import re
@@ -68,10 +68,10 @@ def model_type(files: Files) -> str | None:
     return json.loads(files["config.json"]).get("model_type") if "config.json" in files else None
 
 
-def of_run(start: Source | None, tokenizer: TokenizerConfig | None) -> dict[str, bytes]:
+def for_run(start: Source | None, tokenizer: TokenizerConfig | None) -> dict[str, bytes]:
     """What the checkpoints of a run carry, given the one that it started from."""
-    is_inherited = start and start.tokenizer == tokenizer and start.companions
-    return gather(start.companions if start else {}, None if is_inherited else tokenizer)
+    is_inherited = start and start.tokenizer == tokenizer and start.hf_files
+    return gather(start.hf_files if start else {}, None if is_inherited else tokenizer)
 
 
 def special_ids(config: TokenizerConfig) -> dict[str, int | None]:
@@ -89,8 +89,8 @@ def special_ids(config: TokenizerConfig) -> dict[str, int | None]:
 
 def stored_special_ids(source: Source) -> dict[str, int | None]:
     """Those of a checkpoint's tokenizer, whose own code, if it has any, does not run."""
-    if MANIFEST in source.companions:
-        return dict(read_json(source.companions[MANIFEST])["special_ids"])
+    if MANIFEST in source.hf_files:
+        return dict(read_json(source.hf_files[MANIFEST])["special_ids"])
     return special_ids(source.tokenizer) if source.tokenizer else {}
 
 
