@@ -13,7 +13,7 @@ from typing import Any
 import hjson
 
 from megatron.config import text_files
-from megatron.config.model import flag
+from megatron.config.rules import flag
 from megatron.errors import UsageError
 
 _ZERO = "zero_optimization."

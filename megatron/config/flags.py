@@ -11,7 +11,7 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
-from megatron.config.model import ATTENTION_BACKENDS
+from megatron.config.execution import ATTENTION_BACKENDS
 
 
 class Kind(Enum):

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron.config.model import ModelConfig, flag
+from megatron.config.model import ModelConfig
+from megatron.config.rules import flag
 from megatron.errors import UsageError
 
 
