@@ -58,10 +58,10 @@ def _load(paths: Sequence[Path]) -> Sequence[np.ndarray]:
     mapped = [MappedArray(partial(np.load, path.resolve(), mmap_mode="r")) for path in paths]
     for array in mapped:
         array()  # a damaged file fails here, where it can be built again
-    return _Stored(mapped)
+    return _MappedArrays(mapped)
 
 
-class _Stored(Sequence[np.ndarray]):
+class _MappedArrays(Sequence[np.ndarray]):
     """Arrays on disk, each mapped when it is asked for."""
 
     def __init__(self, mapped: list[MappedArray]) -> None:

@@ -1,4 +1,4 @@
-"""The door to megatron-core, which takes seconds to import and is therefore loaded on first use."""
+"""Imports megatron-core on first use, since that takes seconds."""
 
 import importlib
 import warnings

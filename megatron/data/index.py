@@ -64,7 +64,8 @@ def read_index(prefix: str) -> Index:
     size, expected = data.stat().st_size, index.tokens * index.dtype.itemsize
     if size == expected:
         return index
-    if size > expected and (corrected := _count_eod(index, data)):
+    corrected = _count_eod(index, data) if size > expected else None
+    if corrected is not None:
         logging.getLogger(__name__).log(
             logging.WARNING if is_first_local_rank() else logging.DEBUG,
             "%s leaves out the end-of-document tokens in %s, as Megatron-DeepSpeed's --append-eod does; "

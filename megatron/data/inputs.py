@@ -2,20 +2,21 @@
 
 import glob
 import logging
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megatron.config import text_files
 from megatron.errors import UsageError
 
+if TYPE_CHECKING:
+    import pyarrow
+
 CHUNK_BYTES = 2**18
 _ROWS_AT_ONCE = 256  # of a table
 TABLES = (".parquet", ".arrow", ".feather")
-_CORPUS_NAME = re.compile(
-    rf".*(\.(jsonl|json|ndjson)({'|'.join(map(re.escape, text_files.PACKED))})?|{'|'.join(map(re.escape, TABLES))})"
-)
+_JSON_LINES = (".jsonl", ".json", ".ndjson")
+_CORPUS_ENDINGS = (*TABLES, *(ending + packing for ending in _JSON_LINES for packing in ("", *text_files.PACKED)))
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")  # of `datasets`
 
 
@@ -33,22 +34,24 @@ def find_files(name: str) -> list[Path]:
         raise UsageError(f"--input {name} does not exist")
     found = [Path(match) for match in matches]
     if any(path.is_dir() for path in found):
-        found = _corpus_files([each for path in found for each in (_everything_in(path) if path.is_dir() else [path])])
+        found = _corpus_files([each for path in found for each in _everything_in(path)])
     if not found:
         raise UsageError(f"--input {name} holds no JSON Lines, Parquet or Arrow file; name files of other endings")
     return list(dict.fromkeys(found))
 
 
-def _everything_in(folder: Path) -> list[Path]:
-    """Hidden files and folders are left out, as a shell's patterns leave them."""
-    names = sorted(glob.glob("**", root_dir=folder, recursive=True))  # noqa: PTH207 (Path.glob skips linked folders)
-    return [folder / name for name in names]
+def _everything_in(path: Path) -> list[Path]:
+    """A file itself, or what a folder holds. Hidden names are left out, as a shell's patterns leave them."""
+    if not path.is_dir():
+        return [path]
+    names = sorted(glob.glob("**", root_dir=path, recursive=True))  # noqa: PTH207 (Path.glob skips linked folders)
+    return [path / name for name in names]
 
 
 def _corpus_files(paths: list[Path]) -> list[Path]:
     files = [path for path in dict.fromkeys(paths) if path.is_file() and path.name not in _DESCRIPTIONS]
     # `datasets` keeps the results of `map` beside its data, and they would repeat the documents.
-    others = [path for path in files if not _CORPUS_NAME.fullmatch(path.name.lower()) or path.match("cache-*.arrow")]
+    others = [path for path in files if not path.name.lower().endswith(_CORPUS_ENDINGS) or path.match("cache-*.arrow")]
     if others:
         more = f" and {len(others) - 3} more" if len(others) > 3 else ""
         message = "warning: not reading %s%s, which by its name is no part of the corpus"
@@ -65,7 +68,8 @@ def is_plain(path: Path) -> bool:
 def read_chunks(paths: Sequence[Path], keys: Sequence[str]) -> Iterator[Chunk]:
     for path in paths:
         number = 1
-        for records in _rows(path, keys) if path.suffix.lower() in TABLES else _lines(path):
+        chunks = _rows(path, keys) if path.suffix.lower() in TABLES else _lines(path)
+        for records in chunks:
             yield Chunk(path, number, records)
             number += len(records)
 
@@ -88,7 +92,7 @@ def _rows(path: Path, keys: Sequence[str]) -> Iterator[list[dict[str, Any]]]:
         raise UsageError(f"cannot read {path}: {error}") from error
 
 
-def _batches(file: Any, path: Path, keys: Sequence[str]) -> Iterator[Any]:
+def _batches(file: "pyarrow.NativeFile", path: Path, keys: Sequence[str]) -> Iterator["pyarrow.RecordBatch"]:
     from pyarrow import ipc, parquet
 
     if path.suffix.lower() == ".parquet":

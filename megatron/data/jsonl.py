@@ -43,9 +43,8 @@ class Encoder:
                         documents.append(self._document(texts))
                         markers.update(marker for text in texts for marker in pattern.findall(text))
             except UsageError as error:
-                raise UsageError(
-                    f"{chunk.path}, {'line' if isinstance(line, bytes) else 'row'} {number}: {error}"
-                ) from None
+                unit = "line" if isinstance(line, bytes) else "row"
+                raise UsageError(f"{chunk.path}, {unit} {number}: {error}") from None
             size += len(line) if isinstance(line, bytes) else sum(len(text or "") for text in line.values())
         return EncodedChunk(size, [self._pack(documents) for documents in columns.values()], markers)
 
@@ -65,7 +64,8 @@ class Encoder:
 def _parse(line: bytes) -> dict[str, Any] | None:
     """The line's object, or None for a blank line."""
     rule = 'each line must be one object, such as {"text": "..."}'
-    if not (text := text_files.decode(line).rstrip()):
+    text = text_files.decode(line).rstrip()
+    if not text:
         return None
     try:
         record = json.loads(text)

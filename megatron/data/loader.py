@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Generator, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.data import DataLoader
@@ -16,6 +16,14 @@ from megatron.data.gpt_dataset import SPLITS, Datasets, SplitBuilder
 from megatron.data.samplers import in_order, reshuffled
 from megatron.data.windows import GPTDataset
 from megatron.errors import UsageError
+
+
+class Samples(Protocol):
+    """One of our datasets, or a script's own."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Any: ...
 
 
 def build_datasets(config: DataConfig, samples: tuple[int, int, int], seed: int) -> Datasets:
@@ -34,14 +42,14 @@ def build_datasets(config: DataConfig, samples: tuple[int, int, int], seed: int)
     return train, valid, test
 
 
-def corpus_fingerprints(dataset: Any) -> dict[str, str]:
+def corpus_fingerprints(dataset: Samples | None) -> dict[str, str]:
     """By prefix. A script's own kind of dataset has none."""
     parts = dataset.parts if isinstance(dataset, BlendedDataset) else [dataset]
     return {part.corpus.prefix: part.corpus.content_fingerprint for part in parts if isinstance(part, GPTDataset)}
 
 
 def micro_batches(
-    dataset: Any,
+    dataset: Samples,
     config: DataConfig,
     *,
     consumed_samples: int,
@@ -56,8 +64,8 @@ def micro_batches(
         sampler = reshuffled(*place, sharded=config.data_sharding, shuffled_for=shuffled_for)
     else:
         sampler = in_order(*place)
-    loader = DataLoader(
-        dataset,
+    loader: DataLoader[Any] = DataLoader(
+        dataset,  # type: ignore[arg-type]  # it needs no more than `Samples` has
         batch_sampler=sampler,
         num_workers=config.num_workers,
         worker_init_fn=_outlive_signals,

@@ -20,11 +20,7 @@ def find_datasets(sources: Sequence[str], output_prefix: str) -> list[str]:
         return list(sources)  # which may be rewritten in place
     prefixes: list[str] = []
     for source in map(Path, sources):
-        files = [path for path in source.glob("[!.]*") if path.suffix in (".bin", ".idx")]
-        names = sorted({path.stem for path in files})
-        prefixes += [str(source / name) for name in names] if source.is_dir() else [str(source)]
-        if source.is_dir() and not names:
-            raise UsageError(f"--input {source} holds no .bin and .idx files")
+        prefixes += _datasets_in(source) if source.is_dir() else [str(source)]
     output = Path(f"{output_prefix}.bin").resolve()
     inputs = [prefix for prefix in prefixes if Path(f"{prefix}.bin").resolve() != output]
     if inputs != prefixes and not _is_merge_of(output_prefix, inputs):
@@ -33,6 +29,13 @@ def find_datasets(sources: Sequence[str], output_prefix: str) -> list[str]:
             "choose another prefix, or delete that dataset first"
         )
     return inputs
+
+
+def _datasets_in(folder: Path) -> list[str]:
+    names = {path.stem for path in folder.glob("[!.]*") if path.suffix in (".bin", ".idx")}
+    if not names:
+        raise UsageError(f"--input {folder} holds no .bin and .idx files")
+    return [str(folder / name) for name in sorted(names)]
 
 
 def _is_merge_of(prefix: str, parts: Sequence[str]) -> bool:

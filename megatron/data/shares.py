@@ -28,7 +28,8 @@ def split_ranges(split: str, sequences: int) -> list[range]:
         raise UsageError(problem) from error
     ends = list(accumulate(round(share * sequences) for share in shares))
     excess = ends[-1] - sequences
-    return [range(*bounds) for bounds in pairwise([0, *(max(0, end - excess) for end in ends)])]
+    bounds = [0, *(max(0, end - excess) for end in ends)]
+    return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
 def weighted_prefixes(flag: str, words: Sequence[str]) -> list[tuple[float, str]]:

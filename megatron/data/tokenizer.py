@@ -11,7 +11,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from megatron.errors import UsageError
 
-if TYPE_CHECKING:  # It imports torch, which tokenizing can do without.
+if TYPE_CHECKING:  # Slow imports, which most tokenizers can do without.
+    import tokenizers
+    from sentencepiece import SentencePieceProcessor
+    from transformers import PreTrainedTokenizerBase
+
     from megatron.config.run import TokenizerConfig
 
 # Lies beside a stored tokenizer that has code of its own, or files with unusual names.
@@ -114,7 +118,7 @@ class GPT2BPETokenizer(Tokenizer):
         return self._bpe.decode(list(map(int, ids)))
 
 
-def _sentencepiece_model(config: TokenizerConfig) -> Any:
+def _sentencepiece_model(config: TokenizerConfig) -> SentencePieceProcessor:
     import sentencepiece
 
     path = _file(config, "tokenizer_model")
@@ -155,13 +159,13 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(self, config: TokenizerConfig) -> None:
         self._model = model = _sentencepiece_model(config)
         own = {"<PAD>": model.pad_id(), "<BOS>": model.bos_id(), "<EOS>": model.eos_id()}
-        controls = [
-            *("<CLS>", "<SEP>", "<EOD>", "<MASK>"),
-            *(name if token < 0 else model.id_to_piece(token) for name, token in own.items()),
-            *(f"<extra_id_{number}>" for number in range(config.vocab_extra_ids)),
-        ]
+        controls = ["<CLS>", "<SEP>", "<EOD>", "<MASK>"]
+        controls += [name if token < 0 else model.id_to_piece(token) for name, token in own.items()]
+        controls += [f"<extra_id_{number}>" for number in range(config.vocab_extra_ids)]
         vocab = {model.id_to_piece(token): token for token in range(len(model))}
-        self._controls = {vocab.setdefault(name, len(vocab)): name for name in controls}
+        for name in controls:
+            vocab.setdefault(name, len(vocab))
+        self._controls = {vocab[name]: name for name in controls}
         self.vocab_size = len(vocab)
         self.eod = vocab["<EOD>"]
         self.markers = {name: token for token, name in self._controls.items()}
@@ -202,7 +206,7 @@ class HFTokenizer(Tokenizer):
         return self._tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False)
 
 
-def auto_tokenizer(config: TokenizerConfig, **settings: Any) -> Any:
+def auto_tokenizer(config: TokenizerConfig, **settings: Any) -> PreTrainedTokenizerBase:
     """transformers' tokenizer, with an end of text added if it has none."""
     source = _option(config, "tokenizer_model")
     from transformers import AutoTokenizer  # slow to import
@@ -227,7 +231,8 @@ def _needs_own_code(source: str) -> bool:
     import transformers
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-    if (manifest := Path(source) / MANIFEST).is_file():
+    manifest = Path(source) / MANIFEST
+    if manifest.is_file():
         return bool(json.loads(manifest.read_bytes()).get("has_own_code"))
     settings = get_tokenizer_config(source)
     modules = settings.get("auto_map") or {}
@@ -261,7 +266,7 @@ def marker_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, spellings))})" if spellings else r"(?!)")
 
 
-def _keep_controls_from_unigram(backend: Any, controls: list[str]) -> None:
+def _keep_controls_from_unigram(backend: tokenizers.Tokenizer, controls: list[str]) -> None:
     """A Unigram model holds control tokens as pieces and finds them in text, unless their spelling is cut in two."""
     from tokenizers import Regex, models, pre_tokenizers
 

@@ -87,8 +87,11 @@ def _sample_order(
     random = np.random.RandomState(seed)
 
     def shuffle(values: np.ndarray, before_last_epoch: int) -> np.ndarray:
-        for part in np.split(values, [before_last_epoch] if apart else []):
-            random.shuffle(part)
+        if apart:
+            random.shuffle(values[:before_last_epoch])
+            random.shuffle(values[before_last_epoch:])
+        else:
+            random.shuffle(values)
         return values
 
     one_epoch = np.arange(sequences.start, sequences.stop, dtype=np.int32)

@@ -38,13 +38,13 @@ def one_generation(group: Group) -> Iterator[None]:
     own = [generator.get_state() for generator in generators]
     first = group.gather_objects(own)[0]
     # Ranks that were seeded alike must stay alike, so only a state that differed is put back.
-    borrowed = [index for index, state in enumerate(own) if not torch.equal(state, first[index])]
-    for index in borrowed:
+    differing = [index for index, state in enumerate(own) if not torch.equal(state, first[index])]
+    for index in differing:
         generators[index].set_state(first[index])
     try:
         yield
     finally:
-        for index in borrowed:
+        for index in differing:
             generators[index].set_state(own[index])
     _agree(group, _FINISHED)
 

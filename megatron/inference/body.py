@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import Cache, DynamicCache, PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from megatron.errors import UsageError
@@ -23,7 +23,7 @@ _PASSED_ON = {"labels", "shift_labels", "num_items_in_batch", "cache_position", 
 
 
 class Body(nn.Module):
-    def __init__(self, gpt: GPTModel, settings: Any) -> None:
+    def __init__(self, gpt: GPTModel, settings: PreTrainedConfig) -> None:
         """`settings` is transformers' config, which holds the defaults of a call."""
         super().__init__()
         if gpt.mesh.sp > 1 or gpt.config.sequence_parallel or gpt.config.chunk_size:
@@ -33,7 +33,7 @@ class Body(nn.Module):
         self.other_embeddings: nn.Module | None = None
 
     @property
-    def config(self) -> Any:
+    def config(self) -> PreTrainedConfig:
         """Where transformers looks for a base model's settings."""
         return self.settings
 
@@ -58,13 +58,13 @@ class Body(nn.Module):
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         token_type_ids: Tensor | None = None,
-        past_key_values: Any = None,
-        cache: Any = None,  # transformers' newer name for past_key_values
+        past_key_values: Cache | None = None,
+        cache: Cache | None = None,  # transformers' newer name for past_key_values
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-        **others: Any,
-    ) -> Any:
+        **others: object,
+    ) -> BaseModelOutputWithPastAndCrossAttentions | tuple[Any, ...]:
         for name, value in others.items():
             if value is not None and value is not False and name not in _PASSED_ON:
                 raise UsageError(f"{name} is not supported by an injected model; leave it out")
@@ -74,7 +74,8 @@ class Body(nn.Module):
             given = given.cpu()  # once, for both the ranks' checksum and the vocabulary's check
         require_same(self.gpt.mesh.tp_group, given, attention_mask, position_ids, token_type_ids)
         cache = past_key_values if cache is None else cache
-        if (use_cache := self._setting("use_cache", use_cache)) and cache is None:
+        use_cache = self._setting("use_cache", use_cache)
+        if use_cache and cache is None:
             cache = DynamicCache(config=self.settings)
         depth = min(self.settings.num_hidden_layers, self.gpt.config.num_layers)  # `assistant_early_exit` lowers it
         pasts = None if cache is None else caches.read(cache, depth)
@@ -93,7 +94,8 @@ class Body(nn.Module):
         vectors = words(given) if inputs_embeds is None else given
         if token_type_ids is not None:
             vectors = vectors + words(token_type_ids)
-        with self._layer_inputs(wants_states := self._setting("output_hidden_states", output_hidden_states)) as states:
+        wants_states = self._setting("output_hidden_states", output_hidden_states)
+        with self._layer_inputs(wants_states) as states:
             hidden = self.gpt.embedding.place(vectors.transpose(0, 1), context)
             if depth < self.gpt.config.num_layers:
                 hidden, presents = self._run_first_layers(depth, hidden, pasts, context)
@@ -124,8 +126,9 @@ class Body(nn.Module):
     def _layer_inputs(self, is_wanted: bool) -> Iterator[list[Tensor]]:
         inputs: list[Tensor] = []
         with ExitStack() as hooks:
-            for layer in self.gpt.encoder.layers if is_wanted else ():
-                hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0])))
+            if is_wanted:
+                for layer in self.gpt.encoder.layers:
+                    hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0])))
             yield inputs
 
 

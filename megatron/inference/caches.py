@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
+from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 from megatron.errors import UsageError
@@ -35,7 +36,7 @@ def tokens_first(pair: Sequence[Tensor]) -> Past:
     return [tensor.permute(2, 0, 1, 3) for tensor in pair]
 
 
-def without_static_cache(model: Any, args: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
+def without_static_cache(model: PreTrainedModel, args: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of a `generate`. A static cache asks for fixed buffers and a graph, which the decoding step has."""
     given = args[1] if len(args) > 1 else options.get("generation_config")
     configured = getattr(given, "cache_implementation", None) or model.generation_config.cache_implementation
@@ -44,7 +45,7 @@ def without_static_cache(model: Any, args: Sequence[Any], options: Mapping[str, 
     return dict(options)
 
 
-def read(cache: Any, layers: int) -> list[Past] | None:
+def read(cache: Cache, layers: int) -> list[Past] | None:
     """One past for each layer, or None if the cache is empty."""
     if not isinstance(cache, Cache):
         raise UsageError(f"past_key_values must be one of transformers' caches, not a {type(cache).__name__}")
@@ -58,23 +59,27 @@ def read(cache: Any, layers: int) -> list[Past] | None:
     return [_read_layer(layer) for layer in cache.layers]
 
 
-def _read_layer(layer: Any) -> Past:
+def _read_layer(layer: DynamicLayer) -> Past:
     written = getattr(layer, "written", None)
     # Cropping and reordering replace the tensors.
     if isinstance(written, HeadsFirst) and written[0] is layer.keys and written[1] is layer.values:
         return written.own
-    pair, dropped = (layer.keys, layer.values), layer.get_seq_length() - layer.keys.size(2)
-    # What a sliding layer has dropped lies outside every window from now on.
-    return tokens_first([F.pad(tensor, (0, 0, dropped, 0)) for tensor in pair] if dropped else pair)
+    pair = [layer.keys, layer.values]
+    dropped = layer.get_seq_length() - layer.keys.size(2)
+    if dropped:
+        # What a sliding layer has dropped lies outside every window from now on, so zeros can stand for it.
+        pair = [F.pad(tensor, (0, 0, dropped, 0)) for tensor in pair]
+    return tokens_first(pair)
 
 
-def write(cache: Any, presents: Sequence[Past]) -> None:
+def write(cache: Cache, presents: Sequence[Past]) -> None:
     for index, present in enumerate(presents):
         if index >= len(cache.layers) or not cache.layers[index].is_initialized:
             cache.update(*HeadsFirst.of(present, last=0), index)
         layer = cache.layers[index]
-        drops = layer.is_sliding and not getattr(layer, "record_past", False)
-        layer.keys, layer.values = layer.written = HeadsFirst.of(present, layer.sliding_window - 1 if drops else None)
+        drops_old_tokens = layer.is_sliding and not getattr(layer, "record_past", False)
+        layer.written = HeadsFirst.of(present, last=layer.sliding_window - 1 if drops_old_tokens else None)
+        layer.keys, layer.values = layer.written
         if layer.is_sliding:
             layer.cumulative_length = len(present[0])
 
@@ -83,8 +88,7 @@ def copy_out(cache: object, storage: UntypedStorage) -> None:
     """If this is one of transformers' caches, it stops using `storage` and keeps its values."""
     if not isinstance(cache, Cache):
         return
-    layers: list[Any] = cache.layers
-    for layer in layers:
+    for layer in cache.layers:
         written = getattr(layer, "written", None)
         if isinstance(written, HeadsFirst) and written[0].untyped_storage() is storage:
             layer.written = None

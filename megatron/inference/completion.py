@@ -32,8 +32,10 @@ class Transcript:
     def put(self, tokens: Tensor) -> None:
         if tokens.dim() == 1:  # the prompts come first, as a matrix
             for row, token in enumerate(tokens.tolist()):
-                self._has_ended[row] |= token in self._endings
-                self._ids[row] += [] if self._has_ended[row] else [token]
+                if token in self._endings:
+                    self._has_ended[row] = True
+                if not self._has_ended[row]:
+                    self._ids[row].append(token)
         self._show()
 
     def end(self) -> None:
@@ -41,14 +43,16 @@ class Transcript:
         self._show()
 
     def _show(self) -> None:
-        while (row := self._row) < len(self._prompts):
-            # The bytes of one character may come in several tokens.
-            text = self._prompts[row] + (self.text(row) if self._has_ended[row] else self.text(row).rstrip("\ufffd"))
-            self._write(text[self._shown :] + "\n\n" * self._has_ended[row])
-            if not self._has_ended[row]:
+        while self._row < len(self._prompts):
+            prompt, continuation = self._prompts[self._row], self.text(self._row)
+            if not self._has_ended[self._row]:
+                # The bytes of one character may come in several tokens.
+                text = prompt + continuation.rstrip("\ufffd")
+                self._write(text[self._shown :])
                 self._shown = max(self._shown, len(text))
                 return
-            self._row, self._shown = row + 1, 0
+            self._write((prompt + continuation)[self._shown :] + "\n\n")
+            self._row, self._shown = self._row + 1, 0
 
 
 def complete(model: Generator, transcript: Transcript, padding: int, **settings: Any) -> None:

@@ -55,11 +55,12 @@ class InjectedLayer(nn.Module):
         # The same tables, so that a parameter which is assigned to either module is the other's too.
         self._parameters, self._buffers = original._parameters, original._buffers
         self._non_persistent_buffers_set = original._non_persistent_buffers_set
-        self._policy, self._mesh, self._stamp = policy, mesh, ()
+        self._policy, self._mesh = policy, mesh
+        self._built_from: tuple[object, ...] = ()  # the device, and each weight's address and version
         description = describe(policy, original)
         weight = description.tensors["layers.0.mlp.down.weight"]
         token = torch.randn(1, 1, description.config.hidden_size, generator=torch.Generator(), device="cpu").to(weight)
-        self._gelu, result = _habits(original, token)
+        self._gelu, result = _probe(original, token)
         self.returns_pair = not isinstance(result, Tensor)
         # Every refusal comes before the model is changed.
         self._build(description, torch.device("meta"), mesh)
@@ -68,11 +69,13 @@ class InjectedLayer(nn.Module):
         self.register_load_state_dict_post_hook(_forget_weights)
 
     @torch.no_grad()
-    def _compare(self, description: Description, token: Tensor, theirs: Any) -> None:
+    def _compare(self, description: Description, token: Tensor, theirs: object) -> None:
         if not isinstance(theirs, Tensor) or theirs.shape != token.shape:
             return
         ours, _ = self._build(description, token.device, Mesh.single())(token)
-        if (gap := (ours - theirs).abs().max()) > max(1e-3, 8 * torch.finfo(token.dtype).eps) * theirs.abs().max():
+        gap = (ours - theirs).abs().max()
+        tolerance = max(1e-3, 8 * torch.finfo(token.dtype).eps)
+        if gap > tolerance * theirs.abs().max():
             warnings.warn(
                 f"the layer that {self._policy.__name__} describes differs from {type(self.original).__name__}.forward "
                 f"by {gap:.2g} on one token; check mlp_act_func_type, the order of the norms and linear_layer",
@@ -81,9 +84,10 @@ class InjectedLayer(nn.Module):
 
     def refresh(self, device: torch.device) -> None:
         tensors = [*self.original.parameters(), *self.original.buffers()]
-        stamp: Any = (device, [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors])
-        if stamp != self._stamp:
-            self.injected, self._stamp = self._build(describe(self._policy, self.original), device, self._mesh), stamp
+        versions = [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+        if (device, versions) != self._built_from:
+            self.injected = self._build(describe(self._policy, self.original), device, self._mesh)
+            self._built_from = device, versions
 
     def _build(self, description: Description, device: torch.device, mesh: Mesh) -> ParallelTransformerLayer:
         tensors = dict(description.tensors)
@@ -91,7 +95,11 @@ class InjectedLayer(nn.Module):
         with torch.device("meta"), uninitialized():
             layer = ParallelTransformerLayer(replace(description.config, **precision_fields(dtype)), mesh=mesh)
         gelu = partial(F.gelu, approximate=self._gelu)
-        activations: dict[str, Any] = {"GELU": gelu, "ReLU": F.relu, "GATED_GELU": partial(_gated, gelu)}
+        activations: dict[str, Callable[[Tensor], Tensor]] = {
+            "GELU": gelu,
+            "ReLU": F.relu,
+            "GATED_GELU": partial(_gated, gelu),
+        }
         layer.mlp.activation = activations.get(description.activation, layer.mlp.activation)
 
         def read(part: Slice) -> Tensor:
@@ -104,7 +112,9 @@ class InjectedLayer(nn.Module):
             return whole.narrow(part.dim, part.span.start, len(part.span))
 
         for module in layer.modules():
-            for name, layout in module.layouts.items() if isinstance(module, SlicedModule) else ():
+            if not isinstance(module, SlicedModule):
+                continue
+            for name, layout in module.layouts.items():
                 parts = [read(part).to(device, dtype) for part in layout.slices]
                 delattr(module, name)
                 # A buffer, so that the model lists each weight once. A whole weight shares the original's memory.
@@ -116,13 +126,13 @@ class InjectedLayer(nn.Module):
     @torch.no_grad()
     def forward(
         self,
-        input: Any = None,
+        input: Tensor | tuple[Tensor, ...] | None = None,
         input_mask: Tensor | None = None,
         *,
         layer_past: Sequence[Tensor] | None = None,
         get_present: bool = False,
         **others: Any,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, HeadsFirst | None]:
         """[b, s, h] to the same and, with `get_present`, the keys and values as [b, heads, tokens, d]."""
         hidden = _given(others, input, "x", "hidden_states")
         hidden = hidden[0] if isinstance(hidden, tuple) else hidden  # the pair that the layer before returned
@@ -153,11 +163,12 @@ class InjectedLayer(nn.Module):
         return (output, None) if self.returns_pair else output
 
 
-def _forget_weights(layer: Any, _: Any) -> None:
-    layer._stamp = ()
+def _forget_weights(layer: InjectedLayer, incompatible_keys: object) -> None:
+    layer._built_from = ()
 
 
 def _given(others: dict[str, Any], value: Any, *synonyms: str) -> Any:
+    """The first value that is not None, of an argument and its other names, which are taken out of `others`."""
     values = [value, *(others.pop(name, None) for name in synonyms)]
     return next((each for each in values if each is not None), None)
 
@@ -167,20 +178,20 @@ def _gated(activation: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
     return activation(gate) * up
 
 
-def _habits(layer: nn.Module, token: Tensor) -> tuple[str, Any]:
+def _probe(layer: nn.Module, token: Tensor) -> tuple[str, object]:
     """What no policy says: the layer's form of GELU, and what it returns. One call of it shows both.
 
-    A layer that only holds weights, or needs more arguments, gets its `nn.GELU`'s form or else DeepSpeed's habits.
+    A layer that only holds weights, or needs more arguments, gets its `nn.GELU`'s form or else DeepSpeed's defaults.
     """
     forms = ["tanh", *(module.approximate for module in layer.modules() if isinstance(module, nn.GELU))]
 
-    class Watch(TorchFunctionMode):
+    class RecordGelu(TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if function is F.gelu:
                 forms.append((kwargs or {}).get("approximate", "none"))
             return function(*args, **(kwargs or {}))
 
     result = None
-    with suppress(Exception), torch.no_grad(), Watch():
+    with suppress(Exception), torch.no_grad(), RecordGelu():
         result = layer.eval().forward(token.clone())
     return forms[-1], result

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from megatron.checkpointing.hf import configs
 from megatron.config.deepspeed_json import load_document
@@ -19,12 +20,30 @@ from megatron.parallel import Mesh, launch, placement
 _SYNONYMS = {"tp": "tensor_parallel", "injection_dict": "injection_policy", "tm": "triangular_masking"}
 # They choose kernels or size buffers. Our layers always run, and the cache grows as it is needed.
 NO_OPS = (
-    *("replace_with_kernel_inject", "kernel_inject", "replace_method", "enable_cuda_graph", "use_triton"),
-    *("triton_autotune", "max_out_tokens", "max_tokens", "min_out_tokens", "min_tokens", "transposed_mode"),
+    "replace_with_kernel_inject",
+    "kernel_inject",
+    "replace_method",
+    "enable_cuda_graph",
+    "use_triton",
+    "triton_autotune",
+    "max_out_tokens",
+    "max_tokens",
+    "min_out_tokens",
+    "min_tokens",
+    "transposed_mode",
 )
+# Options that are not supported, each with the value that asks for nothing.
 _NEUTRAL = {
-    **{"triangular_masking": True, "training_mp_size": 1, "ep_size": 1, "base_dir": "", "moe_experts": [1]},
-    **dict.fromkeys(("moe", "quant", "zero", "set_empty_params", "keep_module_on_host"), False),
+    "triangular_masking": True,
+    "training_mp_size": 1,
+    "ep_size": 1,
+    "base_dir": "",
+    "moe_experts": [1],
+    "moe": False,
+    "quant": False,
+    "zero": False,
+    "set_empty_params": False,
+    "keep_module_on_host": False,
 }
 _DTYPES = {
     torch.float32: ("fp32", "float32", "float"),
@@ -63,11 +82,7 @@ def init_inference(
     tp, dtype = _tensor_parallel_size(options), _dtype(options.pop("dtype", None))
     policies, returns_pair = options.pop("injection_policy", None) or {}, options.pop("return_tuple", None)
     backend, fused_kernels = options.pop("attention_backend", "auto"), options.pop("fused_kernels", True)
-    for name, value in options.items():
-        asked = value.get("enabled", value.get("stage", value)) if isinstance(value, Mapping) else value
-        if name not in NO_OPS and asked not in (None, {}, _NEUTRAL.get(name)):
-            hint = "load the weights into the model first" if name == "checkpoint" else "leave it out"
-            raise UsageError(f"init_inference does not support {name}={value!r}; {hint}")
+    _refuse_unsupported(options)
     if not isinstance(model, nn.Module):
         raise UsageError(f"init_inference takes a model, not a {type(model).__name__}")
 
@@ -89,12 +104,12 @@ def init_inference(
     placement.choose_gpu()  # a mesh of this process alone has not
     if custom:
         model, layers = replace_layers(model, custom, mesh, dtype, launch.local_device())
-        for layer in layers if returns_pair is not None else ():
-            layer.returns_pair = returns_pair
-    count = len(custom) + sum(
-        inject(each, mesh, dtype, launch.local_device(), backend, fused_kernels)
-        for each in (known if custom else theirs)
-    )
+        if returns_pair is not None:
+            for layer in layers:
+                layer.returns_pair = returns_pair
+    count = len(custom)
+    for each in known if custom else theirs:
+        count += inject(each, mesh, dtype, launch.local_device(), backend, fused_kernels)
     if not custom:
         model.to(launch.local_device(), dtype).eval()
     if mesh.world.rank == 0:
@@ -110,6 +125,15 @@ def _options(config: Mapping[str, Any] | str | PathLike[str] | None, keywords: M
     return options
 
 
+def _refuse_unsupported(options: Mapping[str, object]) -> None:
+    for name, value in options.items():
+        # A block, such as `quant` or `zero`, says in one of these keys whether it is turned on.
+        asked = value.get("enabled", value.get("stage", value)) if isinstance(value, Mapping) else value
+        if name not in NO_OPS and asked not in (None, {}, _NEUTRAL.get(name)):
+            hint = "load the weights into the model first" if name == "checkpoint" else "leave it out"
+            raise UsageError(f"init_inference does not support {name}={value!r}; {hint}")
+
+
 def _tensor_parallel_size(options: dict[str, Any]) -> int:
     given = options.pop("tensor_parallel", None) or {}
     block = dict(given)
@@ -123,25 +147,31 @@ def _tensor_parallel_size(options: dict[str, Any]) -> int:
 
 
 def _dtype(given: torch.dtype | str | None) -> torch.dtype | None:
-    found = [dtype for dtype, names in _DTYPES.items() if str(given).lower().removeprefix("torch.") in names]
-    if given is not None and not found:
-        raise UsageError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {given!r}")
-    return found[0] if found else None
+    if given is None:
+        return None
+    for dtype, names in _DTYPES.items():
+        if str(given).lower().removeprefix("torch.") in names:
+            return dtype
+    raise UsageError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {given!r}")
 
 
-def _described_layers(model: nn.Module, policies: Mapping[Any, Any], known: list[Any]) -> dict[nn.Module, type]:
-    if strays := [kind for kind in policies if not isinstance(kind, type)]:
-        raise UsageError(f"injection_policy's keys must be layer classes, not {strays[0]!r}")
-    served = {module for each in known for module in each.modules()}
-    kinds = {module: [kind for kind in type(module).__mro__ if kind in policies] for module in model.modules()}
-    return {
-        module: _policy(found[0], policies[found[0]])
-        for module, found in kinds.items()
-        if found and module not in served
-    }
+def _described_layers(
+    model: nn.Module, policies: Mapping[type, object], known: list[PreTrainedModel]
+) -> dict[nn.Module, type]:
+    """The policy of each module that has one, for its class or the nearest base class, outside the known models."""
+    for key in policies:
+        if not isinstance(key, type):
+            raise UsageError(f"injection_policy's keys must be layer classes, not {key!r}")
+    in_known_models = {module for each in known for module in each.modules()}
+    described = {}
+    for module in model.modules():
+        kind = next((kind for kind in type(module).__mro__ if kind in policies), None)
+        if kind is not None and module not in in_known_models:
+            described[module] = _policy(kind, policies[kind])
+    return described
 
 
-def _policy(kind: type, given: Any) -> type:
+def _policy(kind: type, given: object) -> type:
     policy = given[0] if isinstance(given, tuple | list) and len(given) == 1 else given
     if not isinstance(policy, type):
         raise UsageError(f"injection_policy must map a layer class to a TransformerPolicy class, not {kind} to {given}")

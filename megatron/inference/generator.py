@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
@@ -16,7 +16,7 @@ from megatron.inference.reuse import generating
 from megatron.model import GPTModel
 
 
-class Shell(PreTrainedModel, GenerationMixin):
+class GeneratorBase(PreTrainedModel, GenerationMixin):
     """What `generate` needs to know of a model. A subclass supplies `forward`."""
 
     base_model_prefix = "body"
@@ -33,11 +33,11 @@ class Shell(PreTrainedModel, GenerationMixin):
         self.ranks = gpt.mesh.tp_group
         self.eval()
 
-    def get_input_embeddings(self) -> Any:
+    def get_input_embeddings(self) -> nn.Module:
         return self.body.get_input_embeddings()
 
 
-class Generator(Shell):
+class Generator(GeneratorBase):
     """Under TP, every rank makes the same calls and gets the same results."""
 
     def forward(
@@ -50,7 +50,7 @@ class Generator(Shell):
         logits_to_keep: int = 0,
         return_dict: bool | None = None,
         **options: Any,
-    ) -> Any:
+    ) -> CausalLMOutputWithPast | tuple[Any, ...]:
         inputs = {"attention_mask": attention_mask, "position_ids": position_ids, "token_type_ids": token_type_ids}
         result = self.body(input_ids, inputs_embeds=inputs_embeds, **inputs, return_dict=True, **options)
         hidden, *rest = result.values()
@@ -59,15 +59,16 @@ class Generator(Shell):
         return output.to_tuple() if return_dict is False else output
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        if (nothing := without_prompts(args, kwargs)) is not None:
-            return nothing
+        empty_result = without_prompts(args, kwargs)
+        if empty_result is not None:
+            return empty_result
         kwargs = without_static_cache(self, args, kwargs)
         with one_generation(self.ranks), same_assistant_on_all_ranks(self.ranks, kwargs), generating():
             # No rank waits for another's weights, whatever ZeRO does to other models in this process.
             return super().generate(*args, **kwargs | {"synced_gpus": False})
 
 
-def without_prompts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def without_prompts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | GenerateDecoderOnlyOutput | None:
     """The result of a `generate` on a batch of no rows, on which transformers fails; None for any other call."""
     prompts = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
     if prompts is None or len(prompts):

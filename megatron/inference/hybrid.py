@@ -17,8 +17,8 @@ from torch import nn
 from megatron.config.deepspeed_json import load_document
 from megatron.errors import UsageError
 from megatron.inference import adapters
-from megatron.inference.generator import Generator, Shell
-from megatron.inference.pool import Pool
+from megatron.inference.generator import Generator, GeneratorBase
+from megatron.inference.shared_batch import SharedBatchGenerator
 from megatron.inference.weights import LiveWeights, transformers_models
 from megatron.parallel import Mesh, launch
 from megatron.parallel.group import Group
@@ -129,7 +129,7 @@ class Generation:
         self.module, self.model, self.layers_at_once = module, models[0], layers_at_once
         tensor_parallel_heads(LiveWeights(self.model).config, tp, 1)  # what cannot run is refused now
         self.mesh = Mesh(tp) if tp > 1 else Mesh.single()
-        self.shard: Shell | None = None
+        self.shard: GeneratorBase | None = None
         self._stamp: object = None
 
     def attach(self, engine: Any) -> None:
@@ -170,7 +170,7 @@ class Generation:
         shard.generation_config = getattr(self.module, "generation_config", self.model.generation_config)
         return shard.generate(*args, **kwargs)
 
-    def _current_shard(self) -> Shell:
+    def _current_shard(self) -> GeneratorBase:
         versions = [parameter._version for parameter in self.model.parameters()]
         stamp = self.engine.global_steps, versions, adapters.switches(self.model)
         if any(self._holders.gather_ints(int(self.shard is None or stamp != self._stamp))):
@@ -178,7 +178,7 @@ class Generation:
             weights = LiveWeights(self.model)
             with torch.inference_mode(False):
                 gpt = weights.build(self.mesh, weights.dtype, launch.local_device(), _gathered, self.layers_at_once)
-            self.shard, self._stamp = (Pool if self.mesh.tp > 1 else Generator)(gpt), stamp
+            self.shard, self._stamp = (SharedBatchGenerator if self.mesh.tp > 1 else Generator)(gpt), stamp
         assert self.shard is not None
         return self.shard
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from megatron.config import text_files
 from megatron.parallel.group import Group
 
-_MEETINGS_PER_TIMEOUT = 10
+_HEARTBEATS_PER_TIMEOUT = 10
 _LONGEST_INTERVAL = 10  # seconds
 
 
@@ -18,31 +18,34 @@ def typed_prompts(ranks: Group, timeout_seconds: float) -> Iterator[str]:
     While the user pauses, the first rank keeps saying that it has nothing yet. So the others never time out, unless
     it is gone.
     """
-    interval = min(timeout_seconds / _MEETINGS_PER_TIMEOUT, _LONGEST_INTERVAL)
-    while prompt := _read_and_tell(ranks, interval) if ranks.rank == 0 else _hear(ranks):
+    interval = min(timeout_seconds / _HEARTBEATS_PER_TIMEOUT, _LONGEST_INTERVAL)
+    while True:
+        prompt = _read_and_send(ranks, interval) if ranks.rank == 0 else _receive(ranks)
+        if not prompt:
+            return
         yield prompt
 
 
-def _read_and_tell(ranks: Group, interval: float) -> str:
+def _read_and_send(ranks: Group, interval: float) -> str:
     has_read = threading.Event()
 
-    def keep_others_waiting() -> None:
+    def send_heartbeats() -> None:
         while not has_read.wait(interval):
             ranks.gather_objects(None)
 
     # The main thread does the reading: another would hold the input's lock through a Ctrl-C, and abort the exit.
     with ThreadPoolExecutor(1) as pool:
-        meetings = pool.submit(keep_others_waiting)
+        heartbeats = pool.submit(send_heartbeats)
         try:
             prompt = _read()
         finally:
             has_read.set()
-    meetings.result()
+    heartbeats.result()
     ranks.gather_objects(prompt)
     return prompt
 
 
-def _hear(ranks: Group) -> str:
+def _receive(ranks: Group) -> str:
     while True:
         prompt = ranks.gather_objects(None)[0]
         if prompt is not None:

@@ -55,7 +55,7 @@ def attention_forward(
             usage.record("attention", whole.name)
             return whole.forward(request, query, key, value)
 
-        work = _Work(query, key, request, backend)
+        work = _TileCalls(query, key, request, backend)
         if work.is_one_call:
             ((tile, kernel, options),) = work
             output, lse = kernel.forward(options, *map(_heads_first, (query, key, value)))
@@ -94,7 +94,7 @@ def attention_backward(
         if whole := backends.choose_whole(query, key, mask, backend):
             return whole.backward(request, grad, query, key, value, output, lse)
 
-        work, grads = _Work(query, key, request, backend), []
+        work, grads = _TileCalls(query, key, request, backend), []
         if not work.is_one_call:
             grads = [t.new_zeros(t.shape, dtype=work.sum_dtype) for t in (query, key, value)]
         for tile, kernel, options in work:
@@ -123,16 +123,19 @@ def _request(query: Tensor, mask: Mask, scale: float | None, dropout: Dropout | 
     return Request(mask, query.size(3) ** -0.5 if scale is None else scale, dropout)
 
 
-class _Work:
+class _TileCalls:
     """The kernel calls that make up one attention call, the same in both directions."""
 
     def __init__(self, query: Tensor, key: Tensor, request: Request, name: str) -> None:
-        self.query, (self.mask, self.scale, self.dropout) = query, request
+        self.query = query
+        self.mask, self.scale, self.dropout = request
         planned, overlapping = tiles.plan(self.mask, query.size(1), len(query), len(key), query.device)
         self.calls: list[tuple[Tile, Backend]] = []
-        for tile in planned if query.size(2) else []:
-            backend = backends.choose(query, tile, self.dropout is not None, name)
-            self.calls += [(part, backend) for part in (tiles.blocks(tile) if backend.holds_scores else [tile])]
+        if query.size(2):  # a rank may hold no head
+            for tile in planned:
+                backend = backends.choose(query, tile, self.dropout is not None, name)
+                parts = tiles.blocks(tile) if backend.holds_scores else [tile]
+                self.calls += [(part, backend) for part in parts]
         self.overlapping = overlapping or len(self.calls) > len(planned)
         whole = (slice(0, query.size(1)), slice(0, len(query)), slice(0, len(key)))
         self.is_one_call = len(self.calls) == 1 and self.calls[0][0][:3] == whole
@@ -173,15 +176,18 @@ def _sequence_first(tensor: Tensor) -> Tensor:
     return tensor.movedim(2, 0)
 
 
+def _fit_together(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if query.dim() != 4 or key.dim() != 4 or key.shape != value.shape:
+        return False
+    _, batch, heads, size = query.shape
+    _, key_batch, key_heads, key_size = key.shape
+    heads_divide = heads % key_heads == 0 if key_heads else heads == 0
+    return (batch, size) == (key_batch, key_size) and heads_divide and query.dtype == key.dtype == value.dtype
+
+
 def _check(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> None:
     """The fused kernels read out of bounds rather than complain."""
-    if not (
-        query.dim() == key.dim() == 4
-        and key.shape == value.shape
-        and query.shape[1::2] == key.shape[1::2]
-        and (query.size(2) % key.size(2) if key.size(2) else query.size(2)) == 0
-        and query.dtype == key.dtype == value.dtype
-    ):
+    if not _fit_together(query, key, value):
         found = ", ".join(f"{list(t.shape)} {t.dtype}" for t in (query, key, value))
         raise UsageError(
             f"attention got {found}; it needs q as [s, b, heads, d] and k and v as [keys, b, K/V heads, d], "

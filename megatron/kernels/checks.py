@@ -35,7 +35,8 @@ def attention_checks(name: str, device: torch.device) -> Iterator[Check]:
         "window": (Mask(window=_WINDOW), causal & (at > at[:, None] - _WINDOW)),
     }
     for dtype, (label, (mask, visible)) in product(_DTYPES, masks.items()):
-        tensors = _random(device, dtype, *[(length, _BATCH, h, _SIZE) for h in (_HEADS, _KEY_VALUE_HEADS) * 2])
+        query, key = (length, _BATCH, _HEADS, _SIZE), (length, _BATCH, _KEY_VALUE_HEADS, _SIZE)
+        tensors = _random(device, dtype, query, key, query, key)  # the last two are the output's gradient and the value
         if _serves(name, tensors[0], tensors[1], mask):
             yield Check(f"{_name(dtype)}, {label}", partial(_attention_error, name, mask, visible, tensors))
 
@@ -43,7 +44,8 @@ def attention_checks(name: str, device: torch.device) -> Iterator[Check]:
 def decode_checks(name: str, device: torch.device) -> Iterator[Check]:
     """The output and the cache after one step with rotary, grouped heads and padding."""
     for dtype, window in product(_DTYPES, (None, _WINDOW)):
-        yield Check(_name(dtype) + ", window" * bool(window), partial(_decode_error, name, device, dtype, window))
+        case = f"{_name(dtype)}, window" if window else _name(dtype)
+        yield Check(case, partial(_decode_error, name, device, dtype, window))
 
 
 def fused_checks(name: str, device: torch.device) -> Iterator[Check]:
@@ -165,7 +167,8 @@ def _attention_error(name: str, mask: Mask, visible: Tensor, tensors: list[Tenso
 
 def _decode_error(name: str, device: torch.device, dtype: torch.dtype, window: int | None) -> float:
     held, new = 299, (_BATCH, _KEY_VALUE_HEADS, _SIZE)
-    tensors = _random(device, dtype, (_BATCH, _HEADS, _SIZE), new, new, *[(held + 1, *new)] * 2)
+    cache = (held + 1, *new)
+    tensors = _random(device, dtype, (_BATCH, _HEADS, _SIZE), new, new, cache, cache)
     (angles,) = _random(device, torch.float32, (_BATCH, _SIZE // 2))
     at = torch.arange(held + 1, device=device)
     real = torch.stack([at >= 0, at >= 70])

@@ -48,9 +48,16 @@ def plan(mask: Mask, batch: int, queries: int, keys: int, device: torch.device) 
         tiles = exact(mask, *shape)
         if tiles is None:
             tiles = list(_block_tiles(mask, *shape, device))
-        spans = sorted((tile.batch.start, tile.queries.start, tile.queries.stop) for tile in tiles)
-        mask.plans[shape] = Plan(tiles, any(a[0] == b[0] and b[1] < a[2] for a, b in pairwise(spans)))
+        mask.plans[shape] = Plan(tiles, _share_queries(tiles))
     return mask.plans[shape]
+
+
+def _share_queries(tiles: list[Tile]) -> bool:
+    ordered = sorted(tiles, key=lambda tile: (tile.batch.start, tile.queries.start, tile.queries.stop))
+    return any(
+        first.batch.start == second.batch.start and second.queries.start < first.queries.stop
+        for first, second in pairwise(ordered)
+    )
 
 
 def exact(mask: Mask, batch: int, queries: int, keys: int) -> list[Tile] | None:

@@ -20,7 +20,8 @@ class CpuFlash:
         return query.device.type == "cpu" and not dropout
 
     def forward(self, options: Options, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        key, value = (t if query.size(2) <= _FEW_QUERIES and _is_readable(t) else packed(t) for t in (key, value))
+        has_few_queries = query.size(2) <= _FEW_QUERIES
+        key, value = (tensor if has_few_queries and _is_readable(tensor) else packed(tensor) for tensor in (key, value))
         output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             packed(query), key, value, 0.0, options.causal, attn_mask=options.bias, scale=options.scale
         )

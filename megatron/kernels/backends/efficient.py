@@ -74,7 +74,8 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def _inputs(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     """The kernel knows nothing of grouped heads."""
-    if (group := query.size(1) // key.size(1)) > 1:
+    group = query.size(1) // key.size(1)
+    if group > 1:
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     return [aligned(_widened(tensor)) for tensor in (query, key, value)]
 

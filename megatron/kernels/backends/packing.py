@@ -77,16 +77,13 @@ def _packs(mask: Mask, batch: int, queries: int, keys: int, device: torch.device
         run = slice(int(places[0]), int(places[-1]) + 1)
         return Tokens(run if is_run else to_device(places, device), to_device(bounds.int(), device), int(sizes.max()))
 
-    return [
-        Pack(
-            tokens(query_codes, (last - counts + 1)[some], counts[some]),
-            tokens(key_codes, starts[some], (stops - starts)[some]),
-            causal,
-            reach,
-        )
-        for reach in reaches.unique().tolist()
-        for some in (reaches == reach).nonzero()[:, 0].split(MOST_DOCUMENTS)
-    ]
+    packs = []
+    for reach in reaches.unique().tolist():
+        for documents in (reaches == reach).nonzero()[:, 0].split(MOST_DOCUMENTS):
+            query_tokens = tokens(query_codes, (last - counts + 1)[documents], counts[documents])
+            key_tokens = tokens(key_codes, starts[documents], (stops - starts)[documents])
+            packs.append(Pack(query_tokens, key_tokens, causal, reach))
+    return packs
 
 
 def _codes(mask: Mask, batch: int, queries: int, keys: int) -> list[Tensor]:

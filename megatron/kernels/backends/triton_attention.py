@@ -47,8 +47,9 @@ class Triton:
             return "Triton is not installed (pip install triton)"
         if _is_interpreted():
             return _interpreter_fault()
-        reason = needs_gpu(device, 8)
-        return reason and f"{reason} (TRITON_INTERPRET=1 runs it on the CPU, slowly)"
+        if reason := needs_gpu(device, 8):
+            return f"{reason} (TRITON_INTERPRET=1 runs it on the CPU, slowly)"
+        return None
 
     def refusal(self, dtype: torch.dtype | None, head_size: int | None) -> str | None:
         if dtype is not None and dtype not in DTYPES:
@@ -63,7 +64,8 @@ class Triton:
         return mask.explicit is None
 
     def forward(self, request: Request, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        (queries, batch, heads, size), inputs = query.shape, [_aligned(tensor) for tensor in (query, key, value)]
+        queries, batch, heads, size = query.shape
+        inputs = [_aligned(tensor) for tensor in (query, key, value)]
         output = query.new_empty(inputs[0].shape)
         lse = query.new_empty(batch, heads, queries, dtype=torch.float32)
         _launch("forward", request, [*inputs, output], [lse])
@@ -102,26 +104,33 @@ def _launch(name: str, request: Request, tensors: list[Tensor], per_query: list[
     from megatron.kernels.backends import triton_kernels
 
     query, key = tensors[:2]
-    (queries, batch, heads, size), (keys, _, groups, _) = query.shape, key.shape
+    queries, batch, heads, size = query.shape
+    keys, _, groups, _ = key.shape
     family = (_generation(query), query.element_size())
     width = min(entry[2] for entry in LAUNCHES if entry[:2] == family and entry[2] >= size)
     block, step, warps, stages = LAUNCHES[*family, width][KERNELS.index(name)]
 
     mask, dropout, of_keys = request.mask, request.dropout, name == "backward_keys"
-    if (plan := ("walks", batch, queries, keys)) not in mask.plans:
+    plan = ("walks", batch, queries, keys)
+    if plan not in mask.plans:
         mask.plans[plan] = Walks(mask, batch, queries, keys, query.device)
     walks = mask.plans[plan]
     probability, seed = (dropout.probability, dropout.seed) if dropout else (0.0, 0)
     # Only the code for edges drops weights, which keeps the inner loop free of it.
     table = walks.table(of_keys, block, step, all_edges=probability > 0)
+    programs = batch * table.size(1) * (groups if of_keys else heads)
+    mask_arguments = table, walks.query_labels, walks.key_labels, walks.nearest, walks.farthest
+    sizes = queries, keys, heads, heads // groups, size
+    kept_scale = 1 / (1 - probability) if probability < 1 else 0.0
+    dropout_arguments = seed % 2**31, (seed >> 31) % 2**31, round(probability * 2**24), kept_scale
     with torch.cuda.device_of(query):
-        getattr(triton_kernels, name)[(batch * table.size(1) * (groups if of_keys else heads),)](
+        getattr(triton_kernels, name)[(programs,)](
             *map(_view, tensors),
             *per_query,
-            *(table, walks.query_labels, walks.key_labels, walks.nearest, walks.farthest),
-            *(queries, keys, heads, heads // groups, size, float(request.scale)),
-            *(seed % 2**31, (seed >> 31) % 2**31, round(probability * 2**24)),
-            1 / (1 - probability) if probability < 1 else 0.0,
+            *mask_arguments,
+            *sizes,
+            float(request.scale),
+            *dropout_arguments,
             BLOCK=block,
             STEP=step,
             WIDTH=width,

@@ -66,7 +66,7 @@ def _plan(mask: Mask, query: Tensor, key: Tensor) -> list[Pack] | None:
 
 def _launches(request: Request, query: Tensor, key: Tensor) -> Iterator[tuple[Pack, Dropout | None, dict[str, Any]]]:
     for index, pack in enumerate(_plan(request.mask, query, key) or []):
-        dropout = request.dropout and request.dropout.part(index)
+        dropout = request.dropout.part(index) if request.dropout else None
         arguments = {
             "cum_seq_q": pack.queries.bounds,
             "cum_seq_k": pack.keys.bounds,

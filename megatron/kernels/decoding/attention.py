@@ -1,5 +1,6 @@
 """Decode attention: one call turns the new query and key, appends to the cache, and attends."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -86,17 +87,13 @@ def bind_attention(
     tensors = query, key, value, keys, values, length, output, cos, sin, visible
     problem = _Problem(*tensors, window or len(keys), query.size(2) ** -0.5 if scale is None else scale)
     problem.check()
-    version = _VERSIONS[backend].get(query.device.type, backend if backend in ("cpp", "cuda") else "torch")
-    if (reason := native.availability(query.device)[version]) and (backend == version or version == "cuda"):
-        raise UsageError(f"the {version} version of decode attention is not available: {reason}")
+    version = _version(backend, query.device)
     if version == "cpp" and problem.suits_ops:
         usage.record("decode attention", "cpp")
         return problem.call().on_cpu
     if version == "cuda" and problem.suits_cuda_op:
         usage.record("decode attention", "cuda")
-        processors = torch.cuda.get_device_properties(query.device).multi_processor_count
-        wanted = -(-4 * processors // (len(query) * key.size(1)))
-        return problem.call(splits=max(1, min(wanted, min(problem.window, len(keys)) // _KEYS_PER_SPLIT))).on_cuda
+        return problem.call(splits=problem.cuda_splits()).on_cuda
     usage.record("decode attention", "torch")
     masks = {} if masks is None else masks
     is_first = problem.window not in masks
@@ -112,8 +109,20 @@ def bind_attention(
     return with_torch
 
 
+def _version(backend: str, device: torch.device) -> str:
+    """One that cannot run here is refused, except that torch may stand in for C++ that was not asked for by name."""
+    default = backend if backend in ("cpp", "cuda") else "torch"
+    version = _VERSIONS[backend].get(device.type, default)
+    reason = native.availability(device)[version]
+    if reason and version in (backend, "cuda"):
+        raise UsageError(f"the {version} version of decode attention is not available: {reason}")
+    return version
+
+
 @dataclass(frozen=True)
 class _Problem:
+    """The arguments of one bound call, under the names that the compiled op gives them."""
+
     query: Tensor
     key: Tensor
     value: Tensor
@@ -129,15 +138,21 @@ class _Problem:
 
     @property
     def turned(self) -> int:
+        """How many pairs of channels rotate."""
         return 0 if self.cos is None else self.cos.size(1)
 
     def check(self) -> None:
         """The ops would write out of bounds rather than complain."""
-        (batch, _, size), (capacity, _, heads, _), dtype = self.query.shape, self.keys.shape, self.query.dtype
+        batch, _, size = self.query.shape
+        capacity, _, heads, _ = self.keys.shape
+        dtype, pairs = self.query.dtype, min(self.turned, size // 2)
         wanted = {
-            **dict.fromkeys(("key", "value"), ((batch, heads, size), dtype)),
-            **dict.fromkeys(("keys", "values"), ((capacity, batch, heads, size), dtype)),
-            **dict.fromkeys(("cos", "sin"), ((batch, min(self.turned, size // 2)), torch.float32)),
+            "key": ((batch, heads, size), dtype),
+            "value": ((batch, heads, size), dtype),
+            "keys": ((capacity, batch, heads, size), dtype),
+            "values": ((capacity, batch, heads, size), dtype),
+            "cos": ((batch, pairs), torch.float32),
+            "sin": ((batch, pairs), torch.float32),
             "output": (tuple(self.query.shape), dtype),
             "visible": ((batch, capacity), torch.bool),
             "length": ((1,), torch.int64),
@@ -163,8 +178,16 @@ class _Problem:
         is_aligned = all(each.data_ptr() % 16 == 0 and not any(s % 8 for s in each.stride()[:3]) for each in cache)
         return self.suits_ops and is_aligned and size % 8 == 0 and size <= 256
 
+    def cuda_splits(self) -> int:
+        """Into how many parts the CUDA op cuts the keys: enough to fill the GPU, but none of them too short."""
+        processors = torch.cuda.get_device_properties(self.query.device).multi_processor_count
+        wanted = math.ceil(4 * processors / (len(self.query) * self.key.size(1)))
+        most = min(self.window, len(self.keys)) // _KEYS_PER_SPLIT
+        return max(1, min(wanted, most))
+
     def call(self, splits: int = 0) -> native.Call:
-        (batch, heads, size), (capacity, _, key_value_heads, _) = self.query.shape, self.keys.shape
+        batch, heads, size = self.query.shape
+        capacity, _, key_value_heads, _ = self.keys.shape
         sizes = {"batch": batch, "heads": heads, "key_value_heads": key_value_heads, "size": size, "capacity": capacity}
         partials = self.query.new_empty(batch, heads, splits, size + 2, dtype=torch.float32) if splits else None
         return native.Call(

@@ -32,7 +32,9 @@ class Prologue(NamedTuple):
             return normalize(rows, self.weight, bias, self.epsilon, self.fused_kernels)
         if self.name == "swiglu":
             return swiglu(rows, self.fused_kernels)
-        return rows if self.name == "none" else F.gelu(rows, approximate="none" if self.name == "gelu" else "tanh")
+        if self.name == "none":
+            return rows
+        return F.gelu(rows, approximate="none" if self.name == "gelu" else "tanh")
 
 
 def bind_linear(
@@ -48,7 +50,10 @@ def bind_linear(
     outputs, inputs = weight.shape
     shapes = [
         (rows, (len(output), inputs * (2 if prologue.name == "swiglu" else 1))),
-        *((output, (len(rows), outputs)), (bias, (outputs,)), (prologue.weight, (inputs,)), (prologue.bias, (inputs,))),
+        (output, (len(rows), outputs)),
+        (bias, (outputs,)),
+        (prologue.weight, (inputs,)),
+        (prologue.bias, (inputs,)),
     ]
     for tensor, shape in shapes:
         if tensor is not None and tensor.shape != shape:

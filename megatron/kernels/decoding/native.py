@@ -10,7 +10,7 @@ from torch import Tensor
 Bound = Callable[[], object]
 _DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
-ops: Any
+ops: Any  # the compiled module, which has no stubs, or None
 try:
     # After torch, so that it finds torch's OpenMP library loaded.
     ops, _MISSING = importlib.import_module("megatron._ops"), None

@@ -16,17 +16,18 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sign: float) -> tuple[Tensor, Tensor]:
-        ctx.way_back = cos, sin, -sign
+        ctx.inverse = cos, sin, -sign
         return _turn(query, key, cos, sin, sign)
 
     @staticmethod
     def backward(ctx: Any, grad_query: Tensor, grad_key: Tensor) -> tuple[Tensor | None, ...]:
-        return *_Rotate.apply(grad_query, grad_key, *ctx.way_back), None, None, None
+        return *_Rotate.apply(grad_query, grad_key, *ctx.inverse), None, None, None
 
 
 @torch.library.custom_op("lockstep::rotary", mutates_args=())
 def _turn(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sign: float) -> tuple[Tensor, Tensor]:
-    (length, batch, query_heads, size), key_heads, half = query.shape, key.size(2), cos.size(-1)
+    length, batch, query_heads, size = query.shape
+    key_heads, half = key.size(2), cos.size(-1)
     outputs = _new_outputs(query, key)
     # expand refuses what does not fit, which the kernel would read out of bounds.
     key = key.expand(length, batch, key_heads, size)

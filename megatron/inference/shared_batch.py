@@ -9,10 +9,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from megatron.errors import UsageError
-from megatron.inference.generator import Shell, without_prompts
+from megatron.inference.generator import GeneratorBase, without_prompts
 from megatron.inference.reuse import generating, run_stack
 from megatron.model.cache import Past
 from megatron.model.context import Call, Context
@@ -27,10 +28,10 @@ _REFUSED = (
     "prompt_lookup_num_tokens",
     "guidance_scale",
 )
-_GONE = -1  # in place of a row's source
+_FINISHED = -1  # in place of a row's source, once its rank has finished
 
 
-class Pool(Shell):
+class SharedBatchGenerator(GeneratorBase):
     _mask: Tensor  # of all rows in the cache
 
     @generating()
@@ -50,8 +51,9 @@ class Pool(Shell):
             for name in _REFUSED:
                 if kwargs.get(name, getattr(settings, name, None)) is not None:
                     raise UsageError(f"{name} does not work with inference_tp_size above 1; leave it out")
-            if (nothing := without_prompts(args, kwargs)) is not None:
-                return nothing
+            empty_result = without_prompts(args, kwargs)
+            if empty_result is not None:
+                return empty_result
             return super().generate(*args, **kwargs | {"synced_gpus": False})
         finally:
             while not self._is_failed and (self._counts is None or any(self._counts)):
@@ -66,7 +68,7 @@ class Pool(Shell):
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         **options: Any,
-    ) -> Any:
+    ) -> CausalLMOutputWithPast:
         if output_hidden_states or output_attentions:
             raise UsageError("output_hidden_states and output_attentions do not work with inference_tp_size above 1")
         if self._counts is not None and input_ids.shape != (self._counts[self.ranks.rank], 1):
@@ -76,7 +78,7 @@ class Pool(Shell):
         tokens = torch.stack([input_ids.long(), mask.long(), position_ids.expand_as(input_ids)], dim=2)
         return CausalLMOutputWithPast(None, self._step(tokens), options.get("cache", options.get("past_key_values")))
 
-    def _reorder_cache(self, cache: Any, beams: Tensor) -> Any:
+    def _reorder_cache(self, cache: Cache, beams: Tensor) -> Cache:
         """Beam search calls this. The other ranks learn of it with the next step."""
         self._sources = beams
         return cache
@@ -87,8 +89,14 @@ class Pool(Shell):
         self._is_failed = True  # an error in a shared step is every rank's, so nobody is left to serve
         tokens = self._join_prompts(own) if self._counts is None else self._join_tokens(own)
         assert self._counts is not None
-        logits, gpt = None, self.body.gpt
-        for chunk in tokens.split(PROMPT_CHUNK, dim=1) if len(tokens) else ():
+        logits = self._own_logits(tokens, self._counts) if len(tokens) else None
+        self._is_failed = False
+        return logits
+
+    def _own_logits(self, tokens: Tensor, counts: list[int]) -> Tensor:
+        """Runs the model on the rows of all ranks."""
+        gpt = self.body.gpt
+        for chunk in tokens.split(PROMPT_CHUNK, dim=1):
             ids, mask, positions = chunk.unbind(2)
             self._mask = torch.cat([self._mask, mask], dim=1)
             context = Context.for_ids(
@@ -96,12 +104,10 @@ class Pool(Shell):
             )
             hidden = gpt.embedding(ids, context)
             hidden, self._pasts = run_stack(gpt.encoder, hidden, self._pasts, context, self, self.body.kept_steps)
-        if len(tokens):
-            logits = self.ranks.own_part(self.lm_head(hidden[-1, :, None]), self._counts)
-        self._is_failed = False
-        return logits
+        return self.ranks.own_part(self.lm_head(hidden[-1, :, None]), counts)
 
     def _join_prompts(self, own: Tensor | None) -> Tensor:
+        """The prompts of all ranks, padded on the left to one width."""
         parts = self.ranks.gather_objects(torch.zeros(0, 0, 3, dtype=torch.long) if own is None else own.cpu())
         width, self._counts = max(part.size(1) for part in parts), [len(part) for part in parts]
         tokens = torch.cat([F.pad(part, (0, 0, width - part.size(1), 0)) for part in parts]).to(self.device)
@@ -109,17 +115,18 @@ class Pool(Shell):
         return tokens
 
     def _join_tokens(self, own: Tensor | None) -> Tensor:
+        """The new tokens of all ranks. Each comes with its source, the row of the cache that it continues."""
         assert self._counts is not None
         rows = spans(self._counts)[self.ranks.rank]
-        message = torch.full((len(rows), 4), _GONE, device=self.device)
+        message = torch.full((len(rows), 4), _FINISHED, device=self.device)
         if own is not None:
             message[:, 0] = rows.start + (torch.arange(len(rows)) if self._sources is None else self._sources)
             message[:, 1:] = own[:, 0]
         joined, self._sources = self.ranks.all_gather(message, self._counts), None
         sources = joined[:, 0].tolist()
-        self._counts = [len(span) if span and sources[span.start] != _GONE else 0 for span in spans(self._counts)]
+        self._counts = [len(span) if span and sources[span.start] != _FINISHED else 0 for span in spans(self._counts)]
         if sources != list(range(len(sources))):
-            joined = joined[joined[:, 0] != _GONE]
+            joined = joined[joined[:, 0] != _FINISHED]
             self._pasts = tuple([tensor[:, joined[:, 0]] for tensor in past] for past in self._pasts)
             self._mask = self._mask[joined[:, 0]]
         return joined[:, None, 1:]
