@@ -5,13 +5,14 @@ import copy
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 from megatron.config import limits
 from megatron.config.deepspeed_json import DeepSpeedJson, Setting, deepspeed_options, read_deepspeed_json
 from megatron.config.flags import FLAGS, SECTIONS, Flag, Kind
 from megatron.config.model import EXECUTION_FIELDS, ModelConfig
-from megatron.config.run import CheckpointConfig, ParallelConfig, RunConfig, TokenizerConfig
+from megatron.config.rules import Config
+from megatron.config.run import DEFAULT_TOKENIZER, CheckpointConfig, ParallelConfig, RunConfig, TokenizerConfig
 from megatron.errors import Parser, UsageError
 
 ExtraArgsProvider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser | None]
@@ -32,6 +33,7 @@ _LOSS_SCALING = ("loss_scale", "initial_loss_scale", "min_loss_scale", "loss_sca
 # How and in what precision a model is computed is the run's own choice, and the tokenizer has a say in the vocabulary.
 _NOT_ADOPTED = (*EXECUTION_FIELDS, "fp16", "bf16", "make_vocab_size_divisible_by", "vocab_size")
 _UNTYPED = object()
+_Section = TypeVar("_Section", bound=Config)
 
 
 def parse_run(argv: Sequence[str], world_size: int = 1) -> RunConfig:
@@ -40,7 +42,7 @@ def parse_run(argv: Sequence[str], world_size: int = 1) -> RunConfig:
 
 
 def parse_pretrain_args(argv: Sequence[str], world_size: int = 1) -> argparse.Namespace:
-    return parse_args(argv, world_size, args_defaults={"tokenizer_type": "GPT2BPETokenizer"})
+    return parse_args(argv, world_size, args_defaults={"tokenizer_type": DEFAULT_TOKENIZER})
 
 
 def adopt(args: argparse.Namespace, model: ModelConfig, tokenizer: TokenizerConfig | None) -> str:
@@ -90,9 +92,11 @@ def parse_args(
         parser = extra_args_provider(parser) or parser
     # argparse leaves an attribute that is already there alone, which tells typed flags from defaults.
     args, unknown = parser.parse_known_args(argv, argparse.Namespace(**dict.fromkeys(FLAGS, _UNTYPED)))
-    if strangers := [dest for dest in external_args or () if not hasattr(args, dest)]:
-        raise UsageError(f"external_args has {', '.join(strangers)}, which no flag sets; see --help")
-    vars(args).update(external_args or {})
+    if external_args:
+        without_flag = [dest for dest in external_args if not hasattr(args, dest)]
+        if without_flag:
+            raise UsageError(f"external_args has {', '.join(without_flag)}, which no flag sets; see --help")
+        vars(args).update(external_args)
     typed = {dest: getattr(args, dest) for dest in FLAGS if getattr(args, dest) is not _UNTYPED}
     given = _with_aliases(typed)
     document = _read_json(given)
@@ -120,15 +124,18 @@ def checkpoint_config(args: argparse.Namespace) -> CheckpointConfig:
     return _fill(CheckpointConfig, vars(args))
 
 
-def section(config: Any, args: argparse.Namespace, **changes: Any) -> Any:
+def section(config: type[_Section], args: argparse.Namespace, **changes: Any) -> _Section:
     """One config, from the flags that are named as its fields."""
     return _fill(config, vars(args) | changes)
 
 
 def padded_vocab_size(args: argparse.Namespace) -> int | None:
     """Megatron-DeepSpeed's number of rows, over all TP ranks."""
-    words, unit = getattr(args, "true_vocab_size", None), args.make_vocab_size_divisible_by
-    return words and words + -words % (unit * args.tensor_model_parallel_size)
+    words = getattr(args, "true_vocab_size", None)
+    if words is None:
+        return None
+    multiple = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
+    return (words + multiple - 1) // multiple * multiple
 
 
 def core_transformer_config_from_args(args: argparse.Namespace) -> ModelConfig:
@@ -141,10 +148,10 @@ def core_transformer_config_from_args(args: argparse.Namespace) -> ModelConfig:
 def run_config_from_args(args: argparse.Namespace) -> RunConfig:
     """Gives each config the flags that are named as its fields."""
     _check_required(args)
-    sections = get_type_hints(RunConfig)
     # --vocab-size is an option of the tokenizer, and the tokenizer decides the model's vocabulary.
-    values = {name: {**vars(args), "vocab_size": None} if name == "model" else vars(args) for name in sections}
-    return RunConfig(**{name: _fill(section, values[name]) for name, section in sections.items()})
+    model = section(ModelConfig, args, vocab_size=None)
+    others = {name: section(config, args) for name, config in get_type_hints(RunConfig).items() if name != "model"}
+    return RunConfig(model=model, **others)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -211,7 +218,8 @@ def _read_json(given: dict[str, Setting]) -> DeepSpeedJson:
             contradictions.append(str(contradiction))
     if contradictions:
         raise UsageError("\n".join(dict.fromkeys(contradictions)))
-    if (half := document.half_gradients) and not (half.dest in given and given[half.dest].value):
+    half = document.half_gradients
+    if half and not (half.dest in given and given[half.dest].value):
         raise UsageError(f'{half.source} needs --{half.dest}; add that, or use "fp32"')
     return document
 
@@ -220,9 +228,11 @@ def _refuse(args: argparse.Namespace, unknown: Sequence[str]) -> None:
     """Reports every flag that is unknown or not built."""
     names = [name for flag in FLAGS.values() for name in flag.names]
     problems = []
-    for name in (word.partition("=")[0] for word in unknown if word.startswith("--")):
+    unknown_flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+    for name in unknown_flags:
         close = difflib.get_close_matches(name, names, n=1, cutoff=0.7)
-        problems.append(f"{name} is not a flag; " + (f"did you mean {close[0]}?" if close else "see --help"))
+        hint = f"did you mean {close[0]}?" if close else "see --help"
+        problems.append(f"{name} is not a flag; {hint}")
     if unknown and not problems:
         problems.append(f"{' '.join(unknown)!r} belongs to no flag; see --help")
     for dest, flag in FLAGS.items():
@@ -240,7 +250,8 @@ def _settle_batch_sizes(args: argparse.Namespace, given: Mapping[str, Setting], 
     if whole is None:
         args.global_batch_size = None if micro is None else micro * micro_batches
     elif accumulation:
-        args.micro_batch_size = micro = max(1, whole // micro_batches) if micro is None else micro
+        if micro is None:
+            args.micro_batch_size = micro = max(1, whole // micro_batches)
         if micro * micro_batches != whole:
             source = given["global_batch_size"].source if "global_batch_size" in given else f"a batch of {whole}"
             raise UsageError(
@@ -253,7 +264,7 @@ def _settle_zero_stage(args: argparse.Namespace, given: Mapping[str, Setting]) -
     switches = [dest for dest in ("cpu_optimizer", "use_distributed_optimizer") if getattr(args, dest)]
     needs = [given[dest].source if dest in given else FLAGS[dest].names[0] for dest in switches]
     if args.zero_stage is None:
-        args.zero_stage = int(bool(args.deepspeed or needs))
+        args.zero_stage = 1 if args.deepspeed or needs else 0
     elif needs and args.zero_stage == 0 and "zero_stage" in given:
         raise UsageError(f"{needs[0]} needs ZeRO, but {given['zero_stage'].source} turns it off; use stage 1, 2 or 3")
 
@@ -276,7 +287,11 @@ def _check_required(args: argparse.Namespace) -> None:
             raise UsageError(f"{FLAGS[dest].names[0]} must be a positive whole number, not 0")
 
 
-def _fill(config: Any, values: Mapping[str, Any]) -> Any:
+def _fill(config: type[_Section], values: Mapping[str, Any]) -> _Section:
     """Builds a config from the values that are named as its fields. None leaves a field's own default."""
-    chosen = {field.name: values[field.name] for field in fields(config) if values.get(field.name) is not None}
-    return config(**{name: tuple(value) if isinstance(value, list) else value for name, value in chosen.items()})
+    chosen = {}
+    for field in fields(config):
+        value = values.get(field.name)
+        if value is not None:
+            chosen[field.name] = tuple(value) if isinstance(value, list) else value
+    return config(**chosen)

@@ -1,5 +1,6 @@
 """The largest sizes that are accepted. They lie well above real use, so that a few stray zeros are refused at once."""
 
+from megatron.config.rules import flag
 from megatron.errors import UsageError
 
 LIMITS = {
@@ -26,6 +27,4 @@ LIMITS = {
 def check(name: str, value: int | None) -> None:
     """`name` is a config's field, or a flag's destination. One without a limit passes."""
     if value is not None and name in LIMITS and value > LIMITS[name]:
-        raise UsageError(
-            f"--{name.replace('_', '-')} {value} is above the limit of {LIMITS[name]:,}; check its number of zeros"
-        )
+        raise UsageError(f"{flag(name)} {value} is above the limit of {LIMITS[name]:,}; check its number of zeros")

@@ -17,6 +17,12 @@ def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
+def multiples_near(value: int, unit: int) -> str:
+    """The multiples of `unit` on either side of `value`, for messages."""
+    below = value // unit * unit
+    return f"{below} or {below + unit}" if below else str(unit)
+
+
 @dataclass(frozen=True)
 class Rule:
     wanted: str  # completes "--flag must be ..."
@@ -56,3 +62,7 @@ class Config:
             for rule in rules_of(field):
                 if not rule.accepts(value):
                     raise UsageError(f"{flag(field.name)} must be {rule.wanted}, not {value!r}")
+
+    def spell_set(self, *names: str) -> list[str]:
+        """Those of the named fields that are neither None nor 0, as they are typed on the command line."""
+        return [f"{flag(name)} {getattr(self, name)}" for name in names if getattr(self, name)]

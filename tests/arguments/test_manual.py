@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from megatron.config.deepspeed_json import CHOICE_KEYS, FLAG_KEYS, NEUTRAL_VALUES, NO_OP_KEYS, PASSED_KEYS
+from megatron.config.deepspeed_json.keys import CHOICE_KEYS, FLAG_KEYS, NEUTRAL_VALUES, NO_OP_KEYS, PASSED_KEYS
 from megatron.config.flags import FLAGS, SECTIONS, Kind
 
 MANUAL = Path(__file__).parents[2] / "docs/flags.md"
