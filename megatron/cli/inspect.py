@@ -3,15 +3,14 @@
 import argparse
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from megatron.checkpointing import pickles
 from megatron.checkpointing.formats import open_checkpoint
-from megatron.checkpointing.megads.places import LAYOUTS
 from megatron.checkpointing.native import NativeCheckpoint
 from megatron.checkpointing.source import logical_tensors
+from megatron.config.run import QKV_LAYOUTS
 from megatron.errors import Parser
 from megatron.parallel.group import Group
 
@@ -22,7 +21,7 @@ def main(argv: Sequence[str]) -> None:
     given.add_argument("source", nargs="?", help="a folder in any format, a hub name, or one pickled file")
     given.add_argument("--input", metavar="SOURCE", help="the same")
     parser.add_argument("--tensors", action="store_true", help="list the logical tensors too")
-    parser.add_argument("--qkv-layout", choices=LAYOUTS)
+    parser.add_argument("--qkv-layout", choices=QKV_LAYOUTS)
     parser.add_argument("--true-vocab-size", type=int)
     args = parser.parse_args(argv)
     path = args.source or args.input
@@ -33,14 +32,15 @@ def main(argv: Sequence[str]) -> None:
 
     source = open_checkpoint(path, qkv_layout=args.qkv_layout, true_vocab_size=args.true_vocab_size)
     logical = logical_tensors(source.config)
-    facts: dict[str, Any] = {"folder": source.folder, "format": source.format}
+    facts: dict[str, object] = {"folder": source.folder, "format": source.format}
     if isinstance(source, NativeCheckpoint):
         source.verify(source.tensors, Group(), shows_progress=True)
         facts["holds"] = f"{', '.join(source.tensors)}; every checksum matches"
     else:
         source.verify_weights(Group())
     facts["parameters"] = f"{sum(torch.Size(part.shape).numel() for part in logical.values()):,}"
-    facts |= {"dtype": source.config.params_dtype, "tokenizer": source.tokenizer and source.tokenizer.tokenizer_type}
+    facts["dtype"] = source.config.params_dtype
+    facts["tokenizer"] = source.tokenizer.tokenizer_type if source.tokenizer else None
     facts |= {name: value for name, value in source.config.architecture.items() if value is not None}
     if args.tensors:
         facts |= {name: list(part.shape) for name, part in logical.items()}
@@ -48,12 +48,13 @@ def main(argv: Sequence[str]) -> None:
     print(*(f"{name:{width}}  {value}" for name, value in facts.items()), *source.notes, sep="\n")
 
 
-def _tree(node: Any, route: str = "") -> Iterator[str]:
+def _tree(node: object, path: str = "") -> Iterator[str]:
+    """A line for each value in a pickled file, under its dotted path."""
     node = vars(node) if isinstance(node, argparse.Namespace) else node
     if isinstance(node, Mapping) and node:
         for key, child in node.items():
-            yield from _tree(child, f"{route}.{key}" if route else str(key))
+            yield from _tree(child, f"{path}.{key}" if path else str(key))
     elif isinstance(node, torch.Tensor):
-        yield f"{route}: {node.dtype} {list(node.shape)}"
+        yield f"{path}: {node.dtype} {list(node.shape)}"
     else:
-        yield f"{route}: {' '.join(str(node).split()):.100}"
+        yield f"{path}: {' '.join(str(node).split()):.100}"

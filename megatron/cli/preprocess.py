@@ -3,12 +3,12 @@
 import argparse
 import os
 from collections.abc import Sequence
-from typing import Any, cast
 
-from megatron.config import limits
+from megatron.config import arguments, limits
+from megatron.config.run import TOKENIZER_TYPES, TokenizerConfig
 from megatron.data.inputs import find_files
 from megatron.data.preprocess import preprocess
-from megatron.data.tokenizer import TOKENIZERS, build_tokenizer
+from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import Parser, UsageError
 
 
@@ -22,12 +22,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--workers", type=int, default=min(os.cpu_count() or 1, 16), help="processes (default: %(default)s)")
 
     add = parser.add_argument_group("tokenizer").add_argument
-    add("--tokenizer-type", required=True, metavar="TYPE", help=", ".join(TOKENIZERS))
+    add("--tokenizer-type", required=True, metavar="TYPE", help=", ".join(TOKENIZER_TYPES))
     add("--vocab-file", help="GPT2BPETokenizer's vocab.json")
     add("--merge-file", help="GPT2BPETokenizer's merges.txt")
     add("--tokenizer-model", help="a SentencePiece model, or HFTokenizer's folder or hub name")
     add("--vocab-size", type=int, default=786, help="NullTokenizer's end-of-document id (default: %(default)s)")
-    add("--vocab-extra-ids", type=int, default=0, help="extra ids for SentencePieceTokenizer")
+    add("--vocab-extra-ids", type=int, help="extra ids for SentencePieceTokenizer")
     add("--parse-special-tokens", action="store_true", help="read text such as <|im_start|> as that token")
     add("--trust-remote-code", action="store_true", help="let HFTokenizer run the tokenizer's own code")
 
@@ -60,8 +60,7 @@ def main(argv: Sequence[str]) -> None:
     args = _parser().parse_args(argv)
     _refuse_unsupported(args)
     paths = [path for name in args.input for path in find_files(name)]
-    # The flags have a TokenizerConfig's fields, and making a real one would import torch.
-    tokenizer = build_tokenizer(cast(Any, args), args.parse_special_tokens)
+    tokenizer = build_tokenizer(arguments.section(TokenizerConfig, args), args.parse_special_tokens)
     keys = args.json_keys or ["text"]
     datasets = preprocess(
         paths, args.output_prefix, tokenizer, keys=keys, append_eod=args.append_eod, workers=args.workers

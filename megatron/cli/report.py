@@ -65,6 +65,7 @@ def _machine(device: torch.device) -> dict[str, str]:
 
 
 def _passes(name: str, cases: Iterable[checks.Check]) -> bool:
+    """Runs a kernel's cases and prints the verdict. A case gives its error as a share of the allowed one."""
     shares, faults = [], []
     for case, run in cases:
         try:
@@ -75,7 +76,9 @@ def _passes(name: str, cases: Iterable[checks.Check]) -> bool:
         if not shares[-1] <= 1:
             faults.append(f"{case}: the error is {shares[-1]:.3g} times what is allowed")
 
-    state = f"available ({native.ops.instruction_sets()[native.instruction_set]})" if name == "cpp" else "available"
+    state = "available"
+    if name == "cpp":
+        state += f" ({native.ops.instruction_sets()[native.instruction_set]})"
     if faults:
         _say(name, f"{state}; FAILS")
     elif shares:
