@@ -28,7 +28,7 @@ from megatron.data.tokenizer import build_tokenizer
 from megatron.kernels import loss
 from megatron.model import GPTModel
 from megatron.parallel import Mesh
-from megatron.parallel.slices import uninitialized
+from megatron.parallel.initialization import UNINITIALIZED
 from megatron.training.timers import Timers
 from megatron.verification.trial import RandomTask
 
@@ -80,7 +80,7 @@ def trace_training(tracer: Tracer, flags: str, layers: int) -> dict[str, Counts]
     run = run_config(flags, layers)
     mesh = Mesh.for_run(run.parallel)
     task = RandomTask(run, build_tokenizer(run.tokenizer), Timers(0, "max", mesh.world))
-    with uninitialized():
+    with UNINITIALIZED.as_default():
         trainer = Trainer(run, mesh, None, task)
     with trainer._batches(trainer.train_data, 0) as batches:
         trainer.step(batches)
@@ -127,7 +127,7 @@ def trace_decoding(tracer: Tracer, layers: int) -> dict[str, Counts]:
     from megatron.inference.generator import Generator
     from megatron.inference.reuse import generating
 
-    with GPU, uninitialized():
+    with GPU, UNINITIALIZED.as_default():
         generator: nn.Module = Generator(
             GPTModel(replace(run_config("", layers).model, vocab_size=WORDS), mesh=Mesh.single())
         )

@@ -9,9 +9,7 @@ memory are enough; --whole keeps them.
 import argparse
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
-from unittest import mock
 
 import torch
 from common import Shape, our_config, print_table
@@ -20,22 +18,30 @@ from torch import Tensor, nn
 from megatron.config import ModelConfig, precision_fields
 from megatron.kernels.dropout import derive_seed
 from megatron.model import GPTModel, ParallelTransformerLayer
-from megatron.parallel import Mesh, launch, slices
+from megatron.parallel import Mesh, launch
+from megatron.parallel.initialization import Initializer
+from megatron.parallel.slices import Layout
 from megatron.parallel.vocabulary import VocabParallelEmbedding
 
 
-def fill_plainly(normal: slices._Normal, views: Sequence[tuple[slices.Slice, Tensor]]) -> None:
+class PlainInitializer(Initializer):
     """The definition of the weights, for whole tensors."""
-    for part, view in views:
-        blocks = []
-        for start in range(0, part.shape[part.dim], 256):
-            generator = torch.Generator().manual_seed(derive_seed(normal.seed, part.name, start))
-            block = torch.empty(min(256, part.shape[part.dim] - start), part.shape[1 - part.dim], device="cpu")
-            blocks.append(block.normal_(0, normal.std, generator=generator))
-        view.copy_(torch.cat(blocks).movedim(0, part.dim))
+
+    def normal(self, layout: Layout, std: float, dtype: torch.dtype) -> Tensor:
+        assert self.seed is not None
+        tensor = layout.allocate(dtype)
+        for part, view in layout.views(tensor):
+            blocks = []
+            for start in range(0, part.shape[part.dim], 256):
+                generator = torch.Generator().manual_seed(derive_seed(self.seed, part.name, start))
+                block = torch.empty(min(256, part.shape[part.dim] - start), part.shape[1 - part.dim], device="cpu")
+                blocks.append(block.normal_(0, std, generator=generator))
+            view.copy_(torch.cat(blocks).movedim(0, part.dim))
+        return tensor
 
 
-def pieces(config: ModelConfig, is_whole: bool) -> list[Callable[[], nn.Module]]:
+def pieces(config: ModelConfig, is_whole: bool) -> list[Callable[..., nn.Module]]:
+    """Each takes an `initializer`."""
     mesh = Mesh.single()
     if is_whole:
         return [partial(GPTModel, config, mesh=mesh)]
@@ -44,14 +50,14 @@ def pieces(config: ModelConfig, is_whole: bool) -> list[Callable[[], nn.Module]]
     return [*tables, *layers]
 
 
-def measure(builders: Sequence[Callable[[], nn.Module]], is_plain: bool) -> tuple[dict[str, str], int]:
+def measure(builders: Sequence[Callable[..., nn.Module]], is_plain: bool) -> tuple[dict[str, str], int]:
     """A row of the table, and the sum of the weights' bit patterns."""
     device, seconds, cpu_seconds, count, checksum = launch.local_device(), 0.0, 0.0, 0, 0
-    torch.manual_seed(0)
+    initializer = PlainInitializer(seed=0) if is_plain else Initializer(seed=0)
     for build in builders:
-        with device, mock.patch.object(slices._Normal, "fill", fill_plainly) if is_plain else nullcontext():
+        with device:
             start, cpu_start = time.perf_counter(), time.process_time()
-            module = build()
+            module = build(initializer=initializer)
             if device.type == "cuda":
                 torch.cuda.synchronize()
         seconds += time.perf_counter() - start

@@ -31,7 +31,7 @@ from megatron.config import ModelConfig
 from megatron.config.run import OptimizerConfig
 from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
-from megatron.parallel.slices import uninitialized
+from megatron.parallel.initialization import UNINITIALIZED
 from megatron.training.engine import Engine
 from megatron.training.logs import flops_per_token
 
@@ -43,7 +43,7 @@ Step = Callable[[], tuple[float, float]]
 def our_step(config: ModelConfig, peer: torch.nn.Module, text: Tensor) -> Step:
     """What pretrain_gpt.py runs, DeepSpeed engine included."""
     mesh = Mesh()
-    with uninitialized():
+    with UNINITIALIZED.as_default():
         engine = Engine(lambda: GPTModel(config, mesh=mesh), config, OptimizerConfig(), mesh)
     engine.load({MASTER: weights_of(peer)})
 

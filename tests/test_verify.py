@@ -49,8 +49,8 @@ def test_a_large_model_shrinks_and_matches_in_both_precisions_and_nothing_is_wri
 
 
 class MissingReduction(trial.RandomTask):
-    def model(self, config, stage):
-        model = super().model(config, stage)
+    def model(self, config, stage, initializer):
+        model = super().model(config, stage, initializer)
         model.encoder.layers[0].post_attention_layernorm.group = Group()
         return model
 
@@ -66,8 +66,8 @@ class DoubledGradient(trial.RandomTask):
 class SlightlyWrongGradient(trial.RandomTask):
     """Rounding moves this model's gradients by about 5e-7."""
 
-    def model(self, config, stage):
-        model = super().model(config, stage)
+    def model(self, config, stage, initializer):
+        model = super().model(config, stage, initializer)
         if model.mesh.world.size > 1:
             for parameter in model.encoder.layers[1].mlp.dense_4h_to_h.parameters():
                 parameter.register_hook(lambda grad: grad * (1 + 3e-6))

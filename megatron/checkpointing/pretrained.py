@@ -14,7 +14,8 @@ from megatron.config import RUN_FIELDS, precision_fields
 from megatron.errors import UsageError
 from megatron.model import GPTModel
 from megatron.parallel import Mesh
-from megatron.parallel.slices import Slice, load_logical, parameter_layouts, uninitialized
+from megatron.parallel.initialization import UNINITIALIZED
+from megatron.parallel.slices import Slice, load_logical, parameter_layouts
 
 
 def from_pretrained(
@@ -37,8 +38,8 @@ def from_pretrained(
     if is_printer and checkpoint.notes:
         print(f"reading {checkpoint.folder}: {checkpoint.format}", *checkpoint.notes, sep="\n  ", file=sys.stderr)
     checkpoint.verify_weights(mesh.model_group)
-    with uninitialized():
-        model = GPTModel(replace(checkpoint.config, **{**precision_fields(dtype), **settings}), mesh=mesh)
+    config = replace(checkpoint.config, **{**precision_fields(dtype), **settings})
+    model = GPTModel(config, mesh=mesh, initializer=UNINITIALIZED)
     total = sum(len(layout.slices) for _, layout in parameter_layouts(model))
     with tqdm(desc="loading", total=total, unit="tensor", disable=None if is_printer else True) as bar:
 

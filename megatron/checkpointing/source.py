@@ -12,7 +12,8 @@ from megatron.config.run import TokenizerConfig
 from megatron.model import GPTModel
 from megatron.parallel import Mesh
 from megatron.parallel.group import Group
-from megatron.parallel.slices import Slice, parameter_layouts, uninitialized
+from megatron.parallel.initialization import UNINITIALIZED
+from megatron.parallel.slices import Slice, parameter_layouts
 
 EMBEDDING = "word_embeddings.weight"
 SMALLEST_FILE = 2**26
@@ -40,8 +41,8 @@ class Source(ABC):
 
 def logical_tensors(config: ModelConfig) -> dict[str, Slice]:
     """Every weight of the model, whole, in the model's order. The model itself is the description."""
-    with torch.device("meta"), torch.random.fork_rng([]), uninitialized():
-        model = GPTModel(config, mesh=Mesh.single())
+    with torch.device("meta"):
+        model = GPTModel(config, mesh=Mesh.single(), initializer=UNINITIALIZED)
     return {part.name: part for _, layout in parameter_layouts(model) for part in layout.slices}
 
 

@@ -23,6 +23,7 @@ from megatron.errors import UsageError
 from megatron.model import GPTModel, GPTModelPipe
 from megatron.model.unsupported import refuse
 from megatron.parallel import Mesh, launch
+from megatron.parallel.initialization import Initializer
 from megatron.parallel.stage import Stage
 from megatron.training.loop import Trainer
 from megatron.training.saving import destination_locked
@@ -173,8 +174,8 @@ class _ScriptTask(Task):
         args.do_train, args.do_valid, args.do_test = (data is not None for data in found)
         return found
 
-    def model(self, config: ModelConfig, stage: Stage) -> nn.Module:
-        with _run_unchanged(self.run):
+    def model(self, config: ModelConfig, stage: Stage, initializer: Initializer) -> nn.Module:
+        with _run_unchanged(self.run), stage.active(), initializer.as_default():
             model = _provided(self._providers.model, stage)
         self._gpts[model] = find_gpt(model)
         return model

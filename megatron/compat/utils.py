@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from megatron.compat.global_vars import get_args
 from megatron.config.arguments import core_transformer_config_from_args
 from megatron.data.batch import document_marks
-from megatron.model.rotary import Rotation
+from megatron.model.rotary import rotation_at
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import Layout, parameter_layouts
 from megatron.training import zero
@@ -67,7 +67,7 @@ def average_losses_across_data_parallel_group(losses: Iterable[Tensor]) -> Tenso
 def update_rotary_pos_emb(seq_length: int) -> None:
     """Sets `args.rotary_pos_emb` to (cos, sin), each [s, 1, 1, channels]. The model makes its own."""
     args, positions = get_args(), torch.arange(seq_length, device=launch.local_device())[None]
-    rotation = Rotation.at(positions, core_transformer_config_from_args(args))
+    rotation = rotation_at(positions, core_transformer_config_from_args(args))
     args.rotary_pos_emb = tuple(torch.cat([table, table], dim=-1) for table in rotation)
 
 

@@ -28,7 +28,7 @@ class ExecutionConfig(Config):
         return self.ds_sequence_parallel_fpdt_chunk_size if self.ds_sequence_parallel_fpdt else None
 
     @property
-    def parks_layer_inputs(self) -> bool:
+    def offloads_layer_inputs(self) -> bool:
         """Whether the inputs that layers keep for backward are offloaded to host memory."""
         return self.checkpoint_in_cpu or (self.ds_sequence_parallel_fpdt and self.ds_sequence_parallel_fpdt_offloading)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron.execution.offload import Bundle, Shelf
+from megatron.execution.offload import Storage, Tensors
 from megatron.kernels import Dropout, Mask, attention_backward, attention_forward, tiles
 from megatron.kernels.attention import merge
 from megatron.kernels.backends.base import accumulation_dtype
@@ -53,28 +53,28 @@ class ChunkedAttention:
     still in `grads` at the end is the rest.
     """
 
-    def __init__(self, pattern: Pattern, shelf: Shelf, past: Bundle, keeps_outputs: bool = False) -> None:
-        self.pattern, self.shelf, self.past, self.keeps_outputs = pattern, shelf, past, keeps_outputs
-        self.keys: dict[int, Bundle] = {}  # parked keys and values
-        self.grads: dict[int, Bundle] = {}  # their gradients so far, in fp32, parked
-        self.past_grads: Bundle = ()
-        self.outputs: list[Bundle] = []  # with `keeps_outputs`, each chunk's output and logsumexp, parked
+    def __init__(self, pattern: Pattern, storage: Storage, past: Tensors, keeps_outputs: bool = False) -> None:
+        self.pattern, self.storage, self.past, self.keeps_outputs = pattern, storage, past, keeps_outputs
+        self.keys: dict[int, Tensors] = {}  # stored keys and values
+        self.grads: dict[int, Tensors] = {}  # their gradients so far, in fp32, stored
+        self.past_grads: Tensors = ()
+        self.outputs: list[Tensors] = []  # with `keeps_outputs`, each chunk's output and logsumexp, stored
 
-    def attend(self, index: int, known: Bundle, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, index: int, known: Tensors, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Differentiable attention for one chunk. `known` is its output and logsumexp if they were kept, else empty."""
         return _Chunk.apply(self, index, known, query, key, value)
 
     def store(self, index: int, key: Tensor, value: Tensor) -> None:
-        self.keys[index] = self.shelf.park(_by_head(key), _by_head(value))
+        self.keys[index] = self.storage.store(_by_head(key), _by_head(value))
 
-    def _keys_for(self, index: int, own: Bundle, with_grads: bool) -> Iterable[tuple[int, Bundle]]:
-        """The chunks that are on the device come first, which gives the first parked one time to arrive."""
+    def _keys_for(self, index: int, own: Tensors, with_grads: bool) -> Iterable[tuple[int, Tensors]]:
+        """The chunks that are on the device come first, which gives the first stored one time to arrive."""
         visible = self.pattern.visible[index]
         past = [tensor.to(own[0].dtype) for tensor in self.past]
-        here = {other: bundle for other, bundle in ((index, own), (PAST, past)) if other in visible}
+        here = {other: tensors for other, tensors in ((index, own), (PAST, past)) if other in visible}
         away = [other for other in visible if other not in here]
-        parked = ((*self.keys[other], *(self.grads.get(other, ()) if with_grads else ())) for other in away)
-        return chain(here.items(), zip(away, self.shelf.fetch(parked), strict=True))
+        stored = ((*self.keys[other], *(self.grads.get(other, ()) if with_grads else ())) for other in away)
+        return chain(here.items(), zip(away, self.storage.fetch(stored), strict=True))
 
     def _calls(self, index: int, other: int) -> Iterator[tuple[Run, dict[str, Any]]]:
         mask, dropout = self.pattern.visible[index][other], self.pattern.dropout
@@ -95,13 +95,13 @@ class ChunkedAttention:
                 merge(output[run.queries], lse[run.queries], *part)
         output = output.to(query.dtype, memory_format=torch.contiguous_format, copy=True)
         if self.keeps_outputs:
-            self.outputs.append(self.shelf.park(output, lse))
+            self.outputs.append(self.storage.store(output, lse))
         return output, lse
 
-    def backward(self, index: int, grad: Tensor, query: Tensor, own: Bundle, output: Tensor, lse: Tensor) -> Bundle:
+    def backward(self, index: int, grad: Tensor, query: Tensor, own: Tensors, output: Tensor, lse: Tensor) -> Tensors:
         grad, query, output = map(_by_head, (grad, query, output))
         (grad_query,) = zero_sums(query)
-        (own_grads,) = self.shelf.fetch([self.grads.pop(index, ())])
+        (own_grads,) = self.storage.fetch([self.grads.pop(index, ())])
         here = {index: own_grads or zero_sums(*own), PAST: self.past_grads}
         for other, (keys, values, *sums) in self._keys_for(index, own, with_grads=True):
             totals = here[other] if other in here else sums or zero_sums(keys, values)
@@ -113,13 +113,13 @@ class ChunkedAttention:
                 for total, part in zip(totals, parts, strict=False):  # a past may need no gradient
                     total[theirs].add_(part)
             if other not in here:
-                self.grads[other] = self.shelf.park(*totals, into=self.grads.get(other, ()))
+                self.grads[other] = self.storage.store(*totals, into=self.grads.get(other, ()))
         return grad_query, *here[index]
 
 
 class _Chunk(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, owner: ChunkedAttention, index: int, known: Bundle, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, owner: ChunkedAttention, index: int, known: Tensors, *tensors: Tensor) -> Tensor:
         output, lse = known or owner.forward(index, *tensors)
         ctx.owner, ctx.index = owner, index
         ctx.save_for_backward(*tensors, output, lse)
@@ -132,7 +132,7 @@ class _Chunk(torch.autograd.Function):
         return None, None, None, *ctx.owner.backward(ctx.index, grad, query, (key, value), output, lse)
 
 
-def zero_sums(*tensors: Tensor) -> Bundle:
+def zero_sums(*tensors: Tensor) -> Tensors:
     return [torch.zeros_like(tensor, dtype=accumulation_dtype(tensor)) for tensor in tensors]
 
 

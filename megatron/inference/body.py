@@ -10,13 +10,14 @@ from transformers import Cache, DynamicCache, PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from megatron.errors import UsageError
+from megatron.execution.cache import past_length
+from megatron.execution.context import Context, Past
 from megatron.inference import caches
 from megatron.inference.agreement import require_same
 from megatron.inference.masks import packed_documents, read_their_mask
 from megatron.inference.reuse import KeptSteps, run_stack
 from megatron.model import GPTModel
-from megatron.model.cache import Past, past_length
-from megatron.model.context import Call, Context
+from megatron.model.call import Call
 
 # What a head passes on to its base model although only a loss, a trainer or `generate` itself reads it.
 _PASSED_ON = {"labels", "shift_labels", "num_items_in_batch", "cache_position", "tokenizer", "assistant_tokenizer"}
@@ -88,7 +89,7 @@ class Body(nn.Module):
         is_neo = self.settings.model_type == "gpt_neo"  # it applies its own causal mask whatever it is given
         mask = read_their_mask(attention_mask, self.gpt.config, batch, past, new, device, is_neo)
         call = Call(mask, position_ids, pasts[0] if pasts else None, cache is not None)
-        context = Context.for_ids(self.gpt, call, given if inputs_embeds is None else given[..., 0])
+        context = self.gpt.build_context(call, given if inputs_embeds is None else given[..., 0])
 
         words = self.get_input_embeddings()
         vectors = words(given) if inputs_embeds is None else given

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 from megatron.errors import UsageError
-from megatron.model.cache import Past
+from megatron.execution.context import Past
 
 
 class HeadsFirst(tuple[Tensor, Tensor]):

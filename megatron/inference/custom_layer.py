@@ -14,14 +14,15 @@ from torch.overrides import TorchFunctionMode
 
 from megatron.config import precision_fields
 from megatron.errors import UsageError
+from megatron.execution.cache import past_length
 from megatron.inference.agreement import require_same
 from megatron.inference.caches import HeadsFirst, tokens_first
 from megatron.inference.masks import read_their_mask
 from megatron.inference.policy import Description, describe
 from megatron.model import ParallelTransformerLayer
-from megatron.model.cache import past_length
 from megatron.parallel import Mesh
-from megatron.parallel.slices import Slice, SlicedModule, uninitialized
+from megatron.parallel.initialization import UNINITIALIZED
+from megatron.parallel.slices import Slice, SlicedModule
 
 
 def replace_layers(
@@ -92,8 +93,10 @@ class InjectedLayer(nn.Module):
     def _build(self, description: Description, device: torch.device, mesh: Mesh) -> ParallelTransformerLayer:
         tensors = dict(description.tensors)
         dtype = tensors["layers.0.mlp.down.weight"].dtype
-        with torch.device("meta"), uninitialized():
-            layer = ParallelTransformerLayer(replace(description.config, **precision_fields(dtype)), mesh=mesh)
+        with torch.device("meta"):
+            layer = ParallelTransformerLayer(
+                replace(description.config, **precision_fields(dtype)), mesh=mesh, initializer=UNINITIALIZED
+            )
         gelu = partial(F.gelu, approximate=self._gelu)
         activations: dict[str, Callable[[Tensor], Tensor]] = {
             "GELU": gelu,

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron.execution.context import Context, Past
 from megatron.inference import caches
 from megatron.inference.step import Step, fingerprint
 from megatron.model import ParallelTransformer
-from megatron.model.cache import Past
-from megatron.model.context import Context
 
 
 class KeptSteps:

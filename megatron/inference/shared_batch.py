@@ -13,10 +13,10 @@ from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from megatron.errors import UsageError
+from megatron.execution.context import Past
 from megatron.inference.generator import GeneratorBase, without_prompts
 from megatron.inference.reuse import generating, run_stack
-from megatron.model.cache import Past
-from megatron.model.context import Call, Context
+from megatron.model.call import Call
 from megatron.parallel.group import spans
 
 PROMPT_CHUNK = 2048
@@ -99,9 +99,7 @@ class SharedBatchGenerator(GeneratorBase):
         for chunk in tokens.split(PROMPT_CHUNK, dim=1):
             ids, mask, positions = chunk.unbind(2)
             self._mask = torch.cat([self._mask, mask], dim=1)
-            context = Context.for_ids(
-                gpt, Call(self._mask, positions, self._pasts[0] if self._pasts else None, True), ids
-            )
+            context = gpt.build_context(Call(self._mask, positions, self._pasts[0] if self._pasts else None, True), ids)
             hidden = gpt.embedding(ids, context)
             hidden, self._pasts = run_stack(gpt.encoder, hidden, self._pasts, context, self, self.body.kept_steps)
         return self.ranks.own_part(self.lm_head(hidden[-1, :, None]), counts)

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from megatron.execution.cache import checked
+from megatron.execution.context import Context, Past
 from megatron.inference import graphs
 from megatron.kernels import usage
 from megatron.kernels.decoding import Bound, Prologue, StepMask, bind_attention, bind_linear
-from megatron.model.cache import Past, checked
-from megatron.model.context import Context
 
 _MIN_SPARE_TOKENS = 256
 _VERSIONS = {"on_cpu": "cpp", "on_cuda": "cuda", "with_torch": "torch"}  # by the name of the call that is bound

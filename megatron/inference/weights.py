@@ -17,7 +17,8 @@ from megatron.errors import UsageError
 from megatron.inference import adapters
 from megatron.model import GPTModel
 from megatron.parallel import Mesh
-from megatron.parallel.slices import Slice, parameter_layouts, uninitialized
+from megatron.parallel.initialization import UNINITIALIZED
+from megatron.parallel.slices import Slice, parameter_layouts
 
 Holding = Callable[[Sequence[nn.Module]], AbstractContextManager[Any]]
 
@@ -111,8 +112,8 @@ class LiveWeights:
         """This rank's shard, filled a few layers at a time. `holding` makes those layers' modules readable."""
         if dtype not in DTYPES.values():
             raise UsageError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}")
-        with torch.device("meta"), uninitialized():
-            gpt = GPTModel(replace(self.config, **precision_fields(dtype)), mesh=mesh)
+        with torch.device("meta"):
+            gpt = GPTModel(replace(self.config, **precision_fields(dtype)), mesh=mesh, initializer=UNINITIALIZED)
         before_reading()
 
         def unit(pair: tuple[nn.Parameter, Any]) -> int | str:

@@ -5,48 +5,61 @@ What changes from call to call reaches them in small CPU tensors, whose values a
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron.kernels.backends.base import accumulation_dtype, packed
-from megatron.kernels.dropout import seeded
+from megatron.kernels.bound import Kernel, KernelForHeads
+from megatron.kernels.dropout import Dropout, seeded
+
+_kernels: dict[int, KernelForHeads] = {}
+_numbers = itertools.count()
 
 
-class Kernel(Protocol):
-    """One attention call. Nothing else may hold what the two directions return: a graph reuses that memory."""
+def new_handle(kernel_for_heads: KernelForHeads) -> Tensor:
+    """A tensor that stands for these kernels for as long as it lives; autograd keeps it until backward has run."""
+    number = next(_numbers)
+    handle = torch.tensor(number, device="cpu")
+    _kernels[number] = cache(kernel_for_heads)  # backward must get the dropout that forward got
+    weakref.finalize(handle.untyped_storage(), _kernels.pop, number)
+    return handle
+
+
+class OpaqueKernel:
+    """The `Kernel` that a handle stands for, for these query heads."""
+
+    def __init__(self, handle: Tensor, heads: range) -> None:
+        self.handle, self.first_head = handle, heads.start
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """The output, for autograd."""
+        return self.forward(query, key, value)[0]
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
-        """The output and the logsumexp."""
+        return attention(query, key, value, self.handle, self.first_head)
 
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
     ) -> Sequence[Tensor]:
-        """The gradients of q, k and v."""
+        return _attention_backward(grad, query, key, value, output, lse, self.handle, self.first_head)
 
 
-_kernels: dict[int, Callable[[range], Kernel]] = {}
-_numbers = itertools.count()
+class OpaqueDropout:
+    """The same mask as a `Dropout` draws."""
 
+    def __init__(self, original: Dropout) -> None:
+        self.seed, self.probability = torch.tensor(original.seed, device="cpu"), original.probability
 
-def new_ticket(kernel_for_heads: Callable[[range], Kernel]) -> Tensor:
-    """A tensor that stands for these kernels for as long as it lives; autograd keeps it until backward has run."""
-    number = next(_numbers)
-    ticket = torch.tensor(number, device="cpu")
-    _kernels[number] = cache(kernel_for_heads)  # backward must get the dropout that forward got
-    weakref.finalize(ticket.untyped_storage(), _kernels.pop, number)
-    return ticket
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return dropout(tensor, self.seed, self.probability)[0]
 
 
 @torch.library.custom_op("lockstep::attention", mutates_args=())
-def attention(query: Tensor, key: Tensor, value: Tensor, ticket: Tensor, first_head: int) -> tuple[Tensor, Tensor]:
-    output, lse = _kernel(ticket, first_head, query).forward(query, key, value)
+def attention(query: Tensor, key: Tensor, value: Tensor, handle: Tensor, first_head: int) -> tuple[Tensor, Tensor]:
+    output, lse = _kernel(handle, first_head, query).forward(query, key, value)
     return packed(output), packed(lse)
 
 
@@ -63,10 +76,10 @@ def _attention_backward(
     value: Tensor,
     output: Tensor,
     lse: Tensor,
-    ticket: Tensor,
+    handle: Tensor,
     first_head: int,
 ) -> list[Tensor]:
-    grads = _kernel(ticket, first_head, query).backward(grad, query, key, value, output, lse)
+    grads = _kernel(handle, first_head, query).backward(grad, query, key, value, output, lse)
     return [packed(part.to(query.dtype)) for part in grads]
 
 
@@ -75,13 +88,13 @@ def _(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> list[
     return [tensor.new_empty(tensor.shape) for tensor in (query, key, value)]
 
 
-def _kernel(ticket: Tensor, first_head: int, query: Tensor) -> Kernel:
-    return _kernels[int(ticket)](range(first_head, first_head + query.size(2)))
+def _kernel(handle: Tensor, first_head: int, query: Tensor) -> Kernel:
+    return _kernels[int(handle)](range(first_head, first_head + query.size(2)))
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ticket, ctx.first_head = inputs
-    ctx.save_for_backward(*tensors, *output, ticket)
+    *tensors, handle, ctx.first_head = inputs
+    ctx.save_for_backward(*tensors, *output, handle)
 
 
 def _differentiate_attention(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

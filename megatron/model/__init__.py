@@ -1,7 +1,16 @@
-"""The model. It reads as single-device code; `megatron.parallel` holds the splitting."""
+"""What is computed. It reads as single-device code: `execution` decides when it runs, and `parallel` where."""
 
+from megatron.execution.context import Context
 from megatron.model.attention import ParallelAttention
 from megatron.model.gpt_model import GPTModel, GPTModelPipe
-from megatron.model.transformer import ParallelTransformer, ParallelTransformerLayer
+from megatron.model.layer import ParallelTransformerLayer
+from megatron.model.transformer import ParallelTransformer
 
-__all__ = ["GPTModel", "GPTModelPipe", "ParallelAttention", "ParallelTransformer", "ParallelTransformerLayer"]
+__all__ = [
+    "Context",
+    "GPTModel",
+    "GPTModelPipe",
+    "ParallelAttention",
+    "ParallelTransformer",
+    "ParallelTransformerLayer",
+]

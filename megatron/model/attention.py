@@ -1,28 +1,29 @@
-"""Self-attention: projections around the attention primitive."""
+"""Self-attention: projections around a sequence strategy."""
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron.config import ModelConfig
+from megatron.execution import cache
+from megatron.execution.choice import choose_execution
+from megatron.execution.context import Context, Past
+from megatron.execution.steps import AttentionSettings, Block, QueryKeyValue
 from megatron.kernels.elementwise import rotate_both
-from megatron.model import cache
-from megatron.model.cache import Past
-from megatron.model.chunked import run_in_chunks
-from megatron.model.context import Call, Context
-from megatron.model.core_config import admitted
+from megatron.model.call import Call, context_for_hidden
+from megatron.model.core_config import resolve_config
 from megatron.model.unsupported import refuse
-from megatron.parallel.heads import Run
+from megatron.parallel.initialization import Initializer
 from megatron.parallel.layers import RowParallelLinear
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.projection import QueryKeyValue
-from megatron.parallel.sequence.ulysses import Ulysses
+from megatron.parallel.projection import QueryKeyValueLinear
+from megatron.parallel.sequence.choice import choose_strategy
+from megatron.parallel.sequence.strategy import attend_in_runs
 
 
-class ParallelAttention(nn.Module):
+class ParallelAttention(Block):
+    """It has the three steps of a layer, without the norms, the residual connections and the MLP."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -31,20 +32,52 @@ class ParallelAttention(nn.Module):
         attn_mask_type: Any = None,
         *,
         mesh: Mesh | None = None,
+        initializer: Initializer | None = None,
     ) -> None:
         super().__init__()
         refuse(attention_type=attention_type, attn_mask_type=attn_mask_type)
-        self.mesh, self.layer_number = mesh or Mesh.default(), layer_number
-        self.config = config = admitted(config, self.mesh)
-        name, size = f"layers.{layer_number - 1}.attention", config.kv_channels
-        self.query_key_value = QueryKeyValue(config, self.mesh, name)
+        self.mesh = mesh = mesh or Mesh.default()
+        self.config = config = resolve_config(config, mesh)
+        self.layer_number, index = layer_number, layer_number - 1
+        name, size = f"layers.{index}.attention", config.kv_channels
+
+        self.query_key_value = QueryKeyValueLinear(config, mesh, name, initializer)
         heads = self.query_key_value.heads
-        columns = range(heads.queries.start * size, heads.queries.stop * size)
-        self.dense = RowParallelLinear(config, self.mesh, f"{name}.output", config.num_attention_heads * size, columns)
-        self.ulysses = Ulysses(self.mesh.sp_group, heads)
-        self.runs = self.ulysses.own.runs()
-        self.window = config.window(layer_number - 1)
-        self.is_recomputed = config.recomputes(layer_number - 1)
+        width, columns = config.num_attention_heads * size, range(heads.queries.start * size, heads.queries.stop * size)
+        self.dense = RowParallelLinear(config, mesh, f"{name}.output", width, columns, initializer)
+
+        self.window, self.scale = config.window(index), config.score_scale
+        self.strategy = choose_strategy(mesh, heads)
+        self.execution = choose_execution(config, compiles=False, is_recomputed=config.recomputes(index))
+
+    def before_attention(self, hidden: Tensor, context: Context) -> QueryKeyValue:
+        query, key, value = self.query_key_value(hidden, context.tp_lengths)  # strided views of one matrix product
+        if context.rotation is not None:
+            cos, sin = context.rotation
+            query, key = rotate_both(query, key, cos, sin, self.config.fused_kernels)
+        return query, key, value
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, context: Context, past: Past | None = None
+    ) -> tuple[Tensor, Past]:
+        strategy, kernel_for_heads, lengths = self.strategy, context.kernel_for_heads, context.sp_lengths
+        assert kernel_for_heads is not None, "an execution calls the steps"
+        if not context.has_cache and not context.is_chunk:
+            return strategy.attend(kernel_for_heads, query, key, value, lengths), ()
+
+        # The cache and FPDT's kernel keep the keys and values, and so need those of all this rank's heads at once.
+        query, key, value = strategy.scatter(query, key, value, lengths)
+        if context.is_chunk:
+            return strategy.gather(kernel_for_heads(strategy.heads.queries)(query, key, value), lengths), ()
+        present = cache.append(past, key, value, context, self.layer_number)
+        attended = attend_in_runs(kernel_for_heads, strategy.heads.runs(), query, *present)
+        return strategy.gather(attended, lengths), present if context.get_present else ()
+
+    def after_attention(self, hidden: Tensor, attended: Tensor, context: Context) -> Tensor:
+        return self.dense(attended.flatten(2), context.tp_lengths)
+
+    def attention_settings(self) -> AttentionSettings:
+        return AttentionSettings(self.strategy.heads, self.window, self.scale)
 
     def forward(
         self,
@@ -65,47 +98,7 @@ class ParallelAttention(nn.Module):
         if context is None:
             wants_cache = get_present or get_key_value
             call = Call(attention_mask, position_ids, layer_past, wants_cache, inference_params, rotary_pos_emb)
-            context = Context.for_hidden(self, call, hidden_states)
-        if context.needs_chunking:
-            return run_in_chunks(self, self, hidden_states, layer_past, context)
-
-        attend, lengths = partial(self._attend, context), context.sp_lengths
-        present: Past = ()
-        if context.has_cache or context.is_chunk:  # these keep the keys, and so need all our heads at once
-            query, key, value = self.project(hidden_states, context)
-            if context.has_cache:
-                present = key, value = self.remember(key, value, layer_past, context)
-            output = self.ulysses.gather_heads(attend(self.runs, query, key, value), lengths)
-        else:
-            output = self.ulysses.around(attend, *self._heads(hidden_states, context), lengths)
-        output = self.dense(output.flatten(2), context.tp_lengths)  # from [our tokens, b, heads, d]
-        return output, present if context.get_present else ()
-
-    def project(self, hidden: Tensor, context: Context) -> Sequence[Tensor]:
-        """q, k and v as [s, b, our heads, d], rotated."""
-        return self.ulysses.scatter_heads(*self._heads(hidden, context), context.sp_lengths)
-
-    def remember(self, key: Tensor, value: Tensor, past: Past | None, context: Context) -> tuple[Tensor, Tensor]:
-        """The keys and values of all tokens so far."""
-        if context.inference_params is not None:
-            return cache.store(context.inference_params, self.layer_number, key, value)
-        if past is not None or context.get_present:
-            return cache.extend(past, key, value, self.config)
-        return key, value
-
-    def _heads(self, hidden: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
-        """q, k and v as [our tokens, b, heads, d], rotated."""
-        query, key, value = self.query_key_value(hidden, context.tp_lengths)
-        if context.rotation is not None:
-            cos, sin = context.rotation
-            query, key = rotate_both(query, key, cos, sin, self.config.fused_kernels)
-        return query, key, value
-
-    def _attend(self, context: Context, runs: Sequence[Run], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if context.is_chunk or len(runs) == 1:  # FPDT goes through the runs by itself
-            return context.kernel(self, range(runs[0].heads.start, runs[-1].heads.stop))(query, key, value)
-        outputs = [
-            context.kernel(self, run.heads)(query[run.queries], key[run.key_values], value[run.key_values])
-            for run in runs
-        ]
-        return torch.cat(outputs, dim=2)
+            context = context_for_hidden(self, call, hidden_states)
+        if context.kernel_for_heads is not None:  # the layer's execution is already under way
+            return self.run_steps(hidden_states, context, layer_past)
+        return self.execution(self, hidden_states, context, layer_past)

@@ -5,22 +5,24 @@ from torch import Tensor, nn
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
+from megatron.execution.context import Context
 from megatron.kernels.transfer import to_device
-from megatron.model.context import Context
 from megatron.parallel import collectives
+from megatron.parallel.initialization import Initializer
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.slices import Layout, Slice, SlicedModule, normal
+from megatron.parallel.slices import Layout, Slice, SlicedModule
 from megatron.parallel.vocabulary import VocabParallelEmbedding
 
 
 class PositionEmbedding(SlicedModule):
-    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
+    def __init__(self, config: ModelConfig, initializer: Initializer) -> None:
         super().__init__()
         if not config.max_position_embeddings:
             raise UsageError("learned positions need --max-position-embeddings; set it, or use rotary positions")
         self.limit = config.max_position_embeddings
         layout = Layout([Slice.whole("position_embeddings.weight", self.limit, config.hidden_size)], sharded=False)
-        self.weight = self.new_parameter("weight", layout, normal(config.init_method_std, mesh), config.params_dtype)
+        values = initializer.normal(layout, config.init_method_std, config.params_dtype)
+        self.weight = self.new_parameter("weight", layout, values)
 
     def forward(self, positions: Tensor) -> Tensor:
         outside = (positions < 0) | (positions >= self.limit)
@@ -32,20 +34,21 @@ class PositionEmbedding(SlicedModule):
 
 
 class Embedding(nn.Module):
-    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
+    def __init__(self, config: ModelConfig, mesh: Mesh, initializer: Initializer) -> None:
         super().__init__()
         self.group = mesh.tp_group
-        self.word_embeddings = VocabParallelEmbedding(config, mesh, "word_embeddings")
-        self.position_embeddings = PositionEmbedding(config, mesh) if config.learned_positions else None
+        self.word_embeddings = VocabParallelEmbedding(config, mesh, "word_embeddings", initializer)
+        self.position_embeddings = PositionEmbedding(config, initializer) if config.learned_positions else None
 
     def forward(self, input_ids: Tensor, context: Context) -> Tensor:
         """[b, s] to [s, b, h]."""
         return self.place(self.word_embeddings(context.by_tp_rank(input_ids.T), context.tp_lengths), context)
 
     def place(self, hidden: Tensor, context: Context) -> Tensor:
-        """The words' vectors, [s, b, h], with their positions and dropout."""
+        """The tokens' embeddings, [s, b, h], with their positions and dropout."""
         lengths = context.tp_lengths
         if self.position_embeddings is not None:
             positions = self.position_embeddings(context.by_tp_rank(context.positions.T))
             hidden = hidden + (collectives.split(positions, self.group, lengths) if lengths else positions)
-        return context.drop_hidden(hidden, "embedding", rate=context.config.embedding_dropout)
+        dropout = context.hidden_dropout("embedding", rate=context.config.embedding_dropout)
+        return dropout(hidden) if dropout else hidden

@@ -8,16 +8,17 @@ from torch import Tensor, nn
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
+from megatron.execution.context import Context, Past
 from megatron.kernels.transfer import to_device
-from megatron.model.cache import Past
-from megatron.model.context import Call, Context
-from megatron.model.core_config import admitted
+from megatron.model.call import Call, context_for_ids
+from megatron.model.core_config import resolve_config
 from megatron.model.embedding import Embedding
+from megatron.model.layer import ParallelTransformerLayer
 from megatron.model.transformer import ParallelTransformer
 from megatron.model.unsupported import refuse
 from megatron.parallel import collectives
+from megatron.parallel.initialization import Initializer
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.slices import one_seed
 from megatron.parallel.stage import Stage
 from megatron.parallel.vocabulary import VocabParallelOutput
 
@@ -38,26 +39,32 @@ class GPTModel(nn.Module):
         return_moe_loss: bool = True,
         *,
         mesh: Mesh | None = None,
+        layer_class: type[ParallelTransformerLayer] = ParallelTransformerLayer,
+        stage: Stage | None = None,
+        initializer: Initializer | None = None,
     ) -> None:
         super().__init__()
         self.mesh = mesh = mesh or Mesh.default()
-        self.config = config = admitted(config, mesh)
-        self.stage = stage = Stage.on(mesh)
+        self.config = config = resolve_config(config, mesh)
+        self.stage = stage = stage or Stage.on(mesh)
         refuse(pre_process=pre_process or not stage.is_first, post_process=post_process or not stage.is_last)
         refuse(num_tokentypes=num_tokentypes)
-        with one_seed(mesh):
-            if stage.is_first:
-                self.embedding = Embedding(config, mesh)
-            self.encoder = ParallelTransformer(config, mesh=mesh)
-            if stage.is_last:
-                self.output_layer = self._output_layer()
+        initializer = initializer or Initializer.default(mesh)
+        if stage.is_first:
+            self.embedding = Embedding(config, mesh, initializer)
+        self.encoder = ParallelTransformer(
+            config, mesh=mesh, layer_class=layer_class, stage=stage, initializer=initializer
+        )
+        if stage.is_last:
+            self.output_layer = self._output_layer(initializer)
 
-    def _output_layer(self) -> VocabParallelOutput:
-        if self.config.untie_embeddings_and_output_weights:
-            return VocabParallelOutput(self.config, self.mesh, "output_layer")
+    def _output_layer(self, initializer: Initializer) -> VocabParallelOutput:
+        config, mesh = self.config, self.mesh
+        if config.untie_embeddings_and_output_weights:
+            return VocabParallelOutput(config, mesh, "output_layer", initializer)
         if self.stage.is_first:
-            return VocabParallelOutput(self.config, self.mesh, "word_embeddings", self.embedding.word_embeddings)
-        return VocabParallelOutput(self.config, self.mesh, "word_embeddings", is_copy=True)
+            return VocabParallelOutput(config, mesh, "word_embeddings", initializer, self.embedding.word_embeddings)
+        return VocabParallelOutput(config, mesh, "word_embeddings", initializer, is_copy=True)
 
     def forward(
         self,
@@ -103,37 +110,48 @@ class GPTModel(nn.Module):
             sequence_length=sequence_length,
             dropout_seed=dropout_seed,
         )
-        context = Context.for_ids(self, call, input_ids)
+        context = self.build_context(call, input_ids)
         _check_targets(input_ids, labels, loss_mask, sum(context.sp_lengths))
 
+        # A later pipeline stage receives its hidden states within the stack.
         hidden = self.embedding(input_ids, context) if self.stage.is_first else torch.empty(0, device=context.device)
         result, presents = self.encoder(hidden, layer_past=layer_past, context=context)
-        if self.stage.is_last and labels is None:
-            result = context.in_order(self.output_layer(result, context.tp_lengths)).transpose(0, 1).contiguous()
-        elif self.stage.is_last and labels is not None:
-            result = self._loss(result, labels, loss_mask, context)
+        if self.stage.is_last:
+            result = self._logits(result, context) if labels is None else self._loss(result, labels, loss_mask, context)
         return self.stage.share(result), presents
+
+    def build_context(self, call: Call, input_ids: Tensor) -> Context:
+        device = next(self.parameters(), input_ids).device  # a replica of torch's DataParallel lists no parameters
+        return context_for_ids(self, call, input_ids, device)
+
+    def _logits(self, hidden: Tensor, context: Context) -> Tensor:
+        return context.in_order(self.output_layer(hidden, context.tp_lengths)).transpose(0, 1).contiguous()
 
     def _loss(self, hidden: Tensor, labels: Tensor, loss_mask: Tensor | None, context: Context) -> Tensor:
         ranks, labels = self.mesh.sp_group, context.by_tp_rank(labels.T)
         if loss_mask is None:
             losses = context.in_order(self.output_layer(hidden, context.tp_lengths, labels))
             return collectives.join(losses, ranks, context.sp_lengths).T.contiguous()
-        factors = to_device(loss_mask.T, hidden.device).to(torch.promote_types(hidden.dtype, torch.float32))
-        partial = self.output_layer(
-            hidden, context.tp_lengths, labels, context.by_tp_rank(context.sp_cut.part(factors, ranks.rank))
-        )
-        count = factors.sum()
-        return collectives.reduce(partial, ranks) / count.where(count != 0, 1)
+        weights = to_device(loss_mask.T, hidden.device).to(torch.promote_types(hidden.dtype, torch.float32))
+        own_weights = context.by_tp_rank(context.sp_cut.part(weights, ranks.rank))
+        own_sum = self.output_layer(hidden, context.tp_lengths, labels, own_weights)
+        count = weights.sum()
+        return collectives.reduce(own_sum, ranks) / count.where(count != 0, 1)
 
 
 class GPTModelPipe(GPTModel):
     """A GPTModel that `pretrain` feeds through its `_megatron_batch_fn`, and not through the script's forward step."""
 
     def __init__(
-        self, config: ModelConfig, num_tokentypes: int = 0, parallel_output: bool = True, *, mesh: Mesh | None = None
+        self,
+        config: ModelConfig,
+        num_tokentypes: int = 0,
+        parallel_output: bool = True,
+        *,
+        mesh: Mesh | None = None,
+        layer_class: type[ParallelTransformerLayer] = ParallelTransformerLayer,
     ) -> None:
-        super().__init__(config, num_tokentypes, parallel_output, mesh=mesh)
+        super().__init__(config, num_tokentypes, parallel_output, mesh=mesh, layer_class=layer_class)
 
 
 def _check_targets(input_ids: Tensor, labels: Tensor | None, loss_mask: Tensor | None, tokens: int) -> None:

@@ -12,6 +12,7 @@ from megatron.config import ModelConfig
 from megatron.errors import UsageError
 from megatron.kernels.elementwise import swiglu
 from megatron.parallel.group import even_lengths, spans
+from megatron.parallel.initialization import Initializer
 from megatron.parallel.layers import ColumnParallelLinear, Lengths, RowParallelLinear
 from megatron.parallel.mesh import Mesh
 
@@ -26,15 +27,16 @@ def _activation(config: ModelConfig) -> Callable[[Tensor], Tensor]:
 
 
 class ParallelMLP(nn.Module):
-    def __init__(self, config: ModelConfig, mesh: Mesh, name: str) -> None:
+    def __init__(self, config: ModelConfig, mesh: Mesh, name: str, initializer: Initializer | None = None) -> None:
         super().__init__()
         width = config.ffn_hidden_size
         if width < mesh.tp:
             raise UsageError(f"--ffn-hidden-size {width} cannot be split over {mesh.tp} tensor-parallel ranks")
         own = spans(even_lengths(width, mesh.tp))[mesh.tp_rank]
-        outputs = {f"{name}.{part}": (width, own) for part in (("gate", "up") if config.swiglu else ("up",))}
-        self.dense_h_to_4h = ColumnParallelLinear(config, mesh, outputs, config.add_bias_linear)
-        self.dense_4h_to_h = RowParallelLinear(config, mesh, f"{name}.down", width, own)
+        projections = ["gate", "up"] if config.swiglu else ["up"]
+        outputs = {f"{name}.{projection}": (width, own) for projection in projections}
+        self.dense_h_to_4h = ColumnParallelLinear(config, mesh, outputs, config.add_bias_linear, initializer)
+        self.dense_4h_to_h = RowParallelLinear(config, mesh, f"{name}.down", width, own, initializer)
         self.activation = _activation(config)
         self.recomputes = config.recompute_granularity == "selective" and not config.chunk_size
 

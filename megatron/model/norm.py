@@ -3,11 +3,12 @@
 from torch import Tensor, nn
 
 from megatron.config import ModelConfig
+from megatron.execution.hooks import is_watched
 from megatron.kernels import elementwise, fused
-from megatron.model.hooks import is_watched
+from megatron.parallel.initialization import constant
 from megatron.parallel.layers import Lengths, replicated
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.slices import Layout, Slice, SlicedModule, constant
+from megatron.parallel.slices import Layout, Slice, SlicedModule
 
 
 class Norm(SlicedModule):
@@ -18,7 +19,7 @@ class Norm(SlicedModule):
 
         def parameter(kind: str, value: float) -> Tensor:
             layout = Layout([Slice.whole(f"{name}.{kind}", config.hidden_size)], sharded=False)
-            return self.new_parameter(kind, layout, constant(value), config.params_dtype)
+            return self.new_parameter(kind, layout, constant(layout, value, config.params_dtype))
 
         self.weight = parameter("weight", 1)
         self.bias = parameter("bias", 0) if config.normalization == "layernorm" else None

@@ -70,12 +70,12 @@ def start_all_to_all(
     """
     if group.size == 1:
         return lambda: tensor
-    receipt, in_flight = _Start.apply(tensor, group.name, sent, received)
-    return lambda: _Wait.apply(receipt, in_flight, group.name, sent, received)
+    placeholder, in_flight = _Start.apply(tensor, group.name, sent, received)
+    return lambda: _Wait.apply(placeholder, in_flight, group.name, sent, received)
 
 
 class _Start(torch.autograd.Function):
-    """The receipt has the shape of what was sent, so the gradient can come back through it while still in flight."""
+    """The placeholder has the shape of what was sent, so a gradient that is still in flight can pass through it."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: str, sent: Sequence[int], received: Sequence[int]) -> Sequence[Tensor]:
@@ -93,7 +93,7 @@ class _Start(torch.autograd.Function):
 class _Wait(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, receipt: Tensor, in_flight: Tensor, group: str, sent: Sequence[int], received: Sequence[int]
+        ctx: Any, placeholder: Tensor, in_flight: Tensor, group: str, sent: Sequence[int], received: Sequence[int]
     ) -> Tensor:
         ctx.way_back = group, received, sent
         return functional.wait(in_flight).detach()

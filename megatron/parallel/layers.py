@@ -14,9 +14,10 @@ from megatron.config import ModelConfig
 from megatron.kernels.linear import linear, weight_gradient
 from megatron.parallel import collectives, overlap
 from megatron.parallel.group import Group
+from megatron.parallel.initialization import Initializer, constant
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.overlap import Lengths
-from megatron.parallel.slices import Layout, Slice, SlicedModule, constant, normal
+from megatron.parallel.slices import Layout, Slice, SlicedModule
 
 
 def enter(hidden: Tensor, group: Group, lengths: Lengths) -> Tensor:
@@ -37,7 +38,14 @@ def replicated(parameter: Tensor, group: Group, lengths: Lengths) -> Tensor:
 class ColumnParallelLinear(SlicedModule):
     """Several projections of the hidden state as one product. `outputs` maps each name to its width and our rows."""
 
-    def __init__(self, config: ModelConfig, mesh: Mesh, outputs: Mapping[str, tuple[int, range]], bias: bool) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        mesh: Mesh,
+        outputs: Mapping[str, tuple[int, range]],
+        bias: bool,
+        initializer: Initializer | None = None,
+    ) -> None:
         super().__init__()
         self.group = mesh.tp_group
 
@@ -45,9 +53,10 @@ class ColumnParallelLinear(SlicedModule):
             parts = [Slice(f"{name}.{kind}", (width, *inputs), 0, rows) for name, (width, rows) in outputs.items()]
             return Layout(parts, sharded=True)
 
-        dtype, random = config.params_dtype, normal(config.init_method_std, mesh)
-        self.weight = self.new_parameter("weight", layout("weight", config.hidden_size), random, dtype)
-        self.bias = self.new_parameter("bias", layout("bias"), constant(0), dtype) if bias else None
+        weights, biases, dtype = layout("weight", config.hidden_size), layout("bias"), config.params_dtype
+        initializer = initializer or Initializer.default(mesh)
+        self.weight = self.new_parameter("weight", weights, initializer.normal(weights, config.init_method_std, dtype))
+        self.bias = self.new_parameter("bias", biases, constant(biases, 0, dtype)) if bias else None
 
     def forward(self, hidden: Tensor, lengths: Lengths = None) -> Tensor:
         if self.group.size == 1:
@@ -58,21 +67,30 @@ class ColumnParallelLinear(SlicedModule):
 class RowParallelLinear(SlicedModule):
     """The projection back to the hidden size, from our `columns` of `width` features."""
 
-    def __init__(self, config: ModelConfig, mesh: Mesh, name: str, width: int, columns: range) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        mesh: Mesh,
+        name: str,
+        width: int,
+        columns: range,
+        initializer: Initializer | None = None,
+    ) -> None:
         super().__init__()
         self.group = mesh.tp_group
         weight = Layout([Slice(f"{name}.weight", (config.hidden_size, width), 1, columns)], sharded=True)
         bias = Layout([Slice.whole(f"{name}.bias", config.hidden_size)], sharded=False)
-        dtype, random = config.params_dtype, normal(config.init_method_std / (2 * config.num_layers) ** 0.5, mesh)
-        self.weight = self.new_parameter("weight", weight, random, dtype)
-        self.bias = self.new_parameter("bias", bias, constant(0), dtype) if config.add_bias_linear else None
+        dtype, std = config.params_dtype, config.init_method_std / (2 * config.num_layers) ** 0.5
+        initializer = initializer or Initializer.default(mesh)
+        self.weight = self.new_parameter("weight", weight, initializer.normal(weight, std, dtype))
+        self.bias = self.new_parameter("bias", bias, constant(bias, 0, dtype)) if config.add_bias_linear else None
 
     def forward(self, features: Tensor, lengths: Lengths = None) -> Tensor:
         if self.group.size == 1:
             return linear(features, self.weight, self.bias)
         features = _autocast(features)
-        receipt = _RowGradients.apply(features, self.weight, self.group, lengths)
-        output = _RowProduct.apply(receipt, features.detach(), self.weight.detach(), self.group, lengths)
+        placeholder = _RowGradients.apply(features, self.weight, self.group, lengths)
+        output = _RowProduct.apply(placeholder, features.detach(), self.weight.detach(), self.group, lengths)
         return output if self.bias is None else output + replicated(self.bias, self.group, lengths)
 
 
@@ -118,7 +136,7 @@ class _ColumnProduct(torch.autograd.Function):
 
 
 class _RowGradients(torch.autograd.Function):
-    """The backward half of a row layer. Forward only saves, and gives an empty receipt of the output's shape.
+    """The backward half of a row layer. Forward only saves, and gives an empty placeholder of the output's shape.
 
     A function's tensors are saved after its forward has run, and recomputation stops at the last tensor saved. So one
     function for both directions would repeat the product and its reduction, which no gradient needs.
@@ -152,10 +170,12 @@ class _RowGradients(torch.autograd.Function):
 
 
 class _RowProduct(torch.autograd.Function):
-    """The forward half of a row layer. Its gradient goes back through the receipt."""
+    """The forward half of a row layer. Its gradient goes back through the placeholder."""
 
     @staticmethod
-    def forward(ctx: Any, receipt: Tensor, features: Tensor, weight: Tensor, group: Group, lengths: Lengths) -> Tensor:
+    def forward(
+        ctx: Any, placeholder: Tensor, features: Tensor, weight: Tensor, group: Group, lengths: Lengths
+    ) -> Tensor:
         return overlap.multiply_and_reduce(features, weight.to(features.dtype), group, lengths)
 
     @staticmethod

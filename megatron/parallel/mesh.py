@@ -17,6 +17,7 @@ from megatron.parallel.group import Group
 from megatron.parallel.heads import key_value_heads_by_rank
 from megatron.parallel.links import Links
 from megatron.parallel.sequence.cut import Cut, chunk_lengths
+from megatron.parallel.sequence.implicit_cut import ImplicitChunkSize
 
 
 class Mesh:
@@ -51,8 +52,7 @@ class Mesh:
             return _group(dist.group.WORLD, partition, timeout, is_second=is_second)
 
         self.tp, self.sp, self.pp, self.dp, self._timeout = tp, sp, pp, dp, timeout
-        self._chunk_sizes: set[int | None] = set()  # of the modules built on this mesh
-        self._has_split_blindly = False
+        self.implicit_chunk_size = ImplicitChunkSize()
         self.pp_group, self.dp_group, self.sp_group, self.tp_group = along(0), along(1), along(2), along(3)
         self.model_group = along(2, 3)  # the ranks that work on one sample at the same time
         self.sample_group = along(0, 2, 3)  # those of all stages
@@ -104,27 +104,17 @@ class Mesh:
         ranks = self.sample_group if all_stages else self.model_group
         return ranks.gather_ints(int(torch.randint(2**62, (), device="cpu")))[0]
 
-    def admit(self, config: ModelConfig) -> "Mesh":
-        """Modules call this as they are built, so that `split` and `join` can cut the sequence as they expect it."""
-        if config.chunk_size and self._has_split_blindly:
-            raise UsageError("mesh.split ran before this FPDT model was built; build the model first, or pass config=")
-        self._chunk_sizes.add(config.chunk_size)
-        return self
-
     def _chunk_size(self, config: ModelConfig | None, sequence_parallel: bool) -> int | None:
         if config is not None:
             return config.chunk_size
         if self.sp == 1 and (self.tp == 1 or not sequence_parallel):
             return None
-        if len(self._chunk_sizes) > 1:
-            raise UsageError("the models on this mesh cut the sequence differently; give split and join config=")
-        self._has_split_blindly |= not self._chunk_sizes
-        return next(iter(self._chunk_sizes), None)
+        return self.implicit_chunk_size.get()
 
     def split(
         self, tensor: Tensor, dim: int = 0, *, sequence_parallel: bool = False, config: ModelConfig | None = None
     ) -> Tensor:
-        """This rank's part of a sequence that lies along `dim`, for the modules on this mesh or for `config`.
+        """This rank's part of a sequence that lies along `dim`, as a model with this config expects it.
 
         With `sequence_parallel` it is cut again over TP, as the hidden states of a model with that setting are.
         """

@@ -8,17 +8,18 @@ from torch import Tensor
 from megatron.config import ModelConfig
 from megatron.parallel import collectives
 from megatron.parallel.heads import tensor_parallel_heads
+from megatron.parallel.initialization import Initializer
 from megatron.parallel.layers import ColumnParallelLinear, Lengths
 from megatron.parallel.mesh import Mesh
 
 
-class QueryKeyValue(ColumnParallelLinear):
+class QueryKeyValueLinear(ColumnParallelLinear):
     """Where ranks share a K/V head, the first holds its weights and sends the others its keys and values.
 
     No weight then has a copy that could drift, or count twice in a norm.
     """
 
-    def __init__(self, config: ModelConfig, mesh: Mesh, name: str) -> None:
+    def __init__(self, config: ModelConfig, mesh: Mesh, name: str, initializer: Initializer | None = None) -> None:
         ranks = tensor_parallel_heads(config, mesh.tp, mesh.sp)
         heads, size = ranks[mesh.tp_rank], config.kv_channels
 
@@ -32,6 +33,7 @@ class QueryKeyValue(ColumnParallelLinear):
             mesh,
             {f"{name}.query": queries, f"{name}.key": key_values, f"{name}.value": key_values},
             config.qkv_bias,
+            initializer,
         )
         self.heads, self.head_size = heads, size
         self.is_shared = mesh.tp > config.num_key_value_heads

@@ -4,20 +4,10 @@ A logical tensor is a weight of the unsplit model, with Q, K, V, gate and up kep
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-
-from megatron.kernels.dropout import derive_seed
-from megatron.parallel.mesh import Mesh
-from megatron.parallel.random_blocks import Block, draw_blocks
-
-_RANDOM_ROWS = 256  # a logical tensor is drawn in blocks of this many rows, so a rank draws little beyond its own
-_initializes = ContextVar("initializes", default=True)
-_seed: ContextVar[int | None] = ContextVar("seed", default=None)
 
 
 @dataclass(frozen=True)
@@ -64,16 +54,17 @@ class Layout:
                 yield part, tensor.narrow(part.dim, start, len(part.span))
             start += len(part.span)
 
-    def assemble(self, read: Reader, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensor:
+    def allocate(self, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensor:
+        """A tensor shaped like the parameter, in which only the padding has been set, to zero."""
         tensor = torch.empty(self.shape, dtype=dtype, device=device)
-        if tensor.is_meta:
-            return tensor
-        dim, filled = self.slices[0].dim, sum(len(part.span) for part in self.slices)
+        filled = sum(len(part.span) for part in self.slices)
         if filled < self.length:
-            tensor.narrow(dim, filled, self.length - filled).zero_()
-        if isinstance(read, _Normal):
-            read.fill(list(self.views(tensor)))
-        else:
+            tensor.narrow(self.slices[0].dim, filled, self.length - filled).zero_()
+        return tensor
+
+    def assemble(self, read: Reader, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensor:
+        tensor = self.allocate(dtype, device)
+        if not tensor.is_meta:
             for part, view in self.views(tensor):
                 view.copy_(read(part))
         return tensor
@@ -86,34 +77,12 @@ class SlicedModule(nn.Module):
         super().__init__()
         self.layouts: dict[str, Layout] = {}
 
-    def new_parameter(self, name: str, layout: Layout, read: Reader, dtype: torch.dtype) -> nn.Parameter:
+    def new_parameter(self, name: str, layout: Layout, values: Tensor) -> nn.Parameter:
         self.layouts[name] = layout
-        values = layout.assemble(read, dtype) if _initializes.get() else torch.empty(layout.shape, dtype=dtype)
         parameter = nn.Parameter(values)
         # Without this mark, a DeepSpeed engine that the user makes leaves most shards out of its gradient norm.
         parameter.tensor_model_parallel = layout.sharded  # type: ignore[attr-defined]
         return parameter
-
-
-@contextmanager
-def uninitialized() -> Iterator[None]:
-    """Build modules without drawing their weights, which are about to be loaded."""
-    token = _initializes.set(False)
-    try:
-        yield
-    finally:
-        _initializes.reset(token)
-
-
-@contextmanager
-def one_seed(mesh: Mesh) -> Iterator[None]:
-    """Modules built within share a seed, so that a stage's weights do not depend on what it builds before them."""
-    draws = _seed.get() is None and _initializes.get()
-    token = _seed.set(mesh.draw_seed(all_stages=True) if draws else _seed.get())
-    try:
-        yield
-    finally:
-        _seed.reset(token)
 
 
 def parameter_layouts(model: nn.Module) -> Iterator[tuple[nn.Parameter, Layout]]:
@@ -121,48 +90,6 @@ def parameter_layouts(model: nn.Module) -> Iterator[tuple[nn.Parameter, Layout]]
     for module in model.modules():
         if isinstance(module, SlicedModule):
             yield from ((module.get_parameter(name), layout) for name, layout in module.layouts.items())
-
-
-def constant(value: float) -> Reader:
-    return lambda part: torch.tensor(value, dtype=torch.float32, device="cpu")
-
-
-def normal(std: float, mesh: Mesh) -> Reader:
-    """Random values that depend on the seed and on their place in the logical tensor, not on the layout or device."""
-    with one_seed(mesh):
-        return _Normal(std, _seed.get() or 0)
-
-
-@dataclass(frozen=True)
-class _Normal:
-    std: float
-    seed: int
-
-    def __call__(self, part: Slice) -> Tensor:
-        return Layout([part], sharded=False).assemble(self, torch.float32, "cpu")
-
-    def fill(self, views: Sequence[tuple[Slice, Tensor]]) -> None:
-        """Each block goes straight to its place."""
-        blocks, places = [], []
-        for part, view in views:
-            if view.untyped_storage().device.type == "meta":  # a fake tensor, which only claims to be on a device
-                continue
-            span, rows = part.span, view.movedim(part.dim, 0)
-            for start in range(span.start // _RANDOM_ROWS * _RANDOM_ROWS, span.stop, _RANDOM_ROWS):
-                length = min(_RANDOM_ROWS, part.shape[part.dim] - start)
-                blocks.append(Block(derive_seed(self.seed, part.name, start), length, rows.size(1), self.std))
-                first, stop = max(start, span.start), min(start + length, span.stop)
-                places.append((rows[first - span.start : stop - span.start], slice(first - start, stop - start)))
-        for (place, own_rows), values in zip(places, draw_blocks(blocks), strict=True):
-            _store(values[own_rows], place)
-
-
-def _store(values: Tensor, place: Tensor) -> None:
-    if place.is_cpu and place.stride(1) != 1:
-        # torch transposes in tiles only into a contiguous tensor. Even with two more copies that is twice as fast.
-        place.T.copy_(values.to(place.dtype).T.contiguous())
-    else:
-        place.copy_(values.to(place.device))  # moved first, so that a GPU does the rounding
 
 
 @torch.no_grad()

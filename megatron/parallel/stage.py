@@ -32,12 +32,13 @@ class Stage:
 
     @classmethod
     def on(cls, mesh: Mesh) -> "Stage":
-        """The stage that a schedule is building or running on this mesh, or else this rank's only one."""
+        """For code that was given no stage: the one that a script is building or running, else this rank's only one."""
         stage = _active.get()
         return stage if stage and stage.mesh is mesh else cls(mesh, mesh.pp_rank, mesh.pp)
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Around a script's model provider and forward step, whose signatures have no place for the stage."""
         token = _active.set(self)
         try:
             yield

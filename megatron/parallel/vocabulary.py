@@ -1,5 +1,7 @@
 """The embedding table and the output layer, split by words over TP."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,16 +13,23 @@ from megatron.kernels.decoding import linear
 from megatron.kernels.transfer import to_device
 from megatron.parallel import collectives
 from megatron.parallel.group import even_lengths, spans
+from megatron.parallel.initialization import Initializer
 from megatron.parallel.layers import Lengths, enter, leave
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.slices import Layout, Slice, SlicedModule, normal
+from megatron.parallel.slices import Layout, Slice, SlicedModule
 
 
 class _WordTable(SlicedModule):
     """An even share of the true vocabulary, padded to a size that matrix products like."""
 
     def __init__(
-        self, config: ModelConfig, mesh: Mesh, name: str, tied_to: "_WordTable | None" = None, is_copy: bool = False
+        self,
+        config: ModelConfig,
+        mesh: Mesh,
+        name: str,
+        initializer: Initializer,
+        tied_to: "_WordTable | None" = None,
+        is_copy: bool = False,
     ) -> None:
         super().__init__()
         self.is_tied_across_stages = mesh.pp > 1 and not config.untie_embeddings_and_output_weights
@@ -37,8 +46,9 @@ class _WordTable(SlicedModule):
             return
         multiple = config.make_vocab_size_divisible_by
         rows = Slice(f"{name}.weight", (config.vocab_size, config.hidden_size), 0, self.words)
-        layout = Layout([rows], sharded=True, length=-(-self.counts[0] // multiple) * multiple, is_copy=is_copy)
-        self.weight = self.new_parameter("weight", layout, normal(config.init_method_std, mesh), config.params_dtype)
+        layout = Layout([rows], sharded=True, length=math.ceil(self.counts[0] / multiple) * multiple, is_copy=is_copy)
+        values = initializer.normal(layout, config.init_method_std, config.params_dtype)
+        self.weight = self.new_parameter("weight", layout, values)
 
     def check(self, ids: Tensor, name: str, ignored: int = 0) -> None:
         """A word that no rank holds, or a row of padding, would otherwise pass as zeros.

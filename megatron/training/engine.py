@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from megatron.config import ModelConfig
 from megatron.config.run import OptimizerConfig
 from megatron.errors import UsageError
+from megatron.execution.compiled import require_compiler
 from megatron.kernels import backends
-from megatron.model.compiled import require_compiler
 from megatron.model.transformer import ParallelTransformerLayer
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import Reader, parameter_layouts

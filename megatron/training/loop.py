@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import tee
@@ -22,7 +22,7 @@ from megatron.errors import UsageError
 from megatron.kernels import usage
 from megatron.kernels.dropout import derive_seed
 from megatron.parallel import Mesh, launch
-from megatron.parallel.slices import uninitialized
+from megatron.parallel.initialization import UNINITIALIZED, Initializer
 from megatron.training import resume
 from megatron.training.engine import Engine
 from megatron.training.logs import StepReport, TrainingLog
@@ -75,9 +75,9 @@ class Trainer:
 
         torch.manual_seed(run.loop.seed)
         count = run.parallel.stages_per_rank(run.model.num_layers)
-        build = partial(Stages.build, partial(self.task.model, run.model), mesh, count)
-        with uninitialized() if checkpoint else nullcontext():
-            self.engine = Engine(build, run.model, run.optimizer, mesh)
+        initializer = UNINITIALIZED if checkpoint else Initializer.default(mesh)
+        build = partial(Stages.build, partial(self.task.model, run.model, initializer=initializer), mesh, count)
+        self.engine = Engine(build, run.model, run.optimizer, mesh)
         self.stages = list(self.engine.model.children())
         self.flags_model, self.run = run.model, replace(run, model=built_model(self.stages[0], run, checkpoint))
         self.saver = Saver(self.run, mesh, files, self.flags_model)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from megatron.errors import UsageError
 from megatron.parallel import Mesh
 from megatron.parallel.links import BACKWARD, FORWARD, Links, TensorSpec
-from megatron.parallel.slices import one_seed
 from megatron.parallel.stage import Stage
 from megatron.training.engine import Engine
 from megatron.training.task import Loss, Task
@@ -171,13 +170,8 @@ class Stages(nn.ModuleList):
 
     @classmethod
     def build(cls, make: Callable[[Stage], nn.Module], mesh: Mesh, count: int) -> "Stages":
-        parts = []
-        with one_seed(mesh):
-            for index in range(mesh.pp_rank, count * mesh.pp, mesh.pp):
-                stage = Stage(mesh, index, count * mesh.pp, is_scheduled=True)
-                with stage.active():
-                    parts.append(make(stage))
-        return cls(parts)
+        total = count * mesh.pp
+        return cls(make(Stage(mesh, index, total, is_scheduled=True)) for index in range(mesh.pp_rank, total, mesh.pp))
 
     def forward(self, stage: int, work: Callable[[nn.Module], Tensor]) -> Tensor:
         return work(self[stage])

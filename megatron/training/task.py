@@ -15,6 +15,7 @@ from megatron.data.batch import Batch, make_batch
 from megatron.data.loader import build_datasets
 from megatron.data.tokenizer import Tokenizer
 from megatron.model import GPTModel
+from megatron.parallel.initialization import Initializer
 from megatron.parallel.links import TensorSpec
 from megatron.parallel.sequence.cut import Cut, chunk_lengths
 from megatron.parallel.stage import Stage
@@ -41,8 +42,8 @@ class Task:
         """For training, validation and test; None where there is none."""
         return build_datasets(self.run.data, samples, self.run.loop.seed)
 
-    def model(self, config: ModelConfig, stage: Stage) -> nn.Module:
-        return GPTModel(config, mesh=stage.mesh)
+    def model(self, config: ModelConfig, stage: Stage, initializer: Initializer) -> nn.Module:
+        return GPTModel(config, mesh=stage.mesh, stage=stage, initializer=initializer)
 
     def loss(self, batches: Iterator[Any], model: Any) -> Loss:
         """Of the next micro-batch. A stage before the last gives what its model returns."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from megatron.config import ModelConfig
 from megatron.config.run import RunConfig
 from megatron.data.tokenizer import Tokenizer
+from megatron.parallel.initialization import Initializer
 from megatron.parallel.stage import Stage
 from megatron.training.timers import Timers
 from megatron.verification.compare import Difference
@@ -24,8 +25,8 @@ class OtherRounding(RandomTask):
         super().__init__(run, tokenizer, timers)
         self.generator = torch.Generator().manual_seed(seed)
 
-    def model(self, config: ModelConfig, stage: Stage) -> nn.Module:
-        model = super().model(config, stage)
+    def model(self, config: ModelConfig, stage: Stage, initializer: Initializer) -> nn.Module:
+        model = super().model(config, stage, initializer)
         model.get_submodule("embedding").register_forward_hook(self._move_last_bit)
         return model
 

@@ -15,9 +15,9 @@ from torch.nn.modules import module as all_modules
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from megatron.execution.hooks import is_watched
 from megatron.kernels import fused, loss
 from megatron.kernels.fused import toolchain
-from megatron.model.hooks import is_watched
 from tests.kernels.compile_fused import KERNELS
 
 slow = pytest.mark.slow

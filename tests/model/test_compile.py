@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from megatron.errors import UsageError
+from megatron.execution.compiled import _compiled_steps
 from megatron.kernels import opaque
-from megatron.model.compiled import _compiled_transform
 from megatron.parallel import Mesh, launch
 from tests.models import GPT, LLAMA, assert_matches, build, sample, with_heads
 from tests.parallel.test_fpdt import chunked
@@ -30,12 +30,12 @@ def counted_graphs():
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
-    _compiled_transform.cache_clear()
+    _compiled_steps.cache_clear()
     try:
         with mock.patch("torch.compile", partial(torch.compile, backend=backend)):
             yield graphs
     finally:
-        _compiled_transform.cache_clear()
+        _compiled_steps.cache_clear()
 
 
 def assert_same_steps(config, mesh, lengths=(13, 13)):

@@ -7,8 +7,9 @@ import torch
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
+from megatron.kernels.elementwise import rotate
 from megatron.model import GPTModel, ParallelAttention, ParallelTransformer, ParallelTransformerLayer
-from megatron.model.rotary import Rotation
+from megatron.model.rotary import rotation_at
 from megatron.parallel.slices import parameter_layouts
 from tests import reference
 from tests.models import GPT, LLAMA, assert_gradients_match, assert_matches, build, expected_weights, sample, with_heads
@@ -72,8 +73,8 @@ def test_half_precision_errs_at_most_twice_as_much_as_the_plain_model(dtype, how
 def test_rotary_angles_stay_in_fp32_in_a_bf16_model():
     config = replace(LLAMA, bf16=True)
     positions, heads = torch.tensor([[256, 257, 32766, 32767]]), torch.randn(4, 1, 2, 8).bfloat16()
-    rotation = Rotation.at(positions, config)
-    assert torch.equal(rotation(heads), rotation(heads.float()).bfloat16())
+    rotation = rotation_at(positions, config)
+    assert torch.equal(rotate(heads, *rotation), rotate(heads.float(), *rotation).bfloat16())
     assert_matches(rotation.cos[:, 0, 0, 0], positions[0].double().cos())
     assert not list(GPTModel(config).buffers())
 
@@ -207,7 +208,7 @@ def test_bad_input_is_refused_with_its_cause(call, message):
         ({"num_key_value_heads": 3}, "--num-key-value-heads 3"),
         ({"num_layers": 0}, "--num-layers must be a positive"),
         ({"hidden_dropout": 1.0}, "--hidden-dropout"),
-        ({"normalization": "batch"}, "--normalization 'batch'"),
+        ({"normalization": "batch"}, "--normalization must be one of layernorm, rmsnorm, not 'batch'"),
         ({"use_rotary_position_embeddings": True, "rotary_percent": 0.4}, "even number"),
     ],
 )

@@ -5,7 +5,7 @@ from megatron.config import ModelConfig
 from megatron.parallel import Mesh, launch
 from megatron.parallel.group import even_lengths
 from megatron.parallel.heads import Heads, tensor_parallel_heads
-from megatron.parallel.projection import QueryKeyValue
+from megatron.parallel.projection import QueryKeyValueLinear
 from megatron.parallel.sequence.ulysses import Ulysses
 from megatron.parallel.slices import load_logical
 from tests import reference
@@ -21,10 +21,10 @@ def check_exchange(length, heads, batch_first):
     )
     parts = [mesh.split(tensor).requires_grad_() for tensor in whole]
     ulysses, lengths = Ulysses(mesh.sp_group, Heads(range(heads), 1)), even_lengths(length, 2)
-    scattered = ulysses.scatter_heads(*parts, lengths)
+    scattered = ulysses.scatter(*parts, lengths)
     for tensor, part, ours in zip(whole, parts, scattered, strict=True):
         assert torch.equal(ours, tensor.tensor_split(2, dim=2)[mesh.sp_rank])
-        back = ulysses.gather_heads(ours, lengths)
+        back = ulysses.gather(ours, lengths)
         assert torch.equal(back, part)
         (grad,) = torch.autograd.grad(back, part, 2 * part.detach(), retain_graph=True)
         assert torch.equal(grad, 2 * part)
@@ -39,7 +39,7 @@ def test_each_rank_gets_exactly_its_heads_and_the_way_back_restores_the_input(le
 def check_projection(key_values, tp):
     config, mesh = with_heads(8, key_values), Mesh(tp=tp)
     weights, name = reference.random_weights(config), "layers.0.attention"
-    projection = QueryKeyValue(config, mesh, name)
+    projection = QueryKeyValueLinear(config, mesh, name)
     load_logical(projection, reader(weights))
     hidden = torch.randn(5, 2, 32, generator=torch.Generator().manual_seed(0))
     own = [projection.heads.queries, projection.heads.key_values, projection.heads.key_values]

@@ -11,7 +11,8 @@ from torch._subclasses import FakeTensorMode
 
 from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch, random_blocks
-from megatron.parallel.slices import Layout, Slice, normal, parameter_layouts
+from megatron.parallel.initialization import Initializer
+from megatron.parallel.slices import Layout, Slice, parameter_layouts
 from tests.models import GPT, LLAMA
 
 
@@ -52,7 +53,7 @@ def test_threads_draw_the_defined_values_for_slices_that_cut_blocks(dim, dtype, 
     parts = [Slice(name, shape, dim, span) for name, span in spans.items()]
     seed = next_seed()
     with torch.inference_mode():  # which the threads are not in
-        tensor = Layout(parts, sharded=True, length=3600).assemble(normal(0.02, Mesh.single()), dtype)
+        tensor = Initializer(seed).normal(Layout(parts, sharded=True, length=3600), 0.02, dtype)
     expected = torch.cat([defined(seed, 0.02, part) for part in parts], dim).to(dtype)
     values, padding = tensor.cpu().split([3547, 53], dim)
     assert tensor.device == device
@@ -75,10 +76,11 @@ def test_a_small_model_gets_the_defined_weights_without_a_thread(config, drawing
 
 
 def test_nothing_is_drawn_for_tensors_without_memory(drawing_threads):
-    layout, read = Layout([Slice.whole("a", 4096, 4096)], sharded=False), normal(1, Mesh.single())
-    assert layout.assemble(read, torch.bfloat16, "meta").is_meta
+    layout = Layout([Slice.whole("a", 4096, 4096)], sharded=False)
+    with torch.device("meta"):
+        assert Initializer(0).normal(layout, 1, torch.bfloat16).is_meta
     with FakeTensorMode():
-        assert layout.assemble(read, torch.bfloat16).shape == (4096, 4096)
+        assert Initializer(0).normal(layout, 1, torch.bfloat16).shape == (4096, 4096)
     assert not drawing_threads
 
 

@@ -137,7 +137,7 @@ def engine_and_runner(config, mesh, zero_stage):
             return mean_loss(model, Batch(ids, labels, loss_mask, None, segments)), {}
 
     def build():
-        return Stages.build(lambda _: GPTModel(config, mesh=mesh), mesh, 1)
+        return Stages.build(lambda stage: GPTModel(config, mesh=mesh, stage=stage), mesh, 1)
 
     engine = Engine(build, config, OptimizerConfig(zero_stage=zero_stage, clip_grad=0), mesh)
     engine.load({"master": reader(reference.random_weights(config))})
@@ -204,7 +204,10 @@ def logged_batch(stages, micro_batches, promised_length=13):
 
     config, mesh, events, numbers = replace(LLAMA, num_layers=4), Mesh(pp=2), [], Counter()
     engine = Engine(
-        lambda: Stages.build(lambda _: GPTModel(config, mesh=mesh), mesh, stages), config, OptimizerConfig(), mesh
+        lambda: Stages.build(lambda stage: GPTModel(config, mesh=mesh, stage=stage), mesh, stages),
+        config,
+        OptimizerConfig(),
+        mesh,
     )
     run = SimpleNamespace(data=DataConfig(seq_length=promised_length), schedule=SimpleNamespace(micro_batch_size=3))
     task = Task(run, SimpleNamespace(eod=0), Timers(0, "max", mesh.world))

@@ -6,54 +6,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron.kernels.bound import KernelForHeads
 from megatron.parallel import collectives
 from megatron.parallel.group import Group
-from megatron.parallel.heads import Heads, Run
-
-Attend = Callable[[Sequence[Run], Tensor, Tensor, Tensor], Tensor]
+from megatron.parallel.heads import Heads
+from megatron.parallel.sequence.strategy import attend_in_runs
 
 
 class Ulysses:
-    """The exchange for the heads of one TP rank. `lengths` always says how many tokens each rank of the group holds."""
+    """The `SequenceStrategy` for the heads of one TP rank, over a group of two ranks or more."""
 
     def __init__(self, group: Group, heads: Heads) -> None:
         self.group = group
-        self.shares = heads.split(group.size)
-        self.own = self.shares[group.rank]
-        self._whole = _Wave(group, heads, self.shares)
+        shares = heads.split(group.size)
+        self.heads = shares[group.rank]
+        self._whole = _Wave(group, heads, shares)
         self._waves = [self._whole]
-        if group.size > 1 and all(len(share.queries) > 1 for share in self.shares):
-            first, second = zip(*(share.split(2) for share in self.shares), strict=True)
+        if all(len(share.queries) > 1 for share in shares):
+            first, second = zip(*(share.split(2) for share in shares), strict=True)
             self._waves = [_Wave(group, heads, first), _Wave(group, heads, second, after=first)]
 
-    def scatter_heads(self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
+    def scatter(self, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int]) -> Sequence[Tensor]:
         """[our tokens, b, all heads, d] to [all tokens, b, our heads, d], in one message for each rank."""
-        if self.group.size == 1:
-            return query, key, value
         (message,) = _pack([self._whole.columns], query, key, value)
-        return self._whole.start_scatter(message, query.size(1), lengths)()
+        wait = self._whole.start_scatter(message, query.size(1), lengths)
+        return wait()
 
-    def gather_heads(self, output: Tensor, lengths: Sequence[int]) -> Tensor:
+    def gather(self, output: Tensor, lengths: Sequence[int]) -> Tensor:
         """[all tokens, b, our heads, d] to [our tokens, b, all heads, d]."""
-        if self.group.size == 1:
-            return output
-        return torch.cat(self._whole.start_gather(output, lengths)(), dim=2)
+        wait = self._whole.start_gather(output, lengths)
+        return torch.cat(wait(), dim=2)
 
-    def around(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int]) -> Tensor:
-        """Scatter, attend and gather, with half of the heads on their way while the other half attend."""
-        if self.group.size == 1:
-            return attend(self._whole.runs, query, key, value)
+    def attend(
+        self, kernel_for_heads: KernelForHeads, query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int]
+    ) -> Tensor:
+        """Half of the heads are on their way while the other half attend."""
         messages = _pack([wave.columns for wave in self._waves], query, key, value)
-        arrivals = [
+        scatters = [
             wave.start_scatter(message, query.size(1), lengths)
             for wave, message in zip(self._waves, messages, strict=True)
         ]
-        returns = []
-        for wave, arrive in zip(self._waves, arrivals, strict=True):
-            query, *pair = arrive()
-            key, value = map(_after_last_head, (key, value), pair) if wave.continues else pair
-            returns.append(wave.start_gather(attend(wave.runs, query, key, value), lengths))
-        by_wave = [come_back() for come_back in returns]
+        gathers = []
+        for wave, wait in zip(self._waves, scatters, strict=True):
+            query, new_key, new_value = wait()
+            if wave.continues:
+                key, value = _after_last_head(key, new_key), _after_last_head(value, new_value)
+            else:
+                key, value = new_key, new_value
+            output = attend_in_runs(kernel_for_heads, wave.runs, query, key, value)
+            gathers.append(wave.start_gather(output, lengths))
+        by_wave = [wait() for wait in gathers]
         return torch.cat([parts[rank] for rank in range(self.group.size) for parts in by_wave], dim=2)
 
 
@@ -68,7 +70,7 @@ class _Wave:
         self.continues = key_values[group.rank] != shares[group.rank].key_values
         # For each rank, where its heads lie in our q, k and v, and how many they are.
         self.columns = [
-            [_within(share.queries, heads.queries), *[_within(new, heads.key_values)] * 2]
+            [_within(share.queries, heads.queries), _within(new, heads.key_values), _within(new, heads.key_values)]
             for share, new in zip(shares, key_values, strict=True)
         ]
         self.counts = [[column.stop - column.start for column in columns] for columns in self.columns]
@@ -136,8 +138,14 @@ def _by_rank(tensor: Tensor, first: slice, step: int, ranks: int) -> Tensor:
 def _pack(waves: list[list[list[slice]]], *tensors: Tensor) -> Sequence[Tensor]:
     if not torch.compiler.is_compiling():
         return _Pack.apply(waves, *tensors)
-    by_rank = [[torch.cat([tensors[i][:, :, span] for i, span in enumerate(own)], 2) for own in wave] for wave in waves]
-    return [torch.cat([part.flatten(0, 2) for part in parts]) for parts in by_rank]
+    messages = []
+    for columns in waves:
+        by_rank = []
+        for spans in columns:
+            heads = [tensor[:, :, span] for tensor, span in zip(tensors, spans, strict=True)]
+            by_rank.append(torch.cat(heads, dim=2).flatten(0, 2))
+        messages.append(torch.cat(by_rank))
+    return messages
 
 
 class _Pack(torch.autograd.Function):

@@ -1,5 +1,7 @@
 """Whether a user's code sees what goes into a module and what comes out."""
 
+from collections.abc import Callable, Mapping
+
 from torch import nn
 from torch.nn.modules import module as all_modules
 
@@ -8,18 +10,26 @@ _ZERO_3 = ("deepspeed.runtime.zero.", "deepspeed.utils.nvtx")
 
 
 def is_watched(module: nn.Module) -> bool:
-    if "forward" in vars(module):
-        return True
+    return has_own_hooks(module) or has_global_hooks()
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    """A `forward` that was set on the instance counts too."""
     # torch has no public list of hooks; tests/kernels/test_fused.py fails if one of these moves.
-    registries = (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
+    return "forward" in vars(module) or _has_users_hook(
+        module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return _has_users_hook(
         all_modules._global_forward_pre_hooks,
         all_modules._global_forward_hooks,
         all_modules._global_backward_pre_hooks,
         all_modules._global_backward_hooks,
     )
+
+
+def _has_users_hook(*registries: Mapping[int, Callable[..., object]]) -> bool:
     origins = (getattr(hook, "__module__", None) or "" for hooks in registries for hook in hooks.values())
     return any(not origin.startswith(_ZERO_3) for origin in origins)

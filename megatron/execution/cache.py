@@ -9,8 +9,8 @@ from torch import Tensor
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
+from megatron.execution.context import Context, Past
 
-Past = Sequence[Tensor]  # a key and a value, each [tokens, b, this rank's K/V heads, d]
 _MIN_SPARE_TOKENS = 64
 
 
@@ -30,6 +30,13 @@ class LayerCache(tuple[Tensor, Tensor]):
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy holds the keys and values, and none of the spare room behind them.
         return tuple, ([tensor.detach().clone() for tensor in self],)
+
+
+def append(past: Past | None, key: Tensor, value: Tensor, context: Context, layer_number: int) -> tuple[Tensor, Tensor]:
+    """The keys and values of all tokens so far, in whichever kind of cache the caller uses."""
+    if context.inference_params is not None:
+        return store(context.inference_params, layer_number, key, value)
+    return extend(past, key, value, context.config)
 
 
 def extend(past: Past | None, key: Tensor, value: Tensor, config: ModelConfig) -> LayerCache:

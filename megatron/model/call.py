@@ -1,0 +1,119 @@
+"""Reads a caller's arguments, checks them, and builds the context of a forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from megatron.config import ModelConfig
+from megatron.errors import UsageError
+from megatron.execution.cache import past_length
+from megatron.execution.context import Context, Past, Rotation
+from megatron.kernels import Mask
+from megatron.kernels.transfer import to_device
+from megatron.model.masks import checked_positions, counted_positions, read_mask
+from megatron.model.rotary import given_rotation, rotation_at
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.sequence.cut import Cut, chunk_lengths
+
+
+class CalledModule(Protocol):
+    config: ModelConfig
+    mesh: Mesh
+    training: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    """A caller's arguments, beside the tokens themselves."""
+
+    attention_mask: Tensor | Mask | None
+    position_ids: Tensor | None
+    past: Past | None  # any one layer's
+    get_present: bool
+    inference_params: Any = None
+    rotary_pos_emb: Tensor | Sequence[Tensor] | None = None
+    # What the ranks of a sample would otherwise have to tell each other, which on a GPU makes the host wait.
+    sequence_length: int | None = None  # of all ranks' new tokens, which `Mesh.split` has cut
+    dropout_seed: int | None = None
+
+
+def context_for_hidden(module: CalledModule, call: Call, hidden: Tensor) -> Context:
+    """For a call with hidden states, [s, b, h]."""
+    config = module.config
+    if hidden.dim() != 3 or hidden.size(2) != config.hidden_size:
+        raise UsageError(f"hidden_states has shape {list(hidden.shape)}, not [s, b, {config.hidden_size}]")
+    sp_cut, tp_cut = module.mesh.find_cuts(len(hidden), config.chunk_size, config.sequence_parallel)
+    return _build_context(module, call, hidden.size(1), hidden.device, sp_cut, tp_cut)
+
+
+def context_for_ids(module: CalledModule, call: Call, ids: Tensor, device: torch.device) -> Context:
+    """For a call with token ids, [b, s]. `device` is the module's; the ids may lie on the host."""
+    config, mesh = module.config, module.mesh
+    if ids.dim() != 2:
+        raise UsageError(f"input_ids has shape {list(ids.shape)}, not [b, s]")
+    if call.sequence_length is None:
+        sp_cut, _ = mesh.find_cuts(ids.size(1), config.chunk_size, sequence_parallel=False)
+    else:
+        sp_cut = Cut.even(chunk_lengths(call.sequence_length, config.chunk_size), mesh.sp)
+    if ids.size(1) != sp_cut.lengths[mesh.sp_rank]:
+        raise UsageError(
+            f"input_ids has {ids.size(1)} tokens, but this rank's part of sequence_length={call.sequence_length} "
+            f"is {sp_cut.lengths[mesh.sp_rank]}; cut the sequence with mesh.split"
+        )
+    tp_cut = Cut.even(sp_cut.held_by(mesh.sp_rank), mesh.tp) if config.sequence_parallel and mesh.tp > 1 else None
+    return _build_context(module, call, len(ids), device, sp_cut, tp_cut)
+
+
+def _build_context(
+    module: CalledModule, call: Call, batch: int, device: torch.device, sp_cut: Cut, tp_cut: Cut | None
+) -> Context:
+    config, mesh, sp_lengths = module.config, module.mesh, sp_cut.lengths
+    past, new = _cached_tokens(call), sum(sp_lengths)
+    mask = read_mask(call.attention_mask, config, batch, past, new, device)
+    # The positions stay on the host if they come from there, so that they can be checked without waiting for a GPU.
+    if call.position_ids is None:
+        positions = sp_cut.part(counted_positions(mask, past, new).T, mesh.sp_rank).T
+    else:
+        positions = checked_positions(call.position_ids, batch, sp_lengths[mesh.sp_rank])
+    return Context(
+        config=config,
+        mesh=mesh,
+        device=device,
+        mask=mask,
+        positions=positions,
+        rotation=_rotation(call, positions, config, device),
+        seed=_dropout_seed(module, call),
+        sp_cut=sp_cut,
+        sp_lengths=sp_lengths,
+        tp_cut=tp_cut,
+        tp_lengths=tp_cut.lengths if tp_cut else None,
+        past_length=past,
+        get_present=call.get_present,
+        inference_params=call.inference_params,
+    )
+
+
+def _cached_tokens(call: Call) -> int:
+    if call.inference_params is None:
+        return past_length(call.past)
+    if call.past is not None or call.get_present:
+        raise UsageError("inference_params is a cache of its own; use it or layer_past and get_present")
+    return call.inference_params.sequence_len_offset
+
+
+def _rotation(call: Call, positions: Tensor, config: ModelConfig, device: torch.device) -> Rotation | None:
+    if call.rotary_pos_emb is not None:
+        return given_rotation(call.rotary_pos_emb, positions, config, device)
+    if config.use_rotary_position_embeddings:
+        return rotation_at(to_device(positions, device), config)
+    return None
+
+
+def _dropout_seed(module: CalledModule, call: Call) -> int | None:
+    config = module.config
+    if not module.training or not (config.hidden_dropout or config.attention_dropout or config.embedding_dropout):
+        return None
+    return module.mesh.draw_seed() if call.dropout_seed is None else call.dropout_seed

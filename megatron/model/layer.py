@@ -1,0 +1,137 @@
+"""The transformer layer. Hidden states are [s, b, h], where s counts this rank's tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.config import ModelConfig
+from megatron.errors import UsageError
+from megatron.execution.choice import choose_execution
+from megatron.execution.context import Context, Past
+from megatron.execution.hooks import has_global_hooks, has_own_hooks
+from megatron.execution.steps import AttentionSettings, Block, QueryKeyValue, WithResidual
+from megatron.model.attention import ParallelAttention
+from megatron.model.call import Call, context_for_hidden
+from megatron.model.core_config import resolve_config
+from megatron.model.mlp import ParallelMLP
+from megatron.model.norm import Norm, add_and_normalize
+from megatron.model.unsupported import refuse
+from megatron.parallel.initialization import Initializer
+from megatron.parallel.mesh import Mesh
+
+_STEPS = ("before_attention", "attend", "after_attention")
+
+
+class ParallelTransformerLayer(Block):
+    """A subclass may override any of the three steps, and every layout follows it."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        layer_number: int = 1,
+        layer_type: Any = None,
+        self_attn_mask_type: Any = None,
+        drop_path_rate: float = 0.0,
+        num_experts: int = 1,
+        *,
+        mesh: Mesh | None = None,
+        initializer: Initializer | None = None,
+    ) -> None:
+        super().__init__()
+        refuse(layer_type=layer_type, self_attn_mask_type=self_attn_mask_type)
+        refuse(drop_path_rate=drop_path_rate, num_experts=num_experts)
+        self.mesh = mesh = mesh or Mesh.default()
+        self.config = config = resolve_config(config, mesh)
+        self.layer_number, index = layer_number, layer_number - 1
+        self.execution = choose_execution(config, compiles=config.compile, is_recomputed=config.recomputes(index))
+
+        self.input_layernorm = Norm(config, mesh, f"layers.{index}.attention_norm")
+        self.self_attention = ParallelAttention(config, layer_number, mesh=mesh, initializer=initializer)
+        self.post_attention_layernorm = Norm(config, mesh, f"layers.{index}.mlp_norm")
+        self.mlp = ParallelMLP(config, mesh, f"layers.{index}.mlp", initializer)
+        self._built_attention_settings = self.self_attention.attention_settings()
+
+    def before_attention(self, hidden: Tensor, context: Context) -> QueryKeyValue:
+        """The norm, the projection and rotary."""
+        residual, normed = add_and_normalize(self.input_layernorm, hidden, None, context.tp_lengths)
+        heads = self.self_attention.before_attention(normed, context)
+        return heads if residual is hidden else WithResidual.of(heads, hidden, residual)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, context: Context, past: Past | None = None
+    ) -> tuple[Tensor, Past]:
+        """The only step in which tokens meet."""
+        return self.self_attention.attend(query, key, value, context, past)
+
+    def after_attention(self, hidden: Tensor, attended: Tensor, context: Context) -> Tensor:
+        """The output projection, the residual, the norm, the MLP and the residual."""
+        return self._add_branches(hidden, self.self_attention.after_attention(hidden, attended, context), context)
+
+    def _add_branches(self, hidden: Tensor, attention_output: Tensor, context: Context) -> Tensor:
+        update = context.drop(attention_output, "attention")
+        hidden, normed = add_and_normalize(self.post_attention_layernorm, hidden, update, context.tp_lengths)
+        return hidden + context.drop(self.mlp(normed, context.tp_lengths), "mlp")
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        encoder_output: None = None,
+        enc_dec_attn_mask: None = None,
+        retriever_input: None = None,
+        retriever_output: None = None,
+        retriever_attn_mask: None = None,
+        inference_params: Any = None,
+        rotary_pos_emb: Any = None,
+        aggregated_moe_loss: None = None,
+        *,
+        position_ids: Tensor | None = None,
+        layer_past: Past | None = None,
+        get_present: bool = False,
+        get_key_value: bool = False,
+        context: Context | None = None,
+    ) -> tuple[Tensor, Past]:
+        """The new hidden states, and the layer's cache or `()`."""
+        if context is None:
+            refuse(encoder_output=encoder_output, enc_dec_attn_mask=enc_dec_attn_mask, retriever_input=retriever_input)
+            refuse(retriever_output=retriever_output, retriever_attn_mask=retriever_attn_mask)
+            refuse(aggregated_moe_loss=aggregated_moe_loss)
+            wants_cache = get_present or get_key_value
+            call = Call(attention_mask, position_ids, layer_past, wants_cache, inference_params, rotary_pos_emb)
+            context = context_for_hidden(self, call, hidden_states)
+        return self.execution(self, hidden_states.contiguous(), context, layer_past)
+
+    def attention_settings(self) -> AttentionSettings:
+        # A user's wrapper, or another module altogether, may stand in the attention's place.
+        found = (module for module in self.self_attention.modules() if isinstance(module, ParallelAttention))
+        attention = next(found, None)
+        return self._built_attention_settings if attention is None else attention.attention_settings()
+
+    def run_steps(self, hidden: Tensor, context: Context, past: Past | None) -> tuple[Tensor, Past]:
+        """The steps cut through `self_attention`. One that a user has hooked or replaced must be called as a whole."""
+        if torch.compiler.is_compiling() or not self._must_call_attention():
+            return super().run_steps(hidden, context, past)
+        hidden, normed = add_and_normalize(self.input_layernorm, hidden, None, context.tp_lengths)
+        attention_output, present = self.self_attention(normed, layer_past=past, context=context)
+        return self._add_branches(hidden, attention_output, context), present
+
+    def can_compile(self) -> bool:
+        return not self._must_call_attention()
+
+    def _must_call_attention(self) -> bool:
+        attention = self.self_attention
+        is_customized = type(attention).forward is not ParallelAttention.forward or has_own_hooks(attention)
+        if not is_customized and not has_global_hooks():
+            return False
+        overridden = [step for step in _STEPS if self._overrides(step)]
+        if overridden and is_customized:
+            raise UsageError(
+                f"{type(self).__name__} overrides {overridden[0]}, so it cannot also call its self_attention, which "
+                "has a hook or a forward of its own; override the step on a subclass of ParallelAttention, or hook "
+                "self_attention.query_key_value or self_attention.dense"
+            )
+        return not overridden
+
+    def _overrides(self, step: str) -> bool:
+        return step in vars(self) or getattr(type(self), step) is not getattr(ParallelTransformerLayer, step)
