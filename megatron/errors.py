@@ -8,7 +8,7 @@ import time
 from types import TracebackType
 from typing import NoReturn
 
-_PATIENCE = 10  # seconds
+_SECONDS_TO_WAIT_FOR_FIRST_RANK = 10
 
 
 class UsageError(ValueError):
@@ -34,7 +34,7 @@ def message_once(error: UsageError) -> str:
     """
     if not is_first_local_rank():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        time.sleep(_PATIENCE)
+        time.sleep(_SECONDS_TO_WAIT_FOR_FIRST_RANK)
     return f"error: {error}"
 
 

@@ -24,8 +24,10 @@ def run(command: str, argv: Sequence[str] | None = None) -> None:
     """Run one command. Bad input ends the process with its message and status 1."""
     if command in ("preprocess", "merge", "convert", "verify"):
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that unfinished files are removed
+    if argv is None:
+        argv = sys.argv[1:]
     try:
-        importlib.import_module(f"megatron.cli.{command}").main(sys.argv[1:] if argv is None else argv)
+        importlib.import_module(f"megatron.cli.{command}").main(argv)
     except UsageError as error:
         sys.exit(message_once(error))
 
@@ -33,9 +35,12 @@ def run(command: str, argv: Sequence[str] | None = None) -> None:
 def main() -> None:
     # DeepSpeed's launcher puts --local_rank before the command.
     words = sys.argv[1:]
-    launcher = [words.pop(0)] if words and words[0].startswith("--local_rank=") else []
+    launcher_flags = []
+    if words and words[0].startswith("--local_rank="):
+        launcher_flags.append(words.pop(0))
     parser = argparse.ArgumentParser(prog="python -m megatron")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
-    run(parser.parse_args(words[:1]).command, [*launcher, *words[1:]])
+    command = parser.parse_args(words[:1]).command
+    run(command, [*launcher_flags, *words[1:]])

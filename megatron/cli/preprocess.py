@@ -11,13 +11,15 @@ from megatron.data.preprocess import preprocess
 from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import Parser, UsageError
 
+_JSON_KEY = "text"
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="python -m megatron preprocess", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--input", required=True, nargs="+", action="extend", metavar="PATH", help="files, folders or quoted patterns")
     add("--output-prefix", required=True, metavar="PREFIX", help="writes PREFIX_KEY_document.bin and .idx")
-    add("--json-keys", nargs="+", action="extend", metavar="KEY", help="a dataset is made of each (default: text)")
+    add("--json-keys", nargs="+", action="extend", metavar="KEY", help=f"a dataset of each (default: {_JSON_KEY})")
     add("--append-eod", action="store_true", help="end each document with the end-of-document token")
     add("--workers", type=int, default=min(os.cpu_count() or 1, 16), help="processes (default: %(default)s)")
 
@@ -61,7 +63,7 @@ def main(argv: Sequence[str]) -> None:
     _refuse_unsupported(args)
     paths = [path for name in args.input for path in find_files(name)]
     tokenizer = build_tokenizer(arguments.section(TokenizerConfig, args), args.parse_special_tokens)
-    keys = args.json_keys or ["text"]
+    keys = args.json_keys or [_JSON_KEY]
     datasets = preprocess(
         paths, args.output_prefix, tokenizer, keys=keys, append_eod=args.append_eod, workers=args.workers
     )

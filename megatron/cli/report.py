@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> None:
     device = launch.local_device()
     print("Machine")
     for name, fact in _machine(device).items():
-        _say(name, fact)
+        _print_row(name, fact)
 
     failed = []
     fused_reasons = dict.fromkeys(checks.FUSED, fused.unavailable(device))
@@ -36,13 +36,13 @@ def main(argv: Sequence[str]) -> None:
         print(f"\n{title}")
         for name, reason in reasons.items():
             if reason:
-                _say(name, f"not available: {reason}")
+                _print_row(name, f"not available: {reason}")
             elif not _passes(name, checks_of(name, device)):
                 failed.append(name)
 
     print("\nOptions")
-    _say("apex", _verdict(lambda: check_optimizer(OptimizerConfig(optimizer_backend="apex"))))
-    _say("--compile", _verdict(require_compiler))
+    _print_row("apex", _availability(lambda: check_optimizer(OptimizerConfig(optimizer_backend="apex"))))
+    _print_row("--compile", _availability(require_compiler))
     if failed:
         sys.exit(f"error: these kernels do not match the float64 reference here: {', '.join(failed)}")
 
@@ -80,17 +80,17 @@ def _passes(name: str, cases: Iterable[checks.Check]) -> bool:
     if name == "cpp":
         state += f" ({native.ops.instruction_sets()[native.instruction_set]})"
     if faults:
-        _say(name, f"{state}; FAILS")
+        _print_row(name, f"{state}; FAILS")
     elif shares:
-        _say(name, f"{state}; {len(shares)} cases match, at worst with {max(shares):.0%} of the allowed error")
+        _print_row(name, f"{state}; {len(shares)} cases match, at worst with {max(shares):.0%} of the allowed error")
     else:
-        _say(name, f"{state}; not checked, since torch gives it none of the cases")
+        _print_row(name, f"{state}; not checked, since torch gives it none of the cases")
     for fault in faults:
-        _say("", fault)
+        _print_row("", fault)
     return not faults
 
 
-def _verdict(require: Callable[[], None]) -> str:
+def _availability(require: Callable[[], None]) -> str:
     try:
         require()
     except UsageError as error:
@@ -98,5 +98,5 @@ def _verdict(require: Callable[[], None]) -> str:
     return "available"
 
 
-def _say(name: str, fact: str) -> None:
+def _print_row(name: str, fact: str) -> None:
     print(f"  {name:14} {fact}", flush=True)

@@ -2,44 +2,55 @@
 
 import argparse
 import os
-from collections.abc import Sequence
-from dataclasses import fields, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from megatron.checkpointing.formats import open_checkpoint
 from megatron.checkpointing.hf_files import read_json
+from megatron.checkpointing.megads.reader import MegatronCheckpoint
 from megatron.checkpointing.megads.saved_args import NEUTRAL
 from megatron.checkpointing.megads.writer import Target
 from megatron.checkpointing.source import differences
 from megatron.cli import convert
-from megatron.config import RUN_FIELDS, ModelConfig, flag
-from megatron.config.arguments import SYNONYMS, build_parser
+from megatron.config import ARCHITECTURE_FIELDS, flag
+from megatron.config.arguments import SYNONYMS
 from megatron.config.flags import FLAGS
+from megatron.config.flags.parser import build_parser
 from megatron.errors import Parser, UsageError
 
 # --vocab-size is an option of the tokenizer.
-_ARCHITECTURE = {field.name for field in fields(ModelConfig)} - {*RUN_FIELDS, "vocab_size"}
+_ARCHITECTURE = set(ARCHITECTURE_FIELDS) - {"vocab_size"}
 
 
 def main(argv: Sequence[str]) -> None:
     """The first word names the tool."""
-    tool = {
+    translators: dict[str, Callable[[Sequence[str]], list[str]]] = {
         "hf2megads_weight_converter": _hf2megads,
         "checkpoint_util": _checkpoint_util,
-        "deepspeed_to_megatron": lambda words: _from_deepspeed(words, "megatron"),
-        "deepspeed_to_transformers": lambda words: _from_deepspeed(words, "hf"),
-    }[argv[0]]
+        "deepspeed_to_megatron": partial(_from_deepspeed, to="megatron"),
+        "deepspeed_to_transformers": partial(_from_deepspeed, to="hf"),
+    }
+    translate = translators[argv[0]]
     # Upstream's converter needs a process for each target rank, so scripts start several.
     if os.environ.get("RANK", "0") == "0":
-        convert.main([str(word) for word in tool(argv[1:])])
+        convert.main(translate(argv[1:]))
 
 
-def _options(**values: object) -> list[object]:
-    return [word for name, value in values.items() if value is not None for word in (flag(name), value)]
+def _options(**values: object) -> list[str]:
+    """The values as a command line. True is a switch, and None and False are left out."""
+    words = []
+    for name, value in values.items():
+        if value is True:
+            words.append(flag(name))
+        elif value is not None and value is not False:
+            words += [flag(name), str(value)]
+    return words
 
 
-def _hf2megads(words: Sequence[str]) -> list[object]:
+def _hf2megads(words: Sequence[str]) -> list[str]:
     parser = build_parser()
     parser.add_argument("--hf-ckpt-dir", help="the Hugging Face model: a folder or a hub name")
     parser.add_argument("--to-hf-ckpt", action="store_true", help="convert --load to Hugging Face's, in SAVE/release")
@@ -53,30 +64,44 @@ def _hf2megads(words: Sequence[str]) -> list[object]:
         raise UsageError(f"give {'--load' if args.to_hf_ckpt else '--hf-ckpt-dir'} and --save")
     if args.load_tag and not args.to_hf_ckpt:
         raise UsageError("--load-tag chooses a save in --load, which only --to-hf-ckpt reads; remove it")
-    source = f"{source}/{args.load_tag}" if args.load_tag else source
+    if args.load_tag:
+        source = f"{source}/{args.load_tag}"
     _check_architecture({name: getattr(args, name) for name in FLAGS if getattr(args, name) is not None}, source)
-    common = _options(input=source, dtype="fp16" if args.fp16 else "bf16" if args.bf16 else None)
-    common += ["--overwrite"] * args.overwrite
+
+    dtype = None
+    if args.fp16:
+        dtype = "fp16"
+    elif args.bf16:
+        dtype = "bf16"
+    common = _options(input=source, dtype=dtype, overwrite=args.overwrite)
     if args.to_hf_ckpt:
         return common + _options(output=f"{args.save}/release", to="hf", qkv_layout=args.qkv_layout)
-    sizes = {"target_tp": args.tensor_model_parallel_size, "target_pp": args.pipeline_model_parallel_size}
-    sizes["make_vocab_size_divisible_by"] = args.make_vocab_size_divisible_by
-    return common + _options(output=args.save, to="megatron", qkv_layout=args.qkv_layout or "interleaved", **sizes)
+    return common + _options(
+        output=args.save,
+        to="megatron",
+        qkv_layout=args.qkv_layout or "interleaved",
+        target_tp=args.tensor_model_parallel_size,
+        target_pp=args.pipeline_model_parallel_size,
+        make_vocab_size_divisible_by=args.make_vocab_size_divisible_by,
+    )
 
 
 def _check_architecture(typed: dict[str, Any], source: str) -> None:
+    """Refuses the typed flags that describe another model than the source's."""
     config = open_checkpoint(source).config
 
-    def contradict(*names: str) -> bool:
+    def change_the_model(*names: str) -> bool:
+        values = {SYNONYMS.get(name, name): typed[name] for name in names}
         try:
-            values = {SYNONYMS.get(name, name): typed[name] for name in names}
             return bool(differences(config, replace(config, **values)))
         except UsageError:
             return True
 
     names = [name for name in typed if SYNONYMS.get(name, name) in _ARCHITECTURE]
-    # One flag may undo another, as --openai-gelu does --no-bias-gelu-fusion.
-    wrong = (list(filter(contradict, names)) or names) if contradict(*names) else []
+    wrong = []
+    # They are tried together first, since one flag may undo another, as --openai-gelu does --no-bias-gelu-fusion.
+    if change_the_model(*names):
+        wrong = [name for name in names if change_the_model(name)] or names
     wrong += [name for name in typed if name in NEUTRAL and typed[name] not in NEUTRAL[name]]
     if wrong:
         raise UsageError(
@@ -85,7 +110,7 @@ def _check_architecture(typed: dict[str, Any], source: str) -> None:
         )
 
 
-def _checkpoint_util(words: Sequence[str]) -> list[object]:
+def _checkpoint_util(words: Sequence[str]) -> list[str]:
     parser = Parser(description="Change a checkpoint's TP and PP sizes.", allow_abbrev=False)
     parser.add_argument("--model-type", required=True, choices=["GPT"])
     parser.add_argument("--load-dir", required=True)
@@ -107,33 +132,35 @@ def _checkpoint_util(words: Sequence[str]) -> list[object]:
             raise UsageError(f"--true-vocab-size {size} contradicts --vocab-file, which has {counted} words")
         size = counted
     files = _options(input=args.load_dir, output=args.save_dir, true_vocab_size=size)
-    target = _as_it_is([*files, *rest], args.target_tensor_parallel_size, args.target_pipeline_parallel_size)
+    target = _megatron_target([*files, *rest], args.target_tensor_parallel_size, args.target_pipeline_parallel_size)
     return [*files, *target, "--keep-iteration", *rest]
 
 
-def _from_deepspeed(words: Sequence[str], to: str) -> list[object]:
+def _from_deepspeed(words: Sequence[str], to: str) -> list[str]:
     parser = Parser(description="Other flags go to python -m megatron convert.", allow_abbrev=False)
     parser.add_argument("--input_folder", required=True)
     parser.add_argument("--output_folder", required=True)
-    parser.add_argument("--target_tp", type=int, default=1)
-    parser.add_argument("--target_pp", type=int, default=1)
+    parser.add_argument("--target_tp", type=int, default=Target.tp)
+    parser.add_argument("--target_pp", type=int, default=Target.pp)
     parser.add_argument("--for_release", action="store_true")
     args, rest = parser.parse_known_args(words)
     files = _options(input=args.input_folder, output=args.output_folder)
     if to == "hf":
-        return [*files, *_options(to=to, target_tp=args.target_tp, target_pp=args.target_pp), *rest]
-    iteration = [] if args.for_release else ["--keep-iteration"]
-    return [*files, *_as_it_is([*files, *rest], args.target_tp, args.target_pp), *iteration, *rest]
+        target = _options(to="hf", target_tp=args.target_tp, target_pp=args.target_pp)
+    else:
+        target = _megatron_target([*files, *rest], args.target_tp, args.target_pp)
+        target += _options(keep_iteration=not args.for_release)
+    return [*files, *target, *rest]
 
 
-def _as_it_is(words: list[object], tp: int | None, pp: int | None) -> list[object]:
+def _megatron_target(words: list[str], tp: int | None, pp: int | None) -> list[str]:
     """These tools keep what they are not asked to change, so the result loads in the release that wrote the input."""
-    args, _ = convert.input_parser().parse_known_args([str(word) for word in words])
+    args, _ = convert.input_parser().parse_known_args(words)
     source = open_checkpoint(args.input, qkv_layout=args.input_qkv_layout, true_vocab_size=args.true_vocab_size)
-    own = getattr(source, "target", Target())
+    stored = source.target if isinstance(source, MegatronCheckpoint) else Target()
     return _options(
         to="megatron",
-        target_tp=own.tp if tp is None else tp,
-        target_pp=own.pp if pp is None else pp,
-        qkv_layout=own.qkv_layout,
+        target_tp=stored.tp if tp is None else tp,
+        target_pp=stored.pp if pp is None else pp,
+        qkv_layout=stored.qkv_layout,
     )

@@ -70,10 +70,14 @@ class ArchitectureConfig(Config):
                 f"--hidden-size {self.hidden_size} is not a multiple of --num-attention-heads {heads}; "
                 "change one, or give the head size with --kv-channels"
             )
+        ffn_hidden_size = 4 * self.hidden_size
+        if self.swiglu:
+            # Three matrices hold as many weights as two wider ones. The width is rounded down to a multiple of 64.
+            ffn_hidden_size = (ffn_hidden_size * 2 // 3) // 64 * 64
         derived = {
             "kv_channels": self.hidden_size // heads,
             "num_key_value_heads": heads,
-            "ffn_hidden_size": 8 * self.hidden_size // 3 // 64 * 64 if self.swiglu else 4 * self.hidden_size,
+            "ffn_hidden_size": ffn_hidden_size,
         }
         for name, size in derived.items():
             if not getattr(self, name):
@@ -109,7 +113,8 @@ class ArchitectureConfig(Config):
         """Megatron-DeepSpeed's fused bias-GELU is the tanh form and its unfused one is exact, so that switch counts."""
         if self.swiglu:
             return "swiglu"
-        return "gelu_tanh" if self.openai_gelu or (self.bias_gelu_fusion and self.add_bias_linear) else "gelu"
+        is_fused = self.bias_gelu_fusion and self.add_bias_linear
+        return "gelu_tanh" if self.openai_gelu or is_fused else "gelu"
 
     @property
     def learned_positions(self) -> bool:

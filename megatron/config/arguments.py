@@ -1,7 +1,6 @@
 """Turns a command line, and the DeepSpeed JSON that it names, into the configs of a run."""
 
 import argparse
-import copy
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields
@@ -9,11 +8,19 @@ from typing import Any, TypeVar, get_type_hints
 
 from megatron.config import limits
 from megatron.config.deepspeed_json import DeepSpeedJson, Setting, deepspeed_options, read_deepspeed_json
-from megatron.config.flags import FLAGS, SECTIONS, Flag, Kind
+from megatron.config.flags import FLAGS
+from megatron.config.flags.parser import build_parser
 from megatron.config.model import EXECUTION_FIELDS, ModelConfig
 from megatron.config.rules import Config
-from megatron.config.run import DEFAULT_TOKENIZER, CheckpointConfig, ParallelConfig, RunConfig, TokenizerConfig
-from megatron.errors import Parser, UsageError
+from megatron.config.run import (
+    DEFAULT_TOKENIZER,
+    CheckpointConfig,
+    OptimizerConfig,
+    ParallelConfig,
+    RunConfig,
+    TokenizerConfig,
+)
+from megatron.errors import UsageError
 
 ExtraArgsProvider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser | None]
 
@@ -32,7 +39,7 @@ _REQUIRED = ("num_layers", "hidden_size", "num_attention_heads", "seq_length", "
 _LOSS_SCALING = ("loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
 # How and in what precision a model is computed is the run's own choice, and the tokenizer has a say in the vocabulary.
 _NOT_ADOPTED = (*EXECUTION_FIELDS, "fp16", "bf16", "make_vocab_size_divisible_by", "vocab_size")
-_UNTYPED = object()
+_NOT_TYPED = object()
 _Section = TypeVar("_Section", bound=Config)
 
 
@@ -46,16 +53,18 @@ def parse_pretrain_args(argv: Sequence[str], world_size: int = 1) -> argparse.Na
 
 
 def adopt(args: argparse.Namespace, model: ModelConfig, tokenizer: TokenizerConfig | None) -> str:
-    """Take from a checkpoint what the flags leave unsaid about the model, and its tokenizer unless they name one.
+    """Fills the model flags that were not given from a checkpoint, and the tokenizer flags unless one was named.
 
-    The result tells the user what was taken.
+    Returns a line that tells the user what was taken.
     """
     stored = {name: value for name, value in asdict(model).items() if name not in _NOT_ADOPTED}
     if "hidden_dropout" in args.given:
-        del stored["embedding_dropout"]  # which has no flag, and then follows that one
-    if model.rotary_channels and (model.max_position_embeddings or 0) < (args.seq_length or 0):
-        stored["max_position_embeddings"] = args.seq_length  # rotary has no table that could end
-    if tokenizer and not args.given & {"tokenizer_type", "vocab_file", "merge_file", "tokenizer_model"}:
+        del stored["embedding_dropout"]  # it has no flag, so it follows --hidden-dropout
+    is_longer = (args.seq_length or 0) > (model.max_position_embeddings or 0)
+    if model.rotary_channels and is_longer:
+        stored["max_position_embeddings"] = args.seq_length  # rotary positions work at any length
+    names_tokenizer = args.given & {"tokenizer_type", "vocab_file", "merge_file", "tokenizer_model"}
+    if tokenizer and not names_tokenizer:
         stored |= asdict(tokenizer)
     taken = {name: value for name, value in stored.items() if name not in args.given}
     vars(args).update(taken)
@@ -91,42 +100,46 @@ def parse_args(
     if extra_args_provider:
         parser = extra_args_provider(parser) or parser
     # argparse leaves an attribute that is already there alone, which tells typed flags from defaults.
-    args, unknown = parser.parse_known_args(argv, argparse.Namespace(**dict.fromkeys(FLAGS, _UNTYPED)))
+    args, unknown = parser.parse_known_args(argv, argparse.Namespace(**dict.fromkeys(FLAGS, _NOT_TYPED)))
     if external_args:
         without_flag = [dest for dest in external_args if not hasattr(args, dest)]
         if without_flag:
             raise UsageError(f"external_args has {', '.join(without_flag)}, which no flag sets; see --help")
         vars(args).update(external_args)
-    typed = {dest: getattr(args, dest) for dest in FLAGS if getattr(args, dest) is not _UNTYPED}
+    typed = {dest: getattr(args, dest) for dest in FLAGS if getattr(args, dest) is not _NOT_TYPED}
     given = _with_aliases(typed)
     document = _read_json(given)
 
-    vars(args).update({dest: given[dest].value if dest in given else parser.get_default(dest) for dest in FLAGS})
+    given_values = {dest: setting.value for dest, setting in given.items()}
+    for dest in FLAGS:
+        setattr(args, dest, given_values.get(dest, parser.get_default(dest)))
     for dest, value in (args_defaults or {}).items():
         if getattr(args, dest, None) is None:
             setattr(args, dest, value)
-    _refuse(args, [] if ignore_unknown_args else unknown)
+    _refuse_unknown_and_unbuilt(args, [] if ignore_unknown_args else unknown)
 
-    args.world_size, args.given = world_size, set(given)
-    args.data_parallel_size = _fill(ParallelConfig, vars(args)).data_parallel_size
-    args.deepspeed_options = deepspeed_options(document.passed, {dest: given[dest].value for dest in given})
-    _settle_batch_sizes(args, given, document.accumulation)
-    _settle_zero_stage(args, given)
+    args.world_size = world_size
+    args.given = set(given)
+    args.data_parallel_size = _build_config(ParallelConfig, vars(args)).data_parallel_size
+    args.deepspeed_options = deepspeed_options(document.passed, given_values)
+    _resolve_batch_sizes(args, given, document.accumulation)
+    _resolve_zero_stage(args, given)
     for dest in FLAGS:
         limits.check(dest, getattr(args, dest))
-    args.loss_scale = args.loss_scale or None
-    if args.recompute_granularity == "full":
-        args.recompute_method = args.recompute_method or "uniform"
+    if args.loss_scale == 0:
+        args.loss_scale = None  # dynamic
+    if args.recompute_granularity == "full" and args.recompute_method is None:
+        args.recompute_method = "uniform"
     return args
 
 
 def checkpoint_config(args: argparse.Namespace) -> CheckpointConfig:
-    return _fill(CheckpointConfig, vars(args))
+    return _build_config(CheckpointConfig, vars(args))
 
 
 def section(config: type[_Section], args: argparse.Namespace, **changes: Any) -> _Section:
     """One config, from the flags that are named as its fields."""
-    return _fill(config, vars(args) | changes)
+    return _build_config(config, vars(args) | changes)
 
 
 def padded_vocab_size(args: argparse.Namespace) -> int | None:
@@ -154,40 +167,8 @@ def run_config_from_args(args: argparse.Namespace) -> RunConfig:
     return RunConfig(model=model, **others)
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = Parser(usage="%(prog)s FLAGS", description="Train a GPT or Llama model.", allow_abbrev=False)
-    for title, flags in SECTIONS.items():
-        group = parser.add_argument_group(title)
-        for flag in flags:
-            if flag.type is None:
-                options: dict[str, Any] = {"action": "store_const", "const": not flag.default}
-            else:
-                metavar = None if flag.choices else flag.type.__name__.upper()
-                options = {"type": flag.type, "nargs": flag.nargs, "choices": flag.choices, "metavar": metavar}
-            group.add_argument(
-                *flag.names, dest=flag.dest, default=copy.copy(flag.default), help=_help(flag), **options
-            )
-    return parser
-
-
-def show_only(parser: argparse.ArgumentParser, dests: Sequence[str]) -> None:
-    """Leave the other flags out of --help. argparse has no public list of them."""
-    for action in parser._actions:
-        if action.dest in FLAGS and action.dest not in dests:
-            action.help = argparse.SUPPRESS
-
-
-def _help(flag: Flag) -> str:
-    default = "" if flag.type is None or flag.default in (None, "") else f" (default: {flag.default})"
-    return {
-        Kind.BUILT: f"{flag.note}{default}",
-        Kind.NO_OP: f"No effect. {flag.note}",
-        Kind.SETTING: f"No effect. A setting of {flag.note}",
-        Kind.REFUSED: f"Not built: {flag.note}",
-    }[flag.kind]
-
-
-def _give(given: dict[str, Setting], setting: Setting) -> None:
+def _add_setting(given: dict[str, Setting], setting: Setting) -> None:
+    """A flag may be given in several ways, as long as they agree."""
     earlier = given.setdefault(setting.dest, setting)
     if earlier.value != setting.value:
         raise UsageError(f"{earlier.source} contradicts {setting.source}; make them agree, or remove one")
@@ -197,9 +178,9 @@ def _with_aliases(typed: Mapping[str, Any]) -> dict[str, Setting]:
     given = {dest: Setting(dest, value, FLAGS[dest].spell(value)) for dest, value in typed.items()}
     for alias, value in typed.items():
         if alias in SYNONYMS:
-            _give(given, Setting(SYNONYMS[alias], value, given[alias].source))
+            _add_setting(given, Setting(SYNONYMS[alias], value, given[alias].source))
         elif alias in SHORTHANDS:
-            _give(given, Setting(*SHORTHANDS[alias], given[alias].source))
+            _add_setting(given, Setting(*SHORTHANDS[alias], given[alias].source))
     return given
 
 
@@ -211,9 +192,10 @@ def _read_json(given: dict[str, Setting]) -> DeepSpeedJson:
     fp16 = any(setting.dest == "fp16" and setting.value for setting in (*given.values(), *document.settings))
     contradictions = []
     for setting in document.settings:
+        if setting.dest in _LOSS_SCALING and not fp16:
+            continue
         try:
-            if fp16 or setting.dest not in _LOSS_SCALING:
-                _give(given, setting)
+            _add_setting(given, setting)
         except UsageError as contradiction:
             contradictions.append(str(contradiction))
     if contradictions:
@@ -224,8 +206,8 @@ def _read_json(given: dict[str, Setting]) -> DeepSpeedJson:
     return document
 
 
-def _refuse(args: argparse.Namespace, unknown: Sequence[str]) -> None:
-    """Reports every flag that is unknown or not built."""
+def _refuse_unknown_and_unbuilt(args: argparse.Namespace, unknown: Sequence[str]) -> None:
+    """One error lists them all."""
     names = [name for flag in FLAGS.values() for name in flag.names]
     problems = []
     unknown_flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
@@ -243,30 +225,36 @@ def _refuse(args: argparse.Namespace, unknown: Sequence[str]) -> None:
         raise UsageError("\n".join(problems))
 
 
-def _settle_batch_sizes(args: argparse.Namespace, given: Mapping[str, Setting], accumulation: Setting | None) -> None:
+def _resolve_batch_sizes(args: argparse.Namespace, given: Mapping[str, Setting], accumulation: Setting | None) -> None:
     """Global batch = micro-batch x accumulation steps x data-parallel ranks; any two of the first three will do."""
-    micro, whole, ranks = args.micro_batch_size, args.global_batch_size, args.data_parallel_size
-    micro_batches = ranks * (accumulation.value if accumulation else 1)
-    if whole is None:
-        args.global_batch_size = None if micro is None else micro * micro_batches
-    elif accumulation:
-        if micro is None:
-            args.micro_batch_size = micro = max(1, whole // micro_batches)
-        if micro * micro_batches != whole:
-            source = given["global_batch_size"].source if "global_batch_size" in given else f"a batch of {whole}"
-            raise UsageError(
-                f"{source} contradicts {accumulation.source}, which with --micro-batch-size {micro} x {ranks} "
-                f"data-parallel ranks makes {micro * micro_batches}; make them agree, or remove one"
-            )
+    steps = accumulation.value if accumulation else 1
+    micro_batches = steps * args.data_parallel_size
+    if args.global_batch_size is None:
+        if args.micro_batch_size is not None:
+            args.global_batch_size = args.micro_batch_size * micro_batches
+        return
+    if accumulation is None:
+        return
+    if args.micro_batch_size is None:
+        args.micro_batch_size = max(1, args.global_batch_size // micro_batches)
+    implied = args.micro_batch_size * micro_batches
+    if implied != args.global_batch_size:
+        setting = given.get("global_batch_size")
+        source = setting.source if setting else f"a batch of {args.global_batch_size}"
+        raise UsageError(
+            f"{source} contradicts {accumulation.source}, which with --micro-batch-size {args.micro_batch_size} x "
+            f"{args.data_parallel_size} data-parallel ranks makes {implied}; make them agree, or remove one"
+        )
 
 
-def _settle_zero_stage(args: argparse.Namespace, given: Mapping[str, Setting]) -> None:
-    switches = [dest for dest in ("cpu_optimizer", "use_distributed_optimizer") if getattr(args, dest)]
-    needs = [given[dest].source if dest in given else FLAGS[dest].names[0] for dest in switches]
+def _resolve_zero_stage(args: argparse.Namespace, given: Mapping[str, Setting]) -> None:
+    needing_zero = [dest for dest in ("cpu_optimizer", "use_distributed_optimizer") if getattr(args, dest)]
     if args.zero_stage is None:
-        args.zero_stage = 1 if args.deepspeed or needs else 0
-    elif needs and args.zero_stage == 0 and "zero_stage" in given:
-        raise UsageError(f"{needs[0]} needs ZeRO, but {given['zero_stage'].source} turns it off; use stage 1, 2 or 3")
+        args.zero_stage = 1 if args.deepspeed or needing_zero else OptimizerConfig.zero_stage
+    elif needing_zero and args.zero_stage == 0 and "zero_stage" in given:
+        dest = needing_zero[0]
+        source = given[dest].source if dest in given else FLAGS[dest].names[0]
+        raise UsageError(f"{source} needs ZeRO, but {given['zero_stage'].source} turns it off; use stage 1, 2 or 3")
 
 
 def _check_required(args: argparse.Namespace) -> None:
@@ -287,7 +275,7 @@ def _check_required(args: argparse.Namespace) -> None:
             raise UsageError(f"{FLAGS[dest].names[0]} must be a positive whole number, not 0")
 
 
-def _fill(config: type[_Section], values: Mapping[str, Any]) -> _Section:
+def _build_config(config: type[_Section], values: Mapping[str, Any]) -> _Section:
     """Builds a config from the values that are named as its fields. None leaves a field's own default."""
     chosen = {}
     for field in fields(config):

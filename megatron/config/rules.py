@@ -63,6 +63,6 @@ class Config:
                 if not rule.accepts(value):
                     raise UsageError(f"{flag(field.name)} must be {rule.wanted}, not {value!r}")
 
-    def spell_set(self, *names: str) -> list[str]:
+    def as_flags(self, *names: str) -> list[str]:
         """Those of the named fields that are neither None nor 0, as they are typed on the command line."""
         return [f"{flag(name)} {getattr(self, name)}" for name in names if getattr(self, name)]

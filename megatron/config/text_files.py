@@ -18,7 +18,7 @@ def _open_zstandard(path: Path) -> io.BufferedIOBase:
     return io.BufferedReader(pyarrow.CompressedInputStream(path.open("rb"), "zstd"))
 
 
-PACKED: dict[str, Callable[[Path], io.BufferedIOBase]] = {
+DECOMPRESSORS: dict[str, Callable[[Path], io.BufferedIOBase]] = {
     ".gz": gzip.GzipFile,
     ".bz2": bz2.BZ2File,
     ".xz": lzma.LZMAFile,
@@ -29,10 +29,10 @@ PACKED: dict[str, Callable[[Path], io.BufferedIOBase]] = {
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
-    """The file's content, unpacked if its name has one of the `PACKED` endings."""
-    unpack = PACKED.get(path.suffix.lower())
+    """The file's content, decompressed if its suffix is in `DECOMPRESSORS`."""
+    decompress = DECOMPRESSORS.get(path.suffix.lower())
     try:
-        with unpack(path) if unpack else path.open("rb") as file:
+        with decompress(path) if decompress else path.open("rb") as file:
             yield file
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error

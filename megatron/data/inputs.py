@@ -16,7 +16,10 @@ CHUNK_BYTES = 2**18
 _ROWS_AT_ONCE = 256  # of a table
 TABLES = (".parquet", ".arrow", ".feather")
 _JSON_LINES = (".jsonl", ".json", ".ndjson")
-_CORPUS_ENDINGS = (*TABLES, *(ending + packing for ending in _JSON_LINES for packing in ("", *text_files.PACKED)))
+_CORPUS_ENDINGS = (
+    *TABLES,
+    *(ending + packing for ending in _JSON_LINES for packing in ("", *text_files.DECOMPRESSORS)),
+)
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")  # of `datasets`
 
 
@@ -62,7 +65,7 @@ def _corpus_files(paths: list[Path]) -> list[Path]:
 
 def is_plain(path: Path) -> bool:
     """Whether its size is that of its text."""
-    return path.is_file() and path.suffix.lower() not in (*text_files.PACKED, *TABLES)
+    return path.is_file() and path.suffix.lower() not in (*text_files.DECOMPRESSORS, *TABLES)
 
 
 def read_chunks(paths: Sequence[Path], keys: Sequence[str]) -> Iterator[Chunk]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -12,56 +12,67 @@ from megatron.checkpointing.source import logical_tensors
 from megatron.parallel.slices import Slice
 from megatron.verification.trial import Trial
 
+STEP_QUANTITIES = ("loss", "gradient norm")  # compared at every step
+TENSOR_QUANTITIES = ("gradient", "weight")  # compared for every tensor
+
 
 class Difference(NamedTuple):
-    """Relative to the size of the expected values; infinite if one side is not finite."""
-
     quantity: str
-    place: str
-    value: float
+    place: str  # a step, or the name of a logical tensor
+    value: float  # relative to the size of the expected values; infinite if one side is not finite
 
 
-def differences(layout: Trial, expected: Trial) -> list[Difference]:
-    """In the order in which a fault would reach them. One in a gradient spreads towards the input."""
-    steps = [
-        [
-            Difference(quantity, f"step {index + 1}", _relative(abs(ours[index] - theirs[index]), abs(theirs[index])))
-            for index in range(len(theirs))
-        ]
-        for quantity, ours, theirs in (
-            ("loss", layout.losses, expected.losses),
-            ("gradient norm", layout.grad_norms, expected.grad_norms),
-        )
+def differences(actual: Trial, expected: Trial) -> list[Difference]:
+    """In the order in which a fault would reach them. A wrong gradient spreads from the loss towards the input."""
+    losses = _by_step("loss", actual.losses, expected.losses)
+    norms = _by_step("gradient norm", actual.grad_norms, expected.grad_norms)
+    gradients = _by_tensor("gradient", _gradient, actual, expected)
+    ordered = [losses[0], *reversed(gradients), norms[0]]
+    for loss, norm in zip(losses[1:], norms[1:], strict=True):
+        ordered += [loss, norm]
+    return ordered + _by_tensor("weight", _weight, actual, expected)
+
+
+def _by_step(quantity: str, actual: Sequence[float], expected: Sequence[float]) -> list[Difference]:
+    return [
+        Difference(quantity, f"step {step}", _relative(abs(ours - theirs), abs(theirs)))
+        for step, (ours, theirs) in enumerate(zip(actual, expected, strict=True), 1)
     ]
-    first, *later = zip(*steps, strict=True)
-    gradients = list(_by_tensor("gradient", _gradient, layout, expected))
-    weights = _by_tensor("weight", _weight, layout, expected)
-    return [first[0], *reversed(gradients), first[1], *(each for pair in later for each in pair), *weights]
 
 
 def _gradient(trial: Trial, part: Slice) -> Tensor:
     """The first step's, before clipping: Adam's first moment is a known multiple of it."""
     optimizer = trial.run.optimizer
-    clipping = min(1, optimizer.clip_grad / (trial.grad_norms[0] + 1e-6)) if optimizer.clip_grad else 1
+    clipping = 1.0
+    if optimizer.clip_grad:
+        clipping = min(1.0, optimizer.clip_grad / (trial.grad_norms[0] + 1e-6))
     return trial.first.reader("exp_avg")(part) / ((1 - optimizer.adam_beta1) * clipping)
 
 
 def _weight(trial: Trial, part: Slice) -> Tensor:
-    return trial.last.reader(MASTER if MASTER in trial.last.tensors else WEIGHTS)(part)
+    """The last step's, from the fp32 copy if the run keeps one."""
+    kind = MASTER if MASTER in trial.last.tensors else WEIGHTS
+    return trial.last.reader(kind)(part)
 
 
 def _by_tensor(
-    quantity: str, read: Callable[[Trial, Slice], Tensor], layout: Trial, expected: Trial
-) -> Iterator[Difference]:
-    """A bias is measured against its whole module: a key's has a gradient of exactly zero, and so no size."""
-    errors, sizes = {}, defaultdict[object, float](float)
+    quantity: str, read: Callable[[Trial, Slice], Tensor], actual: Trial, expected: Trial
+) -> list[Difference]:
+    """Each error is relative to the largest value in its module, since the key bias's own gradient is exactly zero."""
+    errors = []
+    module_sizes: dict[tuple[int | None, str], float] = defaultdict(float)
     for part in logical_tensors(expected.last.config).values():
-        theirs = read(expected, part)
-        errors[part] = (read(layout, part) - theirs).abs().max().item()
-        sizes[part.address[:2]] = max(sizes[part.address[:2]], theirs.abs().max().item())
-    for part, error in errors.items():
-        yield Difference(quantity, part.name, _relative(error, sizes[part.address[:2]]))
+        layer, module, _ = part.address
+        reference = read(expected, part)
+        error = (read(actual, part) - reference).abs().max().item()
+        errors.append((part.name, (layer, module), error))
+        module_sizes[layer, module] = max(module_sizes[layer, module], reference.abs().max().item())
+    return [Difference(quantity, name, _relative(error, module_sizes[owner])) for name, owner, error in errors]
 
 
 def _relative(error: float, size: float) -> float:
-    return error and (error / size if size and math.isfinite(error) else math.inf)
+    if error == 0:
+        return 0.0
+    if size == 0 or not math.isfinite(error):
+        return math.inf
+    return error / size

@@ -1,7 +1,11 @@
 """The rounding floor: how far two correct runs of one model lie apart, only because they round differently."""
 
-from collections.abc import Iterable
+import math
+import shutil
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +13,16 @@ from torch import Tensor, nn
 from megatron.config import ModelConfig
 from megatron.config.run import RunConfig
 from megatron.data.tokenizer import Tokenizer
+from megatron.errors import UsageError
 from megatron.parallel.initialization import Initializer
 from megatron.parallel.stage import Stage
 from megatron.training.timers import Timers
-from megatron.verification.compare import Difference
-from megatron.verification.trial import RandomTask
+from megatron.verification.compare import STEP_QUANTITIES, TENSOR_QUANTITIES, Difference, differences
+from megatron.verification.trial import RandomTask, Trial, run_trial
 
 MARGIN = 3  # a difference of more than this many floors is a fault
+_MOST_TRIALS = 3
+_QUANTITIES = (*STEP_QUANTITIES, *TENSOR_QUANTITIES)
 
 
 class OtherRounding(RandomTask):
@@ -40,23 +47,44 @@ class Limits:
     """The largest relative difference that is accepted, for each quantity."""
 
     by_quantity: dict[str, float]
+    description: str
 
     @classmethod
     def fixed(cls, tolerance: float) -> "Limits":
-        return cls(dict.fromkeys(("loss", "gradient norm", "gradient", "weight"), tolerance))
+        return cls(dict.fromkeys(_QUANTITIES, tolerance), f"{tolerance:.2g}")
 
     @classmethod
     def above(cls, floors: dict[str, float]) -> "Limits":
-        return cls({quantity: MARGIN * floor for quantity, floor in floors.items()})
+        by_quantity = {quantity: MARGIN * floor for quantity, floor in floors.items()}
+        return cls(by_quantity, f"{MARGIN} times the rounding floor")
 
     def exceeded_by(self, difference: Difference) -> bool:
         return difference.value > self.by_quantity[difference.quantity]
 
 
-def rounding_floors(measured: Iterable[Difference]) -> dict[str, float]:
+def measure_floors(run: RunConfig, expected: Trial, found: Sequence[Difference], folder: Path) -> dict[str, float]:
+    """Repeats the one-process `run` with other rounding, and compares it with its `expected` result.
+
+    One measurement may be low by chance, so a few more are taken while the layout's `found` differences are too large.
+    """
+    measured: list[Difference] = []
+    for seed in range(_MOST_TRIALS):
+        trial = run_trial(run, folder, partial(OtherRounding, seed=seed))
+        measured += differences(trial, expected)
+        shutil.rmtree(folder)
+        floors = _rounding_floors(measured)
+        if not all(math.isfinite(floor) for floor in floors.values()):
+            raise UsageError("one process gives results that are not finite, so there is nothing to compare with")
+        limits = Limits.above(floors)
+        if not any(limits.exceeded_by(difference) for difference in found):
+            break
+    return floors
+
+
+def _rounding_floors(measured: Iterable[Difference]) -> dict[str, float]:
     """For each quantity, the largest of the differences between correct runs."""
     # No result is known more closely than its own last bit.
-    floors = Limits.fixed(torch.finfo(torch.float32).eps).by_quantity
+    floors = dict.fromkeys(_QUANTITIES, torch.finfo(torch.float32).eps)
     for difference in measured:
         floors[difference.quantity] = max(floors[difference.quantity], difference.value)
     # Two runs may round a loss, a norm or a small update alike by luck. The gradients show rounding more reliably.

@@ -4,50 +4,62 @@ from contextlib import suppress
 from dataclasses import replace
 
 from megatron.config import ModelConfig
-from megatron.config.run import RunConfig
+from megatron.config.run import ParallelConfig, RunConfig, ScheduleConfig
 from megatron.errors import UsageError
 
 
 def shrink(run: RunConfig) -> RunConfig:
-    """`run.model` has its vocabulary."""
-    model, parallel, schedule = run.model, run.parallel, run.schedule
-    tp, pp = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
+    """`run.model.vocab_size` must be set."""
     layers, stage_length = _layers(run)
-    length, chunk_size = _lengths(run)
-    windowed = model.attention_window_layers
-    small = replace(
-        _with_small_heads(model),
-        num_layers=layers,
-        hidden_size=min(model.hidden_size, 32),
-        ffn_hidden_size=_like(model.ffn_hidden_size, tp, 48),
-        vocab_size=_like(model.vocab_size or 0, tp, 96),
-        make_vocab_size_divisible_by=min(model.make_vocab_size_divisible_by, 8),
-        max_position_embeddings=length,
-        init_method_std=max(model.init_method_std, 0.1),
-        attention_window=model.attention_window and min(model.attention_window, max(1, length // 3)),
-        attention_window_layers=windowed and tuple(index for index in windowed if index < layers),
-        recompute_num_layers=min(model.recompute_num_layers, 1 if model.recompute_method == "block" else 2),
-        ds_sequence_parallel_fpdt_chunk_size=chunk_size,
-    )
-    size = min(schedule.micro_batch_size, 2)
-    count = _like(schedule.global_batch_size // (schedule.micro_batch_size * parallel.data_parallel_size), pp, 2 * pp)
+    seq_length, chunk_size = _lengths(run)
+    model = _small_model(run.model, run.parallel.tensor_model_parallel_size, layers, seq_length)
     # ZeRO-3 keeps small parameters whole, which all of these would be.
     options = dict(run.optimizer.deepspeed_options)
     options["zero_optimization"] = {**options.get("zero_optimization", {}), "stage3_param_persistence_threshold": 64}
     return replace(
         run,
-        model=small,
-        parallel=replace(parallel, num_layers_per_virtual_pipeline_stage=stage_length),
-        data=replace(run.data, seq_length=length),
-        schedule=replace(schedule, micro_batch_size=size, global_batch_size=size * count * parallel.data_parallel_size),
+        model=replace(model, ds_sequence_parallel_fpdt_chunk_size=chunk_size),
+        parallel=replace(run.parallel, num_layers_per_virtual_pipeline_stage=stage_length),
+        data=replace(run.data, seq_length=seq_length),
+        schedule=_with_small_batches(run.schedule, run.parallel),
         optimizer=replace(run.optimizer, deepspeed_options=options),
     )
 
 
-def _like(size: int, ranks: int, least: int) -> int:
+def _same_remainder(size: int, ranks: int, least: int) -> int:
     """The smallest size from `least` up that leaves the same remainder over `ranks`, or `size` if that is smaller."""
     least = max(least, ranks)
     return min(size, least + (size - least) % ranks)
+
+
+def _small_model(model: ModelConfig, tp: int, layers: int, seq_length: int) -> ModelConfig:
+    window, window_layers = model.attention_window, model.attention_window_layers
+    if window is not None:
+        window = min(window, max(1, seq_length // 3))  # so that it still hides some tokens
+    if window_layers is not None:
+        window_layers = tuple(index for index in window_layers if index < layers)
+    recomputed_layers = 1 if model.recompute_method == "block" else 2
+    return replace(
+        _with_small_heads(model),
+        num_layers=layers,
+        hidden_size=min(model.hidden_size, 32),
+        ffn_hidden_size=_same_remainder(model.ffn_hidden_size, tp, least=48),
+        vocab_size=_same_remainder(model.vocab_size or 0, tp, least=96),
+        make_vocab_size_divisible_by=min(model.make_vocab_size_divisible_by, 8),
+        max_position_embeddings=seq_length,
+        init_method_std=max(model.init_method_std, 0.1),
+        attention_window=window,
+        attention_window_layers=window_layers,
+        recompute_num_layers=min(model.recompute_num_layers, recomputed_layers),
+    )
+
+
+def _with_small_batches(schedule: ScheduleConfig, parallel: ParallelConfig) -> ScheduleConfig:
+    replicas, stages = parallel.data_parallel_size, parallel.pipeline_model_parallel_size
+    micro_batches = schedule.global_batch_size // (schedule.micro_batch_size * replicas)
+    micro_batches = _same_remainder(micro_batches, stages, least=2 * stages)
+    size = min(schedule.micro_batch_size, 2)
+    return replace(schedule, micro_batch_size=size, global_batch_size=size * micro_batches * replicas)
 
 
 def _with_small_heads(model: ModelConfig) -> ModelConfig:
@@ -69,10 +81,12 @@ def _layers(run: RunConfig) -> tuple[int, int | None]:
 
 
 def _lengths(run: RunConfig) -> tuple[int, int]:
-    """The sequence's and a chunk's. FPDT keeps up to three chunks, and a shorter last one stays shorter."""
-    length, size, ranks = run.data.seq_length, run.model.chunk_size, run.parallel.ranks_per_stage
-    if size is None or size >= length:
-        return _like(length, ranks, max(24, 4 * ranks)), run.model.ds_sequence_parallel_fpdt_chunk_size
-    small = _like(size, ranks, max(12, 3 * ranks))
-    whole, rest = divmod(length, size)
-    return min(whole, 2 if rest else 3) * small + _like(rest, ranks, 4), small
+    """The lengths of the sequence and of FPDT's chunk. Up to three chunks remain, and a short last one stays short."""
+    length, chunk_size, ranks = run.data.seq_length, run.model.chunk_size, run.parallel.ranks_per_stage
+    if chunk_size is None or chunk_size >= length:
+        return _same_remainder(length, ranks, least=max(24, 4 * ranks)), run.model.ds_sequence_parallel_fpdt_chunk_size
+    whole_chunks, last_chunk = divmod(length, chunk_size)
+    whole_chunks = min(whole_chunks, 2 if last_chunk else 3)
+    small_chunk = _same_remainder(chunk_size, ranks, least=max(12, 3 * ranks))
+    small_last_chunk = _same_remainder(last_chunk, ranks, least=4)
+    return whole_chunks * small_chunk + small_last_chunk, small_chunk

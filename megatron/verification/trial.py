@@ -3,11 +3,10 @@
 import json
 import multiprocessing
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +15,11 @@ import torch.multiprocessing
 
 from megatron.checkpointing.folders import iteration_folder
 from megatron.checkpointing.native import NativeCheckpoint
-from megatron.config.run import RunConfig, TokenizerConfig
+from megatron.config.run import ParallelConfig, RunConfig, TokenizerConfig
 from megatron.data.tokenizer import Tokenizer, build_tokenizer
 from megatron.errors import UsageError
 from megatron.parallel import Mesh, placement
+from megatron.training.logs import StepReport
 from megatron.training.starting_point import find_checkpoint
 from megatron.training.task import Task
 from megatron.training.timers import Timers
@@ -46,14 +46,15 @@ class _RandomTexts:
         return self.samples
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        """About three documents."""
+        """Random tokens, among which end-of-document tokens make about three documents."""
         generator = np.random.default_rng(index)
-        words = generator.integers(self.eod, size=self.length)
-        return {"text": np.where(generator.random(self.length) < min(0.25, 2 / self.length), self.eod, words)}
+        tokens = generator.integers(self.eod, size=self.length)
+        ends_document = generator.random(self.length) < min(0.25, 2 / self.length)
+        return {"text": np.where(ends_document, self.eod, tokens)}
 
 
 class RandomTask(Task):
-    def datasets(self, samples: tuple[int, int, int]) -> Sequence[Any]:
+    def datasets(self, samples: tuple[int, int, int]) -> tuple[_RandomTexts, None, None]:
         return _RandomTexts(samples[0], self.run.data.seq_length + 1, self.tokenizer.eod), None, None
 
 
@@ -66,40 +67,66 @@ def describe_devices(ranks: int) -> str:
     return f"{gpus} GPU{'s' if gpus > 1 else ''} that the {ranks} ranks share over gloo"
 
 
-def run_trial(run: RunConfig, folder: Path, task: MakeTask | None = None) -> Trial:
-    """`run.model` has its vocabulary, and `folder` does not exist."""
+def run_trial(run: RunConfig, folder: Path, make_task: MakeTask | None = None) -> Trial:
+    """`run.model.vocab_size` must be set, and `folder` must not exist yet."""
     folder.mkdir()
+    saved = folder / "saved"
     run = replace(
         run,
         tokenizer=TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=(run.model.vocab_size or 0) - 1),
-        checkpoint=replace(run.checkpoint, save=str(folder / "saved")),
+        checkpoint=replace(run.checkpoint, save=str(saved)),
     )
+    _run_ranks(run, folder, make_task or RandomTask)
+    steps = json.loads((folder / "steps.json").read_text())
+    return Trial(
+        run=run,
+        losses=[step["loss"] for step in steps],
+        grad_norms=[step["grad_norm"] for step in steps],
+        first=NativeCheckpoint(iteration_folder(saved, 1)),
+        last=NativeCheckpoint(iteration_folder(saved, len(steps))),
+    )
+
+
+def _run_ranks(run: RunConfig, folder: Path, make_task: MakeTask) -> None:
+    gpus = torch.cuda.device_count()
     # A fork server imports once for all ranks, but DeepSpeed looks for GPUs as it is imported.
     multiprocessing.set_forkserver_preload(["megatron.training.loop"])
-    gpus = torch.cuda.device_count()
-    arguments, method = (run, folder, task or RandomTask, gpus), "spawn" if gpus else "forkserver"
+    start_method = "spawn" if gpus else "forkserver"
     try:
-        torch.multiprocessing.start_processes(_rank, arguments, run.parallel.world_size, start_method=method)
+        torch.multiprocessing.start_processes(
+            _rank, (run, folder, make_task, gpus), run.parallel.world_size, start_method=start_method
+        )
     except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException) as error:
         refusals = [path.read_text() for path in folder.glob("refusal-*")]
+        if refusals:
+            raise UsageError(refusals[0]) from None
         may_lack_memory = getattr(error, "signal_name", None) == "SIGKILL" or "out of memory" in str(error)
         hint = "; if memory ran out, add --shrink" if may_lack_memory else ""
-        raise UsageError(refusals[0] if refusals else f"a rank failed: {str(error).strip()}{hint}") from None
-    losses, norms = map(list, zip(*json.loads((folder / "steps.json").read_text()), strict=True))
-    first, last = (NativeCheckpoint(iteration_folder(folder / "saved", step)) for step in (1, len(losses)))
-    return Trial(run, losses, norms, first, last)
+        raise UsageError(f"a rank failed: {str(error).strip()}{hint}") from None
 
 
-def _rank(rank: int, run: RunConfig, folder: Path, task: MakeTask, gpus: int) -> None:
-    ranks = run.parallel.world_size
+def _rank(rank: int, run: RunConfig, folder: Path, make_task: MakeTask, gpus: int) -> None:
+    """The whole of one rank's process. It leaves its result, or its UsageError, in a file for the parent."""
+    _join_process_group(rank, run.parallel, folder, gpus)
+    try:
+        steps = _train(run, make_task)
+    except UsageError as error:
+        (folder / f"refusal-{rank}").write_text(str(error))
+        raise
+    if rank == run.parallel.world_size - 1:
+        (folder / "steps.json").write_text(json.dumps(steps))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _join_process_group(rank: int, parallel: ParallelConfig, folder: Path, gpus: int) -> None:
+    ranks = parallel.world_size
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo")
     if not gpus:
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the training log would bury the comparison
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
-    from deepspeed.accelerator import get_accelerator
-
-    from megatron.training.loop import Trainer
+    from deepspeed.accelerator import get_accelerator  # it reads the variables above
 
     backend = "nccl" if gpus >= ranks else "gloo"
     if backend == "gloo":
@@ -109,23 +136,23 @@ def _rank(rank: int, run: RunConfig, folder: Path, task: MakeTask, gpus: int) ->
         placement.choose_gpu()
     else:
         get_accelerator().is_fp16_supported = lambda: True  # it refuses processors on which fp16 is merely slow
-    timeout = timedelta(minutes=run.parallel.distributed_timeout_minutes)
+    timeout = timedelta(minutes=parallel.distributed_timeout_minutes)
     dist.init_process_group(backend, f"file://{folder}/store", timeout, ranks, rank)
-    try:
-        mesh, steps = Mesh.for_run(run.parallel), []
-        own = task(run, build_tokenizer(run.tokenizer), Timers(0, "max", mesh.world))
-        trainer = Trainer(run, mesh, find_checkpoint(run.checkpoint, False), own)
 
-        def record(report: Any) -> None:
-            steps.append((report.loss, report.grad_norm))
-            if report.iteration == 1 and trainer.schedule.train_iters > 1:  # the last step is saved anyway
-                trainer.saver.save(trainer.progress, trainer.schedule, trainer.engine)
 
-        trainer.fit(on_step=record)
-    except UsageError as error:
-        (folder / f"refusal-{rank}").write_text(str(error))
-        raise
-    if rank == ranks - 1:
-        (folder / "steps.json").write_text(json.dumps(steps))
-    dist.barrier()
-    dist.destroy_process_group()
+def _train(run: RunConfig, make_task: MakeTask) -> list[dict[str, float]]:
+    """Saves a checkpoint after the first step and after the last, and returns each step's loss and gradient norm."""
+    from megatron.training.loop import Trainer  # it imports DeepSpeed
+
+    mesh = Mesh.for_run(run.parallel)
+    task = make_task(run, build_tokenizer(run.tokenizer), Timers(0, "max", mesh.world))
+    trainer = Trainer(run, mesh, find_checkpoint(run.checkpoint, only_evaluates=False), task)
+    steps = []
+
+    def record(report: StepReport) -> None:
+        steps.append({"loss": report.loss, "grad_norm": report.grad_norm})
+        if report.iteration == 1 and trainer.schedule.train_iters > 1:  # the last step is saved anyway
+            trainer.saver.save(trainer.progress, trainer.schedule, trainer.engine)
+
+    trainer.fit(on_step=record)
+    return steps

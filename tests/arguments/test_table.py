@@ -5,8 +5,10 @@ from typing import get_type_hints
 
 import pytest
 
-from megatron.config.arguments import SHORTHANDS, SYNONYMS, build_parser, parse_run
+from megatron.config import ModelConfig, run
+from megatron.config.arguments import SHORTHANDS, SYNONYMS, parse_run
 from megatron.config.flags import FLAGS, SECTIONS, Kind
+from megatron.config.flags.parser import build_parser
 from megatron.config.run import RunConfig
 from tests.arguments.command_line import parse, refusal
 
@@ -76,6 +78,23 @@ def test_a_flag_and_its_field_have_one_default():
     for flag in of_kind(Kind.BUILT):
         if flag.dest in FIELDS and flag.default is not None and FIELDS[flag.dest].default is not MISSING:
             assert flag.default == FIELDS[flag.dest].default, flag.dest
+
+
+@pytest.mark.parametrize("with_json", [False, True])
+def test_what_is_not_given_has_the_default_of_its_field(with_json, tmp_path):
+    path = tmp_path / "ds.json"
+    path.write_text(json.dumps({"optimizer": {"params": {"lr": 0.01}}, "zero_optimization": {"stage": "auto"}}))
+    assert parse(f"--deepspeed_config {path}" if with_json else "") == RunConfig(
+        model=ModelConfig(num_layers=2, hidden_size=32, num_attention_heads=4, max_position_embeddings=16),
+        parallel=run.ParallelConfig(),
+        tokenizer=run.TokenizerConfig(tokenizer_type=run.DEFAULT_TOKENIZER),
+        data=run.DataConfig(seq_length=16),
+        optimizer=run.OptimizerConfig(),
+        schedule=run.ScheduleConfig(micro_batch_size=2, global_batch_size=2, train_iters=10, lr=0.01),
+        loop=run.LoopConfig(),
+        checkpoint=run.CheckpointConfig(),
+        logging=run.LoggingConfig(),
+    )
 
 
 def test_no_ops_and_settings_of_features_that_are_off_leave_the_run_unchanged():

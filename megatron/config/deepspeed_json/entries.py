@@ -39,8 +39,9 @@ def _entries(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
         if not isinstance(value, dict):
             yield key, value
         elif key in SECTIONS:
-            switch = {name: value[name] for name in ("enabled", "device") if name in value}
-            yield from _entries(switch if _is_off(value) else value, key + ".")
+            if _is_off(value):  # only its switch counts, which may contradict a flag
+                value = {switch: value[switch] for switch in ("enabled", "device") if switch in value}
+            yield from _entries(value, key + ".")
         elif _is_on(key, value):
             yield key, value
 

@@ -181,7 +181,15 @@ KNOWN_KEYS = (
     "fp16.initial_scale_power",
     PARAMS + "betas",
 )
-SECTIONS = {key[:dot] for key in KNOWN_KEYS for dot, letter in enumerate(key) if letter == "."} | {"bfloat16"}
+
+
+def _sections_of(key: str) -> list[str]:
+    """`a.b.c` lies in the sections `a` and `a.b`."""
+    parts = key.split(".")
+    return [".".join(parts[:depth]) for depth in range(1, len(parts))]
+
+
+SECTIONS = {section for key in KNOWN_KEYS for section in _sections_of(key)} | {"bfloat16"}
 SECTIONS_OF_PARTS = ("data_efficiency", "compression_training")  # these do nothing while all their parts are off
 # Sections that are off unless the named entry turns them on.
 SWITCHES = {

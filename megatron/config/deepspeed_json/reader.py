@@ -52,7 +52,7 @@ def read_deepspeed_json(config: Mapping[str, Any] | str) -> DeepSpeedJson:
     path = "deepspeed_config" if isinstance(config, Mapping) else config
     for key, value in active_entries(load_document(config)).items():
         try:
-            _take(result, usual_name(key), value, source=f"{key} {json.dumps(value)} in {path}")
+            _read_entry(result, usual_name(key), value, source=f"{key} {json.dumps(value)} in {path}")
         except UsageError as problem:
             problems.append(f"{path}: {problem}")
     if problems:
@@ -64,8 +64,10 @@ def deepspeed_options(passed: Mapping[str, Any], flags: Mapping[str, Any]) -> di
     """The tuning keys in DeepSpeed's nested form. `flags` holds the values that were typed or read from the file."""
     entries = dict(passed)
     for key, (dest, kind) in FLAG_KEYS.items():
-        # A bucket size of 0 stands for the default size.
-        if dest in TUNING_FLAGS and dest in flags and (kind is bool or flags[dest]):
+        if dest not in TUNING_FLAGS or dest not in flags:
+            continue
+        is_default_size = kind is int and not flags[dest]  # a bucket size of 0 stands for the default
+        if not is_default_size:
             entries[key] = checked(flag(dest), flags[dest], kind)
     options: dict[str, Any] = {}
     for key, value in entries.items():
@@ -79,7 +81,7 @@ def deepspeed_options(passed: Mapping[str, Any], flags: Mapping[str, Any]) -> di
     return options
 
 
-def _take(result: DeepSpeedJson, key: str, value: Any, source: str) -> None:
+def _read_entry(result: DeepSpeedJson, key: str, value: Any, source: str) -> None:
     if key == "steps_per_print" and as_number(value) == math.inf:
         return  # never, which is the default
     if key in PASSED_KEYS:
@@ -90,12 +92,13 @@ def _take(result: DeepSpeedJson, key: str, value: Any, source: str) -> None:
         if NEUTRAL_VALUES[key] not in (as_boolean(value), as_number(value), str(value).lower()):
             raise UsageError(f"{key} {json.dumps(value)} is not built; use {json.dumps(NEUTRAL_VALUES[key])}")
     elif key in (ACCUMULATION_DTYPE, COMMUNICATION_DTYPE):
-        _take_gradient_dtype(result, key, checked_dtype(key, value), source)
+        _read_gradient_dtype(result, key, checked_dtype(key, value), source)
     else:
-        result.settings += [Setting(dest, meant, source) for dest, meant in _flag_values(key, value).items()]
+        for dest, flag_value in _flag_values(key, value).items():
+            result.settings.append(Setting(dest, flag_value, source))
 
 
-def _take_gradient_dtype(result: DeepSpeedJson, key: str, dtype: str, source: str) -> None:
+def _read_gradient_dtype(result: DeepSpeedJson, key: str, dtype: str, source: str) -> None:
     """Gradients that travel in half precision are summed in it too, which is DeepSpeed's default."""
     if key == COMMUNICATION_DTYPE and dtype == "fp32":
         result.passed[key] = dtype
@@ -114,10 +117,10 @@ def _flag_values(key: str, value: Any) -> dict[str, Any]:
     """What one entry means, as values of flags."""
     if key in FLAG_KEYS:
         dest, kind = FLAG_KEYS[key]
-        meant = checked(key, value, kind)
-        if dest in ("fp16", "bf16") and meant:
+        flag_value = checked(key, value, kind)
+        if dest in ("fp16", "bf16") and flag_value:
             return {"fp16": dest == "fp16", "bf16": dest == "bf16"}  # one precision turns the other off
-        return {dest: meant}
+        return {dest: flag_value}
     if key in CHOICE_KEYS:
         dest, choices = CHOICE_KEYS[key]
         choice = str(value).lower()

@@ -25,20 +25,21 @@ def checked(key: str, value: Any, kind: type, least: int = 0) -> Any:
             raise UsageError(f"{key} must be true or false, not {json.dumps(value)}")
         return switch
     number = as_number(value)
-    if not (type(number) in (int, float) and least <= number < math.inf and kind(number) == number):
+    is_in_range = type(number) in (int, float) and least <= number < math.inf
+    if not is_in_range or kind(number) != number:
         expected = "a whole number" if kind is int else "a number"
         raise UsageError(f"{key} must be {expected}, {least} or more, not {json.dumps(value)}")
     return kind(number)
 
 
-def checked_dtype(key: str, value: Any) -> str:
+def checked_dtype(key: str, value: object) -> str:
     for dtype, other_names in _DTYPE_NAMES.items():
         if str(value).lower() in (dtype, *other_names):
             return dtype
     raise UsageError(f"{key} {json.dumps(value)} is not built; use {' or '.join(_DTYPE_NAMES)}")
 
 
-def as_boolean(value: Any) -> Any:
+def as_boolean(value: object) -> object:
     """True or False for each of their spellings, and any other value as it is."""
     if value == 1 or str(value).lower() in _TRUE_WORDS:
         return True

@@ -34,11 +34,12 @@ class Flag:
     choices: tuple[Any, ...] | None = None
     unbuilt_choices: Mapping[str, Feature] = field(default_factory=dict)
 
-    def spell(self, value: Any) -> str:
+    def spell(self, value: object) -> str:
         """The flag as it is typed to give it this value."""
         if self.type is None:
             return self.names[0]
-        return " ".join([self.names[0], *map(str, value if isinstance(value, list) else [value])])
+        values = value if isinstance(value, list) else [value]
+        return " ".join([self.names[0], *map(str, values)])
 
     def missing_feature(self, value: Any) -> Feature | None:
         """What would have to be built for this value to work."""
@@ -46,8 +47,12 @@ class Flag:
             return self.unbuilt_choices.get(value)
         if self.kind is not Kind.REFUSED or not isinstance(self.note, Feature):
             return None
-        neutral = set(value) == set(self.default or ()) if isinstance(value, list) else value == self.default
-        return None if neutral else self.note
+        return None if self._is_default(value) else self.note
+
+    def _is_default(self, value: object) -> bool:
+        if isinstance(value, list):  # one value for each layer, as in `--num-experts 1 1`
+            return set(value) == set(self.default or ())
+        return value == self.default
 
 
 def built(
@@ -65,16 +70,20 @@ def built(
     flag is typed, as in Megatron-DeepSpeed; the config then takes the field's default.
     """
     dest = dest or _dest(name)
-    declared = FIELDS[dest if dest in FIELDS else dest.removeprefix("no_")]
-    kind, is_tuple = _value_type(declared.type)
-    options: dict[str, Any] = {"type": None if kind is bool else kind, "nargs": "*" if is_tuple else None}
+    if dest not in FIELDS:
+        dest = dest.removeprefix("no_")  # --no-data-sharding turns data_sharding off
+    declared = FIELDS[dest]
+    value_type, is_tuple = _value_type(declared.type)
+    options: dict[str, Any] = {"type": None if value_type is bool else value_type, "nargs": "*" if is_tuple else None}
     for rule in rules_of(declared):
-        options["choices"] = rule.choices
+        if rule.choices:
+            options["choices"] = rule.choices
     options |= overrides
     if unbuilt_choices:
-        options |= {"choices": (*options["choices"], *unbuilt_choices), "unbuilt_choices": unbuilt_choices}
+        options["choices"] = (*options["choices"], *unbuilt_choices)
+        options["unbuilt_choices"] = unbuilt_choices
     default = None if none_by_default or declared.default is MISSING else declared.default
-    return Flag(kind=Kind.BUILT, names=(name,), note=note, dest=declared.name, default=default, **options)
+    return Flag(kind=Kind.BUILT, names=(name,), note=note, dest=dest, default=default, **options)
 
 
 def _value_type(annotation: Any) -> tuple[type, bool]:
@@ -94,12 +103,18 @@ def _without_field(
     The default gives the type: `False` or `None` is a switch that turns something on, `True` is one that turns it
     off, and a bare type takes a value and defaults to None.
     """
-    options.setdefault("dest", _dest(name).removeprefix("no_") if default is True else _dest(name))
+    dest = _dest(name)
+    if default is True:
+        dest = dest.removeprefix("no_")
     if isinstance(default, type):
-        options["type"], default = default, None
-    is_switch = default is None or isinstance(default, bool)
-    options.setdefault("type", None if is_switch else type(default))
-    return Flag(kind=kind, names=(name, also) if also else (name,), default=default, note=note, **options)
+        value_type, default = default, None
+    elif default is None or isinstance(default, bool):
+        value_type = None
+    else:
+        value_type = type(default)
+    names = (name, also) if also else (name,)
+    options = {"dest": dest, "type": value_type} | options
+    return Flag(kind=kind, names=names, default=default, note=note, **options)
 
 
 def _dest(name: str) -> str:

@@ -36,7 +36,7 @@ class ParallelConfig(Config):
         return self.ranks_per_stage * self.pipeline_model_parallel_size
 
     def describe_stage(self) -> str:
-        return " x ".join(self.spell_set("tensor_model_parallel_size", "ds_sequence_parallel_size"))
+        return " x ".join(self.as_flags("tensor_model_parallel_size", "ds_sequence_parallel_size"))
 
     def describe_replica(self) -> str:
         stages = self.pipeline_model_parallel_size
@@ -45,9 +45,11 @@ class ParallelConfig(Config):
         return f"{self.describe_stage()} x --pipeline-model-parallel-size {stages}"
 
     def stages_per_rank(self, num_layers: int) -> int:
-        """Layers that are left over lengthen the first stages."""
+        """More than 1 with an interleaved schedule. Layers that are left over lengthen the first stages."""
         ranks, length = self.pipeline_model_parallel_size, self.num_layers_per_virtual_pipeline_stage
-        return max(1, num_layers // (ranks * length)) if length and ranks > 1 else 1
+        if length is None or ranks == 1:
+            return 1
+        return max(1, num_layers // (ranks * length))
 
     @property
     def data_parallel_size(self) -> int:

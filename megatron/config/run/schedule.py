@@ -54,33 +54,33 @@ class ScheduleConfig(Config):
         if self.rampup_batch_size is None:
             return
         if len(self.rampup_batch_size) != 3 or min(self.rampup_batch_size) < 1:
-            raise UsageError(f"{self._rampup} must be three positive numbers: START STEP SAMPLES")
+            raise UsageError(f"{self._rampup_flag} must be three positive numbers: START STEP SAMPLES")
         start, step, _ = self.rampup_batch_size
         if start > self.global_batch_size or (self.global_batch_size - start) % step:
             raise UsageError(
-                f"{self._rampup} cannot reach --global-batch-size {self.global_batch_size} from {start} in steps of "
-                f"{step}; change the start or the step"
+                f"{self._rampup_flag} cannot reach --global-batch-size {self.global_batch_size} from {start} "
+                f"in steps of {step}; change the start or the step"
             )
 
     @property
-    def _rampup(self) -> str:
+    def _rampup_flag(self) -> str:
         return " ".join(["--rampup-batch-size", *map(str, self.rampup_batch_size or ())])
 
     def _check_units(self) -> None:
-        if not self.spell_set("train_iters", "train_samples", "train_tokens"):
+        if not self.as_flags("train_iters", "train_samples", "train_tokens"):
             raise UsageError("the run has no length; give --train-iters, --train-samples or --train-tokens")
         for what, names in (
             ("the run's length", ("train_iters", "train_samples")),
             ("the end of the decay", ("lr_decay_iters", "lr_decay_samples", "lr_decay_tokens")),
             ("the warm-up", ("lr_warmup_fraction", "lr_warmup_iters", "lr_warmup_samples", "lr_warmup_tokens")),
         ):
-            given = self.spell_set(*names)
+            given = self.as_flags(*names)
             if len(given) > 1:
                 raise UsageError(f"{' and '.join(given)} each set {what}; keep one")
-        by_iterations = self.spell_set("train_iters", "lr_decay_iters", "lr_warmup_iters")
-        by_samples = self.spell_set("train_samples", "lr_decay_samples", "lr_warmup_samples")
+        by_iterations = self.as_flags("train_iters", "lr_decay_iters", "lr_warmup_iters")
+        by_samples = self.as_flags("train_samples", "lr_decay_samples", "lr_warmup_samples")
         if self.rampup_batch_size:
-            by_samples.append(self._rampup)
+            by_samples.append(self._rampup_flag)
         if by_iterations and by_samples:
             raise UsageError(
                 f"{by_iterations[0]} counts iterations but {by_samples[0]} counts samples; use one unit "
@@ -112,7 +112,8 @@ class ScheduleConfig(Config):
         sizes = {f"--global-batch-size {self.global_batch_size}": self.global_batch_size}
         if self.rampup_batch_size and self.rampup_batch_size[0] < self.global_batch_size:
             start, step, _ = self.rampup_batch_size
-            sizes |= {f"--rampup-batch-size's start {start}": start, f"--rampup-batch-size's step {step}": step}
+            sizes[f"--rampup-batch-size's start {start}"] = start
+            sizes[f"--rampup-batch-size's step {step}"] = step
         unit = self.micro_batch_size * data_parallel_size
         for what, size in sizes.items():
             if size % unit:

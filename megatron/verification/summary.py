@@ -1,0 +1,57 @@
+"""What `verify` prints."""
+
+from collections.abc import Sequence
+
+import torch
+
+from megatron.config.run import RunConfig
+from megatron.verification.compare import STEP_QUANTITIES, TENSOR_QUANTITIES, Difference
+from megatron.verification.floor import Limits
+from megatron.verification.trial import describe_devices
+
+
+def describe_run(run: RunConfig) -> str:
+    model, parallel, schedule = run.model, run.parallel, run.schedule
+    chunks = f", FPDT in chunks of {model.chunk_size}" if model.chunk_size else ""
+    return (
+        f"layout: TP {parallel.tensor_model_parallel_size} x Ulysses {parallel.ds_sequence_parallel_size} x "
+        f"PP {parallel.pipeline_model_parallel_size} x DP {parallel.data_parallel_size}, "
+        f"ZeRO {run.optimizer.zero_stage}{chunks}, on {describe_devices(parallel.world_size)}\n"
+        f"model: {model.num_layers} layers, hidden size {model.hidden_size}, {model.num_attention_heads} query and "
+        f"{model.num_key_value_heads} K/V heads of {model.kv_channels}, MLP {model.ffn_hidden_size}, "
+        f"{model.vocab_size} words, from {run.checkpoint.load or 'random weights'}\n"
+        f"steps: {schedule.train_iters} of Adam at {schedule.lr:g} on {schedule.global_batch_size} x "
+        f"{run.data.seq_length} random tokens, without dropout"
+    )
+
+
+def print_differences(found: Sequence[Difference], limits: Limits, dtype: torch.dtype) -> None:
+    """A row for the loss and one for the norm, each at its worst step, and then a row for each tensor."""
+
+    def cell(difference: Difference) -> str:
+        mark = "*" if limits.exceeded_by(difference) else " "
+        return f"{difference.value:8.1e}{mark}"
+
+    precision = str(dtype).removeprefix("torch.")
+    print(f"\nIn {precision}, the largest relative differences from one process (* is above {limits.description}):")
+    weights = {each.place: each for each in found if each.quantity == "weight"}
+    gradients = {each.place: each for each in found if each.quantity == "gradient"}
+    width = max(len(name) for name in gradients)
+    for quantity in STEP_QUANTITIES:
+        steps = [each for each in found if each.quantity == quantity]
+        worst = max(steps, key=lambda each: each.value)
+        print(f"{quantity:{width}} {cell(worst)}")
+    print(f"{'':{width}}   weight  gradient")
+    for name, weight in weights.items():
+        print(f"{name:{width}} {cell(weight)} {cell(gradients[name])}")
+
+
+def print_verdict(too_large: Sequence[Difference], limits: Limits) -> None:
+    if not too_large:
+        print(f"MATCH: nothing differs by more than {limits.description}")
+        return
+    first = too_large[0]
+    print(f"MISMATCH: the first to depart is the {first.quantity} of {first.place}, by {first.value:.1e}")
+    tensors = [each for each in too_large if each.quantity in TENSOR_QUANTITIES]
+    if tensors and first.quantity in STEP_QUANTITIES:
+        print(f"The first tensor to depart is the {tensors[0].quantity} of {tensors[0].place}")
