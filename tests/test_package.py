@@ -4,11 +4,13 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+# Paths that Megatron-DeepSpeed's scripts, or Lockstep's first release, import from.
+POINTERS = ["arguments", "global_vars", "initialize", "run_config", "tokenizer", "utils"]
 # A module may import from its own line and from those below it.
 LAYERS = [
     ["__main__"],
     ["cli"],
-    ["arguments", "global_vars", "initialize", "run_config", "tokenizer", "utils"],  # released paths
+    POINTERS,
     ["compat"],
     ["inference", "verification"],
     ["training"],
@@ -40,6 +42,15 @@ def test_imports_point_down():
                     if name[0] == "megatron" and depth[[*name, "__init__"][1]] < depth[own]
                 ]
     assert not upward
+
+
+def test_the_top_of_the_package_holds_only_pointers_and_what_every_package_needs():
+    names = {path.stem for path in (ROOT / "megatron").glob("*.py")}
+    assert names == {*POINTERS, "__init__", "__main__", "errors", "lazy"}
+    for name in POINTERS:
+        _docstring, *statements = ast.parse((ROOT / f"megatron/{name}.py").read_text()).body
+        code = [ast.unparse(statement) for statement in statements]
+        assert all(line.startswith(("from megatron.", "__all__ = ")) for line in code), name
 
 
 def test_importing_the_package_and_the_model_is_silent_and_loads_no_heavy_dependency():
