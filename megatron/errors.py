@@ -38,7 +38,7 @@ def message_once(error: UsageError) -> str:
     return f"error: {error}"
 
 
-def spare_tracebacks() -> None:
+def hide_usage_tracebacks() -> None:
     """From now on, a UsageError that ends the program shows only its message."""
     earlier = sys.excepthook
 

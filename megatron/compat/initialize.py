@@ -49,7 +49,7 @@ def parse(
     external_args: Mapping[str, Any] | None,
     ignore_unknown_args: bool = False,
 ) -> Namespace:
-    errors.spare_tracebacks()
+    errors.hide_usage_tracebacks()
     return arguments.parse_args(
         sys.argv[1:],
         launch.world_size(),

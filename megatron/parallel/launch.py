@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from megatron.config.run import ParallelConfig
 from megatron.errors import UsageError
 from megatron.parallel import placement
 
@@ -42,7 +43,9 @@ def peak_memory() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def init_distributed(backend: str | None = None, timeout_minutes: float = 10) -> None:
+def init_distributed(
+    backend: str | None = None, timeout_minutes: float = ParallelConfig.distributed_timeout_minutes
+) -> None:
     """Choose this rank's GPU, and start torch.distributed unless it is running.
 
     The default back end is NCCL if each rank has a GPU of its own, else gloo.

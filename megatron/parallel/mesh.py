@@ -28,7 +28,14 @@ class Mesh:
 
     _default: ClassVar["Mesh | None"] = None
 
-    def __init__(self, tp: int = 1, sp: int = 1, pp: int = 1, *, timeout_minutes: float = 10) -> None:
+    def __init__(
+        self,
+        tp: int = 1,
+        sp: int = 1,
+        pp: int = 1,
+        *,
+        timeout_minutes: float = ParallelConfig.distributed_timeout_minutes,
+    ) -> None:
         if not all(isinstance(size, int) and size > 0 for size in (tp, sp, pp)):
             raise UsageError(f"a mesh's sizes must be positive whole numbers, not tp={tp!r}, sp={sp!r}, pp={pp!r}")
         ranks, replica = launch.world_size(), tp * sp * pp

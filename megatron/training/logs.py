@@ -70,7 +70,7 @@ class TrainingLog:
         options = self._run.logging
         self._interval.append(report)
         position = (report.iteration, report.consumed_samples, report.consumed_tokens)
-        if options.draws and report.iteration % options.tensorboard_log_interval == 0:
+        if options.writes_scalars and report.iteration % options.tensorboard_log_interval == 0:
             self.charts.draw(self._step_scalars(report), *position)
             self._draw_extras(report)
         if report.iteration % options.log_interval == 0:

@@ -219,7 +219,7 @@ class Trainer:
         progress.consumed_samples += batch_size
         progress.consumed_tokens += batch_size * self.run.data.seq_length
         logging = self.run.logging
-        is_drawn = logging.draws and progress.iteration % logging.tensorboard_log_interval == 0
+        is_drawn = logging.writes_scalars and progress.iteration % logging.tensorboard_log_interval == 0
         wants_statistics = is_drawn and logging.log_optimizer_states_to_tensorboard
         return StepReport(
             iteration=progress.iteration,

@@ -79,6 +79,6 @@ class LoggingConfig(Config):
         return bool(self.wandb_project or self.wandb_exp_name)
 
     @property
-    def draws(self) -> bool:
+    def writes_scalars(self) -> bool:
         """Whether scalars go to TensorBoard or to Weights & Biases."""
         return bool(self.tensorboard_dir) or self.uses_wandb
