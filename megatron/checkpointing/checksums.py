@@ -30,10 +30,15 @@ def check_file(path: Path, expected: Mapping[str, Any]) -> None:
 def sealed(manifest: Mapping[str, Any]) -> bytes:
     """JSON whose last entry is the checksum of the same text with zeros in that place."""
     content = json.dumps({**manifest, "sha256": _BLANK.decode()}, indent=1).encode()
-    return hashlib.sha256(content).hexdigest().encode().join(content.rsplit(_BLANK, 1))
+    return _replace_last(content, _BLANK, hashlib.sha256(content).hexdigest().encode())
 
 
 def check_seal(content: bytes, manifest: Mapping[str, Any]) -> None:
     claimed = manifest["sha256"]
-    if hashlib.sha256(_BLANK.join(content.rsplit(claimed.encode(), 1))).hexdigest() != claimed:
+    blanked = _replace_last(content, claimed.encode(), _BLANK)
+    if hashlib.sha256(blanked).hexdigest() != claimed:
         raise UsageError("it does not match its checksum; restore it, or load an earlier iteration")
+
+
+def _replace_last(content: bytes, old: bytes, new: bytes) -> bytes:
+    return new.join(content.rsplit(old, 1))

@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from megatron.checkpointing import folders, hf_files, native, plain_tokenizers, tokenizer_classes
-from megatron.checkpointing.formats import HF_NAMES, RUN_NAMES, owned
+from megatron.checkpointing.formats import HF_NAMES, RUN_NAMES, checkpoint_entries
 from megatron.checkpointing.hf import writer as hf
 from megatron.checkpointing.lock import locked
 from megatron.checkpointing.megads import writer as megads
@@ -22,7 +22,8 @@ from megatron.parallel.group import Group
 from megatron.parallel.slices import Slice
 
 FORMATS = ("native", "hf", "megatron")
-_MARKS = (folders.TRACKER, "latest", "config.json", native.MANIFEST)  # what makes a folder look like a checkpoint
+# These files make a folder look like a checkpoint, so they are removed first and written last.
+_MARKERS = (folders.TRACKER, "latest", "config.json", native.MANIFEST)
 
 
 def convert(
@@ -39,7 +40,7 @@ def convert(
     source.verify_weights(Group())
     config = replace(source.config, **precision_fields(dtype)) if dtype else source.config
     logical = logical_tensors(config).values()
-    has_tokenizer = set(source.hf_files) & set(hf_files.VOCABULARIES)
+    has_tokenizer = hf_files.has_vocabulary(source.hf_files)
     files = hf_files.gather(source.hf_files, None if has_tokenizer else source.tokenizer)
     total = sum(torch.Size(part.shape).numel() for part in logical)
 
@@ -55,7 +56,7 @@ def convert(
 
         if to == "hf":
             ids = {} if "config.json" in files else hf_files.stored_special_ids(source)
-            if not set(files) & set(hf_files.VOCABULARIES):
+            if not hf_files.has_vocabulary(files):
                 plain = plain_tokenizers.tokenizer_files(source.tokenizer)
                 files |= tokenizer_classes.pinned(plain, hf_files.model_type(files))
             notes = hf.write(draft, config, read, files, ids)
@@ -63,7 +64,8 @@ def convert(
             notes = megads.write(draft, config, read, files, source.tokenizer, target, source.rotary_fault)
         else:
             state: dict[str, object] = {"tokenizer": source.tokenizer and asdict(source.tokenizer)}
-            state |= {"rotary_fault": source.rotary_fault} if source.rotary_fault else {}
+            if source.rotary_fault:
+                state["rotary_fault"] = source.rotary_fault
             tensors = ((native.WEIGHTS, part, read(part)) for part in logical)
             native.save(draft, 0, config, tensors, state, Group(), files, file_bytes(config))
             notes = []
@@ -73,9 +75,9 @@ def convert(
 
 
 def _contents(folder: Path) -> list[Path]:
-    return (
-        [path for path in folder.iterdir() if path.name not in (folders.DRAFT, folders.LOCK)] if folder.is_dir() else []
-    )
+    if not folder.is_dir():
+        return []
+    return [path for path in folder.iterdir() if path.name not in (folders.DRAFT, folders.LOCK)]
 
 
 def _check_output(source: Source, output: Path, to: str, overwrite: bool) -> None:
@@ -83,14 +85,15 @@ def _check_output(source: Source, output: Path, to: str, overwrite: bool) -> Non
         raise UsageError(f"the output {output} holds the input; choose another folder")
     if _contents(output) and not overwrite:
         raise UsageError(f"the output {output} is not empty; choose another folder, or add --overwrite to replace it")
-    replaced = owned(output)
+    replaced = checkpoint_entries(output)
     if _contents(output) and not replaced:
         raise UsageError(
             f"the output {output} holds something other than a checkpoint, so it is not overwritten; "
             "choose another folder"
         )
     needed = HF_NAMES if to == "hf" else RUN_NAMES
-    if names := [path.name for path in _contents(output) if path not in replaced and needed.fullmatch(path.name)]:
+    names = [path.name for path in _contents(output) if path not in replaced and needed.fullmatch(path.name)]
+    if names:
         raise UsageError(
             f"the output {output} holds {some(names)}, which is no part of its checkpoint but would be taken for "
             "part of the new one; move that away, or choose another folder"
@@ -118,12 +121,12 @@ def _draft_of(output: Path, existed: bool) -> Iterator[Path]:
         if isinstance(error, OSError):
             raise UsageError(f"cannot write {output}: {error}") from error
         raise
-    for old in sorted(owned(output), key=lambda path: path.name not in _MARKS):
+    for old in sorted(checkpoint_entries(output), key=lambda path: path.name not in _MARKERS):
         if old.is_dir() and not old.is_symlink():
             shutil.rmtree(old)
         else:
             old.unlink()
-    for new in sorted(draft.iterdir(), key=lambda path: path.name in _MARKS):
+    for new in sorted(draft.iterdir(), key=lambda path: path.name in _MARKERS):
         new.rename(output / new.name)
     draft.rmdir()
     folders.sync(output)

@@ -27,19 +27,20 @@ def iteration_folder(root: Path, iteration: int) -> Path:
 
 
 def iteration_of(folder: Path) -> int | None:
-    return int(match[1]) if (match := _ITERATION.fullmatch(folder.name)) else None
+    match = _ITERATION.fullmatch(folder.name)
+    return int(match[1]) if match else None
 
 
 def saved_iterations(root: Path) -> dict[Path, int]:
-    return {folder: number for folder in root.glob("iter_*") if (number := iteration_of(folder)) is not None}
+    numbers = {folder: iteration_of(folder) for folder in root.glob("iter_*")}
+    return {folder: number for folder, number in numbers.items() if number is not None}
 
 
 def latest_folder(root: Path) -> Path | None:
     """The folder that the tracker names, whether or not it exists. A save may have been killed between two renames."""
     tracker = root / TRACKER
     if not tracker.is_file():
-        number = (root / _NEXT_TRACKER).read_text() if (root / _NEXT_TRACKER).is_file() else ""
-        return first if number.isdecimal() and (first := iteration_folder(root, int(number))).is_dir() else None
+        return _untracked_first_save(root)
     text = tracker.read_text(encoding="utf-8-sig", errors="replace").strip()
     if text != "release" and not text.isdecimal():
         raise UsageError(f"{tracker} holds {text[:40]!r}, not an iteration; write the number of an iter_ folder in it")
@@ -47,6 +48,16 @@ def latest_folder(root: Path) -> Path | None:
     if not folder.exists() and (root / _NEXT_TRACKER).is_file():
         return max(root.glob(f"{folder.name}.replaced*"), key=lambda path: (len(path.name), path.name), default=folder)
     return folder
+
+
+def _untracked_first_save(root: Path) -> Path | None:
+    """A run's first save, if it was killed after its folder got its name and before the tracker got its own."""
+    next_tracker = root / _NEXT_TRACKER
+    number = next_tracker.read_text() if next_tracker.is_file() else ""
+    if not number.isdecimal():
+        return None
+    folder = iteration_folder(root, int(number))
+    return folder if folder.is_dir() else None
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:

@@ -29,8 +29,8 @@ def _holds_save(path: Path) -> bool:
     return is_save(path) or any(path.glob(f"{native.WEIGHTS}-*-*.safetensors"))
 
 
-def owned(path: Path) -> set[Path]:
-    """What in a folder is a checkpoint's. A name such as config.json counts only beside its format's weights."""
+def checkpoint_entries(path: Path) -> set[Path]:
+    """The entries of a folder that belong to a checkpoint. A config.json, say, counts only beside its weights."""
     found: set[Path] = set()
 
     def named(names: re.Pattern[str]) -> set[Path]:
@@ -39,9 +39,12 @@ def owned(path: Path) -> set[Path]:
     config = path / "config.json"
     if _has_hf_weights(path) and config.is_file() and b'"model_type"' in config.read_bytes():
         found |= named(HF_NAMES) | {path / Path(name).parts[0] for name in hf_files.find(path)}
-    if saves := set(filter(_holds_save, named(RUN_NAMES))):
-        found |= saves | set(filter(Path.is_file, (path / "latest", path / folders.TRACKER)))
-    return found | named(_SAVE_NAMES) if _holds_save(path) else found
+    saves = {folder for folder in named(RUN_NAMES) if _holds_save(folder)}
+    if saves:
+        found |= saves | {tracker for tracker in (path / "latest", path / folders.TRACKER) if tracker.is_file()}
+    if _holds_save(path):
+        found |= named(_SAVE_NAMES)
+    return found
 
 
 def format_of(path: Path) -> str | None:
@@ -84,9 +87,8 @@ def _open(source: str | PathLike[str], qkv_layout: str | None, true_vocab_size: 
     if found == "megatron":
         return MegatronCheckpoint(path, qkv_layout, true_vocab_size)
     if found is None:
-        hint = "; give one of its iter_ or global_step folders" * any(
-            [*path.glob("iter_*"), *path.glob("global_step*")]
-        )
+        has_saves = any(path.glob("iter_*")) or any(path.glob("global_step*"))
+        hint = "; give one of its iter_ or global_step folders" if has_saves else ""
         raise UsageError(f"{path} holds no checkpoint: it has no {folders.TRACKER}, config.json or model files{hint}")
     if qkv_layout or true_vocab_size is not None:
         raise UsageError(f"a QKV layout or a true vocabulary size applies to Megatron-DeepSpeed's files, not to {path}")

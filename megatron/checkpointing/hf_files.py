@@ -3,17 +3,20 @@
 import json
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron.checkpointing import folders, tokenizer_classes
 from megatron.checkpointing.source import Source
 from megatron.config.run import TokenizerConfig
 from megatron.data.tokenizer import MANIFEST, auto_tokenizer, build_tokenizer
 from megatron.errors import UsageError
+
+if TYPE_CHECKING:
+    from sentencepiece import SentencePieceProcessor
 
 FOLDER = "huggingface"  # where the other formats keep them
 CONFIGS = ("config.json", "generation_config.json")
@@ -25,10 +28,13 @@ TOKENIZER_FILES = (
 )
 Files = Mapping[str, bytes]
 # The settings in CONFIGS that mean something else under another tokenizer.
-_OF_TOKENIZER = re.compile(r".*(_token_id|suppress_tokens|_words_ids)|forced_decoder_ids|sequence_bias|tokenizer_class")
+_TOKEN_SETTING = re.compile(
+    r".*(_token_id|suppress_tokens|_words_ids)|forced_decoder_ids|sequence_bias|tokenizer_class"
+)
 
 
 def find(folder: Path) -> dict[str, Path]:
+    """Those of the files that a folder holds, by their paths within it."""
     paths = [path for pattern in (*CONFIGS, *TOKENIZER_FILES) for path in sorted(folder.glob(pattern))]
     if (folder / MANIFEST).is_file():
         listed = read_json(folder / MANIFEST).get("files", [])
@@ -42,6 +48,10 @@ def write(folder: Path, files: Files) -> None:
         (folder / name).write_bytes(content)
 
 
+def has_vocabulary(names: Iterable[str]) -> bool:
+    return any(name in VOCABULARIES for name in names)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
@@ -51,15 +61,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def gather(inherited: Mapping[str, Path], tokenizer: TokenizerConfig | None) -> dict[str, bytes]:
     """A checkpoint's own files, with the files and the special ids of `tokenizer` in place of its tokenizer's."""
-    own = _tokenizer_files(tokenizer) if tokenizer else None
+    own = _tokenizer_files(tokenizer) if tokenizer else None  # None: the inherited tokenizer stays
     kept = {name: path for name, path in inherited.items() if own is None or name in CONFIGS}
     for path in kept.values():
         folders.refuse_pointer(path)
     files = {name: path.read_bytes() for name, path in kept.items()}
-    if tokenizer and own is not None and kept and not _is_same(tokenizer, stored_tokenizer(None, inherited)):
+    replaces_tokenizer = own is not None and bool(kept)
+    if tokenizer and replaces_tokenizer and not _is_same_tokenizer(tokenizer, stored_tokenizer(None, inherited)):
         ids = special_ids(tokenizer)
         for name, path in kept.items():
-            settings = {key: value for key, value in read_json(path).items() if not _OF_TOKENIZER.fullmatch(key)}
+            settings = {key: value for key, value in read_json(path).items() if not _TOKEN_SETTING.fullmatch(key)}
             files[name] = json.dumps(settings | ids, indent=2).encode()
     return files | tokenizer_classes.pinned(own or {}, model_type(files))
 
@@ -70,15 +81,19 @@ def model_type(files: Files) -> str | None:
 
 def for_run(start: Source | None, tokenizer: TokenizerConfig | None) -> dict[str, bytes]:
     """What the checkpoints of a run carry, given the one that it started from."""
-    is_inherited = start and start.tokenizer == tokenizer and start.hf_files
-    return gather(start.hf_files if start else {}, None if is_inherited else tokenizer)
+    if start is None:
+        return gather({}, tokenizer)
+    keeps_tokenizer = start.tokenizer == tokenizer and bool(start.hf_files)
+    return gather(start.hf_files, None if keeps_tokenizer else tokenizer)
 
 
 def special_ids(config: TokenizerConfig) -> dict[str, int | None]:
-    """As transformers' configs name them. A text ends as the documents of training did."""
+    """The ids of the special tokens, under transformers' names. The end of text is training's end of document."""
     eod = build_tokenizer(config).eod
-    bos, pad = eod if config.tokenizer_type == "GPT2BPETokenizer" else None, None
-    if config.tokenizer_type == "HFTokenizer":
+    bos, pad = None, None
+    if config.tokenizer_type == "GPT2BPETokenizer":
+        bos = eod
+    elif config.tokenizer_type == "HFTokenizer":
         tokenizer = auto_tokenizer(config)
         bos, pad = tokenizer.bos_token_id, tokenizer.pad_token_id
     elif "SentencePiece" in config.tokenizer_type:
@@ -88,7 +103,7 @@ def special_ids(config: TokenizerConfig) -> dict[str, int | None]:
 
 
 def stored_special_ids(source: Source) -> dict[str, int | None]:
-    """Those of a checkpoint's tokenizer, whose own code, if it has any, does not run."""
+    """The special ids of a checkpoint's tokenizer. If that has code of its own, the code does not run."""
     if MANIFEST in source.hf_files:
         return dict(read_json(source.hf_files[MANIFEST])["special_ids"])
     return special_ids(source.tokenizer) if source.tokenizer else {}
@@ -99,10 +114,10 @@ def padding_id(start: Source, tokenizer: TokenizerConfig) -> int | None:
     inherited = start.config.embedding_padding_id
     if inherited is None or tokenizer == start.tokenizer or tokenizer.tokenizer_type == "NullTokenizer":
         return inherited
-    return inherited if _is_same(tokenizer, start.tokenizer) else special_ids(tokenizer)["pad_token_id"]
+    return inherited if _is_same_tokenizer(tokenizer, start.tokenizer) else special_ids(tokenizer)["pad_token_id"]
 
 
-def _is_same(new: TokenizerConfig, old: TokenizerConfig | None) -> bool:
+def _is_same_tokenizer(new: TokenizerConfig, old: TokenizerConfig | None) -> bool:
     """A copy of the checkpoint's tokenizer keeps the configs, which may know more, such as a second end of text."""
     if old and new.tokenizer_type == "HFTokenizer":
         if replace(new, trust_remote_code=False) == old:
@@ -124,7 +139,7 @@ def stored_tokenizer(recorded: TokenizerConfig | None, files: Mapping[str, Path]
     if kind == "HFTokenizer" and vocabularies:
         return TokenizerConfig(tokenizer_type=kind, tokenizer_model=str(vocabularies[0].parent))
     # Only the user may allow a repository's code to run, never a checkpoint.
-    return recorded and replace(recorded, trust_remote_code=False)
+    return replace(recorded, trust_remote_code=False) if recorded else None
 
 
 def _tokenizer_files(config: TokenizerConfig) -> dict[str, bytes] | None:
@@ -158,7 +173,7 @@ def _saved_by_transformers(config: TokenizerConfig) -> dict[str, bytes]:
         tokenizer.save_pretrained(folder)
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-        has_usual_names = set(files) == set(find(folder)) and bool(set(files) & set(VOCABULARIES))
+        has_usual_names = set(files) == set(find(folder)) and has_vocabulary(files)
     if has_own_code or not has_usual_names:
         manifest = {"files": list(files), "special_ids": special_ids(config), "has_own_code": has_own_code}
         files[MANIFEST] = json.dumps(manifest, indent=2).encode()
@@ -178,7 +193,7 @@ def _sentencepiece_settings(config: TokenizerConfig) -> dict[str, Any]:
     }
 
 
-def _sentencepiece(config: TokenizerConfig) -> Any:
+def _sentencepiece(config: TokenizerConfig) -> "SentencePieceProcessor":
     import sentencepiece
 
     return sentencepiece.SentencePieceProcessor(model_file=config.tokenizer_model)

@@ -70,8 +70,9 @@ def verify(path: Path) -> None:
         return
     try:
         with zipfile.ZipFile(path) as archive:
-            # torch can be told to record zeros instead.
-            for member in (member for member in archive.infolist() if member.CRC):
+            for member in archive.infolist():
+                if not member.CRC:  # torch can be told to record zeros instead
+                    continue
                 with archive.open(member) as file:
                     while file.read(2**22):
                         pass
@@ -96,12 +97,14 @@ class Pickles:
     def verify(self, ranks: Group) -> None:
         """Check every file that has been opened. The ranks share the work."""
         paths = sorted(self._paths)[ranks.rank :: ranks.size]
+        shows_progress = ranks.rank == 0 and bool(paths)
         with folders.together(ranks, "the checkpoint cannot be used"):
-            for path in tqdm(paths, "checking", unit="file", disable=None if paths and not ranks.rank else True):
+            for path in tqdm(paths, "checking", unit="file", disable=None if shows_progress else True):
                 verify(path)
 
-    def count(self, read: int) -> None:
-        self._bytes += read
+    def count(self, bytes_read: int) -> None:
+        """Close the mapped files once enough has been read through them. They reopen on the next access."""
+        self._bytes += bytes_read
         if self._bytes > _RELOAD_BYTES:
             self._open = {path: content for path, content in self._open.items() if not zipfile.is_zipfile(path)}
             self._bytes = 0

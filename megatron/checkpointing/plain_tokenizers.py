@@ -1,10 +1,13 @@
 """The tokenizers that have no files, written so that transformers loads them and gives the same ids."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron.config.run import TokenizerConfig
 from megatron.data.tokenizer import build_tokenizer
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 
 def tokenizer_files(config: TokenizerConfig | None) -> dict[str, bytes]:
@@ -24,7 +27,7 @@ def tokenizer_files(config: TokenizerConfig | None) -> dict[str, bytes]:
     return {"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": json.dumps(settings).encode()}
 
 
-def _bytes(end: str) -> Any:
+def _bytes(end: str) -> "Tokenizer":
     """Byte-level BPE without a merge. Its alphabet keeps printable bytes, and spells the others from U+0100 on."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -38,7 +41,7 @@ def _bytes(end: str) -> Any:
     return backend
 
 
-def _numbers(count: int) -> Any:
+def _numbers(count: int) -> "Tokenizer":
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     backend = Tokenizer(models.WordLevel({str(number): number for number in range(count)}))

@@ -11,31 +11,33 @@ def is_adapted(module: nn.Module) -> bool:
     return type(module).__module__.startswith("peft.")
 
 
-def base_tensor(module: Any, key: str) -> Tensor | None:
+def base_tensor(module: nn.Module, key: str) -> Tensor | None:
     """The weight or bias that `key` ends in, before adapters. An adapter that is not a sum of weights is refused."""
-    module = _chosen(module)
-    if is_adapted(module):
-        variants = [type(variant).__name__ for variant in getattr(module, "lora_variant", {}).values()]
-        variants += ["lora_bias"] * any(getattr(module, "lora_bias", {}).values())
-        if variants or not type(module).__module__.endswith(".lora.layer"):
-            kind = variants[0] if variants else f"{type(module).__module__}.{type(module).__name__}"
+    layer = _active_module(module)
+    if is_adapted(layer):
+        variants = [type(variant).__name__ for variant in getattr(layer, "lora_variant", {}).values()]
+        if any(getattr(layer, "lora_bias", {}).values()):
+            variants.append("lora_bias")
+        if variants or not type(layer).__module__.endswith(".lora.layer"):
+            kind = variants[0] if variants else f"{type(layer).__module__}.{type(layer).__name__}"
             raise UsageError(f"{key} has an adapter with {kind}; of peft's methods, only plain LoRA is supported")
-        module = module.get_base_layer()
-    return getattr(module, key.rpartition(".")[2], None)
+        layer = layer.get_base_layer()
+    return getattr(layer, key.rpartition(".")[2], None)
 
 
-def current_tensor(module: Any, key: str) -> Tensor:
+def current_tensor(module: nn.Module, key: str) -> Tensor:
     """With the active adapters added, in a new tensor: merging in place and back would round the base weights."""
-    tensor, module = base_tensor(module, key), _chosen(module)
+    tensor, layer = base_tensor(module, key), _active_module(module)
     assert tensor is not None
-    if not is_adapted(module) or key.endswith(".bias"):
+    if not is_adapted(layer) or key.endswith(".bias"):
         return tensor
-    if module.disable_adapters:
-        sign, chosen = -1, module.merged_adapters
-    else:
-        sign, chosen = 1, [] if module.merged else [name for name in module.active_adapters if name in module.scaling]
-    for name in chosen:
-        tensor = tensor.float().add(module.get_delta_weight(name), alpha=sign)
+    if layer.disable_adapters:
+        for name in layer.merged_adapters:
+            tensor = tensor.float().sub(layer.get_delta_weight(name))
+    elif not layer.merged:
+        for name in layer.active_adapters:
+            if name in layer.scaling:  # an adapter need not touch every layer
+                tensor = tensor.float().add(layer.get_delta_weight(name))
     return tensor
 
 
@@ -46,9 +48,11 @@ def switches(model: nn.Module) -> str:
     return repr([[getattr(module, name, None) for name in names] for module in adapted if is_adapted(module)])
 
 
-def _chosen(module: Any) -> Any:
+def _active_module(module: Any) -> Any:
     """`modules_to_save` keeps a trained copy of a module beside the original."""
     if type(module).__name__ != "ModulesToSaveWrapper":
         return module
-    active = [] if module.disable_adapters else [n for n in module.active_adapters if n in module.modules_to_save]
+    if module.disable_adapters:
+        return module.original_module
+    active = [name for name in module.active_adapters if name in module.modules_to_save]
     return module.modules_to_save[active[0]] if active else module.original_module

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial, wraps
 from os import PathLike
 from typing import Any
@@ -13,6 +14,7 @@ from deepspeed.runtime.config import HybridEngineConfig
 from deepspeed.runtime.precision_config import get_bfloat16_config
 from deepspeed.runtime.zero.config import get_zero_config
 from torch import nn
+from transformers import PreTrainedModel
 
 from megatron.config.deepspeed_json import load_document
 from megatron.errors import UsageError
@@ -47,9 +49,9 @@ def init_hybrid_engine(
     options = copy.deepcopy(load_document(source))
     block = _hybrid_block(options.pop("hybrid_engine", {}))
     launch.init_distributed()
-    generation = (
-        Generation(model, block["inference_tp_size"], block["tp_gather_partition_size"]) if block["enabled"] else None
-    )
+    generation = None
+    if block["enabled"]:
+        generation = Generation(model, block["inference_tp_size"], block["tp_gather_partition_size"])
 
     zero.connect()
     zero.forget_mpu()
@@ -130,16 +132,19 @@ class Generation:
         tensor_parallel_heads(LiveWeights(self.model).config, tp, 1)  # what cannot run is refused now
         self.mesh = Mesh(tp) if tp > 1 else Mesh.single()
         self.shard: GeneratorBase | None = None
-        self._stamp: object = None
+        self._shard_version: object = None  # identifies the weights that the shard was gathered from
 
-    def attach(self, engine: Any) -> None:
+    def attach(self, engine: deepspeed.DeepSpeedEngine) -> None:
         self.engine = engine
         # Under ZeRO-3 every rank has a part of each weight, so all must agree on when to gather.
         self._holders = Group.of(dist.group.WORLD) if engine.zero_optimization_stage() == 3 else Group()
         engine.generate, engine.generation = self, self
-        engine.step, engine.load_checkpoint = self._stepping(engine.step), self._loading(engine.load_checkpoint)
-        for owner in (self.model, self.module) if hasattr(self.module, "peft_config") else (self.model,):
-            owner.generate = _Method(self, owner)
+        engine.step = self._stepping(engine.step)
+        engine.load_checkpoint = self._loading(engine.load_checkpoint)
+        self.model.generate = _GenerateMethod(self, self.model)
+        if hasattr(self.module, "peft_config"):
+            wrapper: PreTrainedModel = self.module  # peft's wrapper has a `generate` of its own
+            wrapper.generate = _GenerateMethod(self, wrapper)
         # On the base model, since peft calls the `forward` of the model around it, which runs no hook.
         self.model.base_model.register_forward_pre_hook(_BeforeTraining(self))
 
@@ -172,25 +177,27 @@ class Generation:
 
     def _current_shard(self) -> GeneratorBase:
         versions = [parameter._version for parameter in self.model.parameters()]
-        stamp = self.engine.global_steps, versions, adapters.switches(self.model)
-        if any(self._holders.gather_ints(int(self.shard is None or stamp != self._stamp))):
+        version = self.engine.global_steps, versions, adapters.switches(self.model)
+        is_stale = self.shard is None or version != self._shard_version
+        if any(self._holders.gather_ints(int(is_stale))):
             self.release()
             weights = LiveWeights(self.model)
             with torch.inference_mode(False):
                 gpt = weights.build(self.mesh, weights.dtype, launch.local_device(), _gathered, self.layers_at_once)
-            self.shard, self._stamp = (SharedBatchGenerator if self.mesh.tp > 1 else Generator)(gpt), stamp
+            self.shard = SharedBatchGenerator(gpt) if self.mesh.tp > 1 else Generator(gpt)
+            self._shard_version = version
         assert self.shard is not None
         return self.shard
 
 
-def _gathered(modules: Sequence[nn.Module]) -> Any:
+def _gathered(modules: Sequence[nn.Module]) -> AbstractContextManager[object]:
     return zero.gathered([parameter for module in modules for parameter in module.parameters()])
 
 
-class _Method:
+class _GenerateMethod:
     """A copy of the model, such as RLHF's frozen reference, gets its class's `generate` back."""
 
-    def __init__(self, generation: Generation, owner: Any) -> None:
+    def __init__(self, generation: Generation, owner: PreTrainedModel) -> None:
         self.generation, self.owner = generation, owner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from megatron.errors import UsageError
 _ACTIVATIONS = {1: "GELU", 2: "ReLU", 3: "GATED_GELU", 4: "GATED_SILU"}
 _NORMS = {1: "LayerNorm", 3: "RMSNorm"}
 _QKV = ("query", "key", "value")
+_NORM_TENSORS = ("mlp_norm.weight", "mlp_norm.bias", "attention_norm.weight", "attention_norm.bias")
 
 
 class TransformerPolicy(ABC):
@@ -75,7 +76,7 @@ def describe(policy_class: type, layer: nn.Module) -> Description:
         raise UsageError(f"the policy {policy_class.__name__}: {error}") from error
 
 
-def _describe(policy: Any, layer: nn.Module) -> Description:
+def _describe(policy: object, layer: nn.Module) -> Description:
     if not getattr(policy, "pre_attn_norm", True):
         raise UsageError("pre_attn_norm=False is not supported; a layer's norms must come before attention and the MLP")
     activation, norm = _choice(policy, "mlp_act_func_type", _ACTIVATIONS), _choice(policy, "norm_type", _NORMS)
@@ -89,27 +90,34 @@ def _describe(policy: Any, layer: nn.Module) -> Description:
         attention = [is_linear, *attention, *switches]
     *attention, is_scaled, is_interleaved = attention
     qkv, qkv_bias, output, output_bias = _outputs_first(*attention)
-    up, up_bias, down, down_bias = _outputs_first(*([is_linear, *mlp] if len(mlp) == 4 else mlp))
+    if len(mlp) == 4:
+        mlp = [is_linear, *mlp]
+    up, up_bias, down, down_bias = _outputs_first(*mlp)
 
     size = output.size(1) // heads
     key_values = (len(qkv) // max(size, 1) - heads) // 2
     if key_values < 1 or len(qkv) != (heads + 2 * key_values) * size or heads % key_values:
         raise UsageError(f"a QKV weight of shape {list(qkv.shape)} does not hold {heads} heads of {size} with K and V")
-    tensors = {"attention.output.weight": output, "attention.output.bias": output_bias}
-    tensors |= {"mlp.down.weight": down, "mlp.down.bias": down_bias}
-    tensors |= zip(
-        ("mlp_norm.weight", "mlp_norm.bias", "attention_norm.weight", "attention_norm.bias"), norms, strict=True
-    )
-    for kind, fused, widened in (("weight", qkv, up), ("bias", qkv_bias, up_bias)):
-        if fused is not None:
-            if len(fused) != len(qkv):
-                raise UsageError(f"the QKV bias has {len(fused)} entries, but its weight has {len(qkv)} outputs")
-            groups = key_values if is_interleaved else 1
-            parts = fused.unflatten(0, (groups, -1)).split([n * size // groups for n in (heads, *[key_values] * 2)], 1)
-            tensors |= {f"attention.{n}.{kind}": p.flatten(0, 1) for n, p in zip(_QKV, parts, strict=True)}
-        if widened is not None:
-            halves = ("up", "gate") if activation.startswith("GATED") else ("up",)  # in DeepSpeed's order
-            tensors |= {f"mlp.{n}.{kind}": p for n, p in zip(halves, widened.chunk(len(halves)), strict=True)}
+    is_gated = activation.startswith("GATED")
+    tensors = {
+        "attention.output.weight": output,
+        "attention.output.bias": output_bias,
+        "mlp.down.weight": down,
+        "mlp.down.bias": down_bias,
+        **dict(zip(_NORM_TENSORS, norms, strict=True)),
+    }
+    if qkv_bias is not None and len(qkv_bias) != len(qkv):
+        raise UsageError(f"the QKV bias has {len(qkv_bias)} entries, but its weight has {len(qkv)} outputs")
+    qkv_rows = (heads * size, key_values * size, key_values * size)
+    groups = key_values if is_interleaved else 1
+    tensors |= _split_qkv(qkv, "weight", qkv_rows, groups) | _split_qkv(qkv_bias, "bias", qkv_rows, groups)
+    tensors |= _split_mlp_input(up, "weight", is_gated) | _split_mlp_input(up_bias, "bias", is_gated)
+    if not is_scaled:
+        scale = 1.0
+    elif getattr(policy, "use_mup", False):
+        scale = 1 / size
+    else:
+        scale = None
 
     config = ModelConfig(
         num_layers=1,
@@ -120,15 +128,33 @@ def _describe(policy: Any, layer: nn.Module) -> Description:
         ffn_hidden_size=down.size(1),
         normalization=norm.lower(),
         layernorm_epsilon=more[0] if more else _epsilon(layer, norms[0]),
-        swiglu=activation.startswith("GATED"),
-        attention_scale=1.0 if not is_scaled else 1 / size if getattr(policy, "use_mup", False) else None,
+        swiglu=is_gated,
+        attention_scale=scale,
         attention_dropout=0,
         hidden_dropout=0,
     )
-    return Description(config, activation, {f"layers.0.{n}": t.detach() for n, t in tensors.items() if t is not None})
+    present = {f"layers.0.{name}": tensor.detach() for name, tensor in tensors.items() if tensor is not None}
+    return Description(config, activation, present)
 
 
-def _results(policy: Any, method: str, *counts: int) -> list[Any]:
+def _split_qkv(fused: Tensor | None, kind: str, rows: tuple[int, int, int], groups: int) -> dict[str, Tensor]:
+    """`fused` is `groups` blocks in a row, each with its share of Q's rows, then of K's, then of V's."""
+    if fused is None:
+        return {}
+    parts = fused.unflatten(0, (groups, -1)).split([count // groups for count in rows], dim=1)
+    return {f"attention.{name}.{kind}": part.flatten(0, 1) for name, part in zip(_QKV, parts, strict=True)}
+
+
+def _split_mlp_input(fused: Tensor | None, kind: str, is_gated: bool) -> dict[str, Tensor]:
+    if fused is None:
+        return {}
+    if not is_gated:
+        return {f"mlp.up.{kind}": fused}
+    up, gate = fused.chunk(2)  # in DeepSpeed's order
+    return {f"mlp.up.{kind}": up, f"mlp.gate.{kind}": gate}
+
+
+def _results(policy: object, method: str, *counts: int) -> list[Any]:
     if not hasattr(policy, method):
         raise UsageError(f"it has no {method} method")
     with torch.no_grad():
@@ -138,7 +164,7 @@ def _results(policy: Any, method: str, *counts: int) -> list[Any]:
     return results
 
 
-def _choice(policy: Any, name: str, choices: Mapping[int, str]) -> str:
+def _choice(policy: object, name: str, choices: Mapping[int, str]) -> str:
     given: Any = getattr(policy, name, 1)
     chosen = choices.get(given, given)
     if chosen not in choices.values():

@@ -3,6 +3,7 @@
 Those are `word_embeddings.weight`, `layers.N.mlp.dense_h_to_4h.weight` and so on, with N counted over all stages.
 """
 
+import math
 import re
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
@@ -45,12 +46,16 @@ def is_save(folder: Path) -> bool:
 
 def find_save(path: Path) -> Path | None:
     """The folder of one save: `path` itself, or the one that it names as the latest."""
-    tracked, latest, tag = folders.latest_folder(path), path / "latest", ""
+    tracked = folders.latest_folder(path)
+    latest = path / "latest"  # DeepSpeed's own tracker
+    tag = ""
     if latest.is_file():
         tag = latest.read_text(encoding="utf-8-sig", errors="replace").strip()
     elif tracked:
         tag = re.sub(r"iter_0*(?=\d)", "global_step", tracked.name)
-    for folder in (tracked, path / tag if tag.isprintable() and len(tag) < 256 else None, path):
+    is_file_name = tag.isprintable() and len(tag) < 256
+    tagged = path / tag if is_file_name else None
+    for folder in (tracked, tagged, path):
         if folder and is_save(folder):
             return folder
     if latest.is_file():
@@ -90,7 +95,7 @@ class Save:
     def _entries(self, path: Path, *keys: str) -> Shard:
         """The tensors under `keys` in a file, however deeply nested."""
 
-        def walk(node: Any, route: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Tensor]]:
+        def walk(node: object, route: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Tensor]]:
             if isinstance(node, Tensor):
                 yield route, node
             elif isinstance(node, Mapping):
@@ -100,7 +105,9 @@ class Save:
         def get(route: tuple[str, ...]) -> Any:
             return reduce(getitem, (*keys, *route), self.pickles[path])
 
-        found = {".".join(route): Entry(path, tuple(t.shape), partial(get, route)) for route, t in walk(get(()), ())}
+        found = {}
+        for route, tensor in walk(get(()), ()):
+            found[".".join(route)] = Entry(path, tuple(tensor.shape), partial(get, route))
         return _respelled(found)
 
     def _plain(self, name: str, rank: int) -> Shard:
@@ -108,23 +115,33 @@ class Save:
         paths = [self.folder / f"mp_rank_{each}" / name for each in ranks]
         # Virtual stages go round the ranks: every rank's model0, then every rank's model1.
         keys = [key for key in self.pickles[paths[0]] if re.fullmatch(r"model\d*", key)]
-        return _joined([self._entries(path, key) for key in sorted(keys, key=lambda k: (len(k), k)) for path in paths])
+        keys.sort(key=lambda key: int(key.removeprefix("model") or 0))
+        return _joined([self._entries(path, key) for key in keys for path in paths])
 
     def _engine(self, rank: int) -> Shard:
         return self._entries(self.folder / f"mp_rank_{rank:02d}_model_states.pt", "module")
 
     def _pipeline(self, rank: int) -> Shard:
-        numbers = sorted({int(path.name.split("-")[0][6:]) for path in self.folder.glob("layer_*-model_*.pt")})
+        layer_files = self.folder.glob("layer_*-model_*.pt")
+        numbers = sorted({int(path.name.removeprefix("layer_").split("-")[0]) for path in layer_files})
         # The embedding is 01. The layers follow it, or before July 2023 start at 03 and leave a gap before the norm.
         layers = self.args.num_layers
         is_old = layers + 4 in numbers and 2 not in numbers
-        needed = [1, *range(2 + is_old, 2 + is_old + layers), layers + 2 + 2 * is_old]
+        first_layer, final_norm = (3, layers + 4) if is_old else (2, layers + 2)
+        needed = [1, *range(first_layer, first_layer + layers), final_norm]
         if getattr(self.args, "untie_embeddings_and_output_weights", False):
             needed.append(needed[-1] + 1)
+        if len(numbers) < len(needed):
+            numbers = sorted({*numbers, *needed})  # so that opening a missing file names it
         stages = []
-        for number in sorted({*numbers, *needed}) if len(numbers) < len(needed) else numbers:
+        for number in numbers:
             entries = self._entries(self.folder / f"layer_{number:02d}-model_{rank:02d}-model_states.pt")
-            prefix = "layers.0." if "input_layernorm.weight" in entries else "final_layernorm." * ("weight" in entries)
+            if "input_layernorm.weight" in entries:
+                prefix = "layers.0."
+            elif "weight" in entries:
+                prefix = "final_layernorm."
+            else:
+                prefix = ""
             stages.append({prefix + key: entry for key, entry in entries.items()})
         return _joined(stages)
 
@@ -132,12 +149,12 @@ class Save:
         """ZeRO-3 keeps only fp32 weights, in the optimizer's files, each cut into equal parts with padding."""
         name = f"zero_pp_rank_{{}}_mp_rank_{rank:02d}_{{}}_states.pt"
         described = self.folder / name.format(0, "model")
-        precision = "bf16_" * any(self.folder.glob("bf16_*_optim_states.pt"))
+        precision = "bf16_" if any(self.folder.glob("bf16_*_optim_states.pt")) else ""
         first = self.pickles[self.folder / (precision + name.format(0, "optim"))]["optimizer_state_dict"]
         parts = int(torch.tensor(first["partition_count"]).max())
         paths = [self.folder / (precision + name.format(part, "optim")) for part in range(parts)]
         for path in paths:
-            self.pickles[path]
+            self.pickles[path]  # opened now, so that a missing or damaged file is found before any work
 
         def get(start: int, size: int, shape: torch.Size) -> Tensor:
             pieces = []
@@ -151,7 +168,7 @@ class Save:
         found, start = {}, 0
         for group in self.pickles[described]["param_shapes"]:
             for key, shape in group.items():
-                size = -(-shape.numel() // parts)
+                size = math.ceil(shape.numel() / parts)
                 found[key] = Entry(described, tuple(shape), partial(get, start, size, shape))
                 start += size
         return _respelled(found)
@@ -172,9 +189,11 @@ def _joined(stages: list[Shard]) -> Shard:
     result: Shard = {}
     numbers = count()
     for stage in stages:
-        own = sorted({int(key.split(".")[1]) for key in stage if key.startswith("layers.")})
-        renumbered = {f"layers.{layer}.": f"layers.{next(numbers)}." for layer in own}
+        own_layers = sorted({int(key.split(".")[1]) for key in stage if key.startswith("layers.")})
+        renumbered = {layer: next(numbers) for layer in own_layers}
         for key, entry in stage.items():
-            prefix = key[: key.index(".", 7) + 1] if key.startswith("layers.") else ""
-            result.setdefault(renumbered.get(prefix, "") + key.removeprefix(prefix), entry)
+            if key.startswith("layers."):
+                _, layer, rest = key.split(".", 2)
+                key = f"layers.{renumbered[int(layer)]}.{rest}"
+            result.setdefault(key, entry)
     return result

@@ -45,20 +45,27 @@ class MegatronCheckpoint(Source):
         self.rotary_fault = saved_args.rotary_fault(save)
 
     def _vocab_size(self, given: int | None, padded: int) -> int:
+        """The size that the user gave, or else the one that Lockstep recorded, the tokenizer's or the padded one."""
         size = getattr(self._save.args, "true_vocab_size", None) if given is None else given
-        if size is not None and not 0 < size <= padded:
-            raise UsageError(f"the vocabulary cannot be {size} words; give a --true-vocab-size from 1 to {padded}")
-        # The tokenizer that Lockstep stored fits the size that it recorded.
-        words = self._settle_tokenizer(size or padded, padded) if given or size is None else None
-        if not (size or words):
+        if size is not None:
+            if not 0 < size <= padded:
+                raise UsageError(f"the vocabulary cannot be {size} words; give a --true-vocab-size from 1 to {padded}")
+            if given:  # a size that Lockstep recorded fits the tokenizer that it stored
+                self._settle_tokenizer(size, padded)
+            return size
+        words = self._settle_tokenizer(padded, padded)
+        if not words:
             self.notes.append(
                 f"the run's tokenizer was not found, so all {padded} rows of the padded vocabulary are kept; "
                 "convert with --true-vocab-size to drop the padding"
             )
-        return size or words or padded
+        return words or padded
 
     def _settle_tokenizer(self, limit: int, padded: int) -> int | None:
-        """Its size, or else it is dropped: the saved path may be relative, and now lead to another tokenizer."""
+        """The size of the run's tokenizer. One that does not fit the model is dropped, and then the result is None.
+
+        The saved path may be relative, and now lead to another tokenizer.
+        """
         if not self.tokenizer:
             return None
         kind, fewest = self.tokenizer.tokenizer_type, 1
@@ -73,11 +80,13 @@ class MegatronCheckpoint(Source):
             problem = str(error)
         else:
             if fewest <= words <= limit:
-                self.notes += [f"{name} is used: it has {words} words, for {padded} padded rows"] * has_files
+                if has_files:
+                    self.notes.append(f"{name} is used: it has {words} words, for {padded} padded rows")
                 return words
-            problem = f"it has {words} words, " + (
-                f"more than the model's {limit}" if words > limit else f"which the run would not pad to {padded} rows"
-            )
+            if words > limit:
+                problem = f"it has {words} words, more than the model's {limit}"
+            else:
+                problem = f"it has {words} words, which the run would not pad to {padded} rows"
         self.notes.append(f"{name} is left out: {problem}")
         self.tokenizer, self.hf_files = None, {}
         return None
@@ -108,8 +117,10 @@ class MegatronCheckpoint(Source):
         self._save.pickles.verify(ranks)
 
     def read(self, part: Slice) -> Tensor:
-        place, pieces = self._sharding.place(part), []
-        for rank, shard in enumerate(self._save.shards if place.sharded else self._save.shards[:1]):
+        place = self._sharding.place(part)
+        shards = self._save.shards if place.sharded else self._save.shards[:1]
+        pieces = []
+        for rank, shard in enumerate(shards):
             first = rank * len(place.rows)
             rows = place.rows[max(0, part.span.start - first) : max(0, part.span.stop - first)]
             if len(rows):

@@ -1,5 +1,6 @@
 """Writes Megatron-DeepSpeed's plain checkpoint, at any TP and PP."""
 
+import math
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -52,19 +53,20 @@ def write(
     if target.make_vocab_size_divisible_by is not None:
         config = replace(config, make_vocab_size_divisible_by=target.make_vocab_size_divisible_by)
     multiple = config.make_vocab_size_divisible_by * target.tp
-    sharding = Sharding(config, target.tp, layout, -(-(config.vocab_size or 0) // multiple) * multiple)
+    padded_vocab_size = math.ceil((config.vocab_size or 0) / multiple) * multiple
+    sharding = Sharding(config, target.tp, layout, padded_vocab_size)
     sharding.check()
     args = saved_args.export_args(sharding, target.pp, tokenizer, rotary_fault)
+    header = {"args": args, "checkpoint_version": 3.0, "iteration": target.iteration or 0}
 
     folder = root / "release" if target.iteration is None else folders.iteration_folder(root, target.iteration)
     for rank in range(target.tp):
         for stage in range(target.pp):
-            path = folder / (f"mp_rank_{rank:02d}" + f"_{stage:03d}" * (target.pp > 1)) / "model_optim_rng.pt"
+            name = f"mp_rank_{rank:02d}_{stage:03d}" if target.pp > 1 else f"mp_rank_{rank:02d}"
+            path = folder / name / "model_optim_rng.pt"
             path.parent.mkdir(parents=True)
             model = _stage(sharding, read, rank, stage, target.pp, path.parent)
-            torch.save(
-                {"args": args, "checkpoint_version": 3.0, "iteration": target.iteration or 0, "model": model}, path
-            )
+            torch.save({**header, "model": model}, path)
     hf_files.write(folder / hf_files.FOLDER, files)
     (root / folders.TRACKER).write_text("release" if target.iteration is None else str(target.iteration))
     releases = "before" if layout == "interleaved" else "since"
@@ -102,7 +104,7 @@ def _shard(sharding: Sharding, read: Reader, rank: int, parts: Iterable[Slice]) 
     tensor = None
     for part in parts:
         place = sharding.place(part)
-        first = rank * len(place.rows) * place.sharded
+        first = rank * len(place.rows) if place.sharded else 0
         span = part.span[first : first + len(place.rows)]
         # A rank of nothing but padding still needs the dtype.
         values = read(replace(part, span=span or range(1))).narrow(part.dim, 0, len(span))
