@@ -57,7 +57,15 @@ def differences(config: ModelConfig, other: ModelConfig) -> dict[str, tuple[obje
     return {name: (ours[name], theirs[name]) for name in ours if name in theirs and ours[name] != theirs[name]}
 
 
+def lost_in_export(config: ModelConfig, read_back: ModelConfig) -> dict[str, tuple[object, object]]:
+    """Exporters read back the config that they wrote, so a field that they cannot express is found without a list."""
+    ours, theirs = config.architecture, read_back.architecture
+    pairs = {name: (ours.get(name), theirs.get(name)) for name in ours | theirs}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
 def some(names: Iterable[str]) -> str:
     """The first few, for a message."""
     listed = sorted(names)
-    return ", ".join(listed[:4]) + (f" and {len(listed) - 4} more" if len(listed) > 4 else "")
+    shown = ", ".join(listed[:4])
+    return f"{shown} and {len(listed) - 4} more" if len(listed) > 4 else shown

@@ -24,12 +24,13 @@ _PASSED_ON = {"labels", "shift_labels", "num_items_in_batch", "cache_position", 
 
 
 class Body(nn.Module):
-    def __init__(self, gpt: GPTModel, settings: PreTrainedConfig) -> None:
+    def __init__(self, gpt: GPTModel, settings: PreTrainedConfig, always_causal: bool = False) -> None:
         """`settings` is transformers' config, which holds the defaults of a call."""
         super().__init__()
         if gpt.mesh.sp > 1 or gpt.config.sequence_parallel or gpt.config.chunk_size:
             raise UsageError("generation splits a model by TP alone; build it without sequence parallelism or FPDT")
         self.gpt, self.settings = gpt, settings
+        self.always_causal = always_causal  # whether a 4-D mask adds to the causal one, or replaces it
         self.kept_steps = KeptSteps()
         self.other_embeddings: nn.Module | None = None
 
@@ -86,8 +87,7 @@ class Body(nn.Module):
             position_ids = torch.arange(past, past + new, device="cpu")
         elif attention_mask is None and cache is None:
             attention_mask = packed_documents(torch.atleast_2d(position_ids))
-        is_neo = self.settings.model_type == "gpt_neo"  # it applies its own causal mask whatever it is given
-        mask = read_their_mask(attention_mask, self.gpt.config, batch, past, new, device, is_neo)
+        mask = read_their_mask(attention_mask, self.gpt.config, batch, past, new, device, self.always_causal)
         call = Call(mask, position_ids, pasts[0] if pasts else None, cache is not None)
         context = self.gpt.build_context(call, given if inputs_embeds is None else given[..., 0])
 

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from megatron.checkpointing.hf import configs
 from megatron.config.deepspeed_json import load_document
 from megatron.errors import UsageError
+from megatron.families import FAMILIES
 from megatron.inference.custom_layer import replace_layers
 from megatron.inference.injection import inject
 from megatron.inference.weights import transformers_models
@@ -88,7 +88,7 @@ def init_inference(
 
     theirs = list(transformers_models(model))
     # The layers of a family that we know need no policy, and are called in ways that no policy describes.
-    known = [each for each in theirs if each.config.model_type in configs.FAMILIES]
+    known = [each for each in theirs if each.config.model_type in FAMILIES]
     custom = _described_layers(model, policies, known)
     if policies and not custom and not known:
         raise UsageError(f"the model has no {' or '.join(kind.__name__ for kind in policies)} for injection_policy")

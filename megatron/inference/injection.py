@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from megatron.checkpointing.hf import names
 from megatron.errors import UsageError
 from megatron.inference import adapters
 from megatron.inference.agreement import one_generation
@@ -24,7 +24,7 @@ from megatron.parallel.slices import Slice, parameter_layouts
 
 
 def inject(
-    model: Any,
+    model: PreTrainedModel,
     mesh: Mesh,
     dtype: torch.dtype | None,
     device: torch.device,
@@ -32,7 +32,7 @@ def inject(
     fused_kernels: bool = True,
 ) -> int:
     """Returns the number of layers that were replaced."""
-    base, has_head = model.base_model, hasattr(model, "lm_head")
+    base = model.base_model
     if isinstance(getattr(base, "body", None), Body):
         raise UsageError(f"this {type(model).__name__} has been injected already; load it again to change its layout")
     if any(map(adapters.is_adapted, model.modules())):
@@ -41,23 +41,29 @@ def inject(
     weights.config = replace(weights.config, attention_backend=attention_backend, fused_kernels=fused_kernels)
     backends.require(attention_backend, device, dtype, weights.config.kv_channels)
     dtype = dtype or weights.dtype
+    family = weights.family
+    has_head = hasattr(model, family.head)
 
     def release() -> None:
-        for owner, name in [*((base, name) for name, _ in base.named_children()), *[(model, "lm_head")] * has_head]:
-            delattr(owner, name)
+        for name, _ in list(base.named_children()):
+            delattr(base, name)
+        if has_head:
+            delattr(model, family.head)
 
     gpt = weights.build(mesh, dtype, device, before_reading=release)
-    base.body = Body(gpt, model.config)
-    base.forward, base.get_input_embeddings = partial(_forward, base), base.body.get_input_embeddings
+    base.body = Body(gpt, model.config, family.always_causal)
+    base.forward = partial(_forward, base)
+    base.get_input_embeddings = base.body.get_input_embeddings
     base.set_input_embeddings = base.body.set_input_embeddings
     if has_head:
-        model.lm_head = Head(gpt)
+        setattr(model, family.head, Head(gpt))
     model.to(device, dtype).eval()  # any other head
     model.config.dtype = dtype
 
-    keys = _TheirKeys(weights, is_base=model is base, has_head=has_head)
-    model.register_state_dict_post_hook(partial(keys.save))
-    model.register_load_state_dict_pre_hook(partial(keys.load))
+    hooks = _StateDictHooks(weights, is_base=model is base, has_head=has_head)
+    # torch sets an attribute on a hook, which a bound method does not allow.
+    model.register_state_dict_post_hook(partial(hooks.save))
+    model.register_load_state_dict_pre_hook(partial(hooks.load))
     model.tie_weights, model.resize_token_embeddings = _stay_tied, _refuse_resizing
     if mesh.tp > 1:
         model.save_pretrained = _refuse_saving
@@ -66,13 +72,14 @@ def inject(
     return gpt.config.num_layers
 
 
-def _forward(base: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(base: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     if len(args) > 1:  # each family has an order of its own
-        kwargs |= zip(list(inspect.signature(type(base).forward).parameters)[2:], args[1:], strict=False)
+        _self, _input_ids, *names = inspect.signature(type(base).forward).parameters
+        kwargs.update(zip(names, args[1:], strict=False))
     return base.body(*args[:1], **kwargs)
 
 
-def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+def _generate(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     ranks = model.base_model.body.gpt.mesh.tp_group
     with one_generation(ranks), same_assistant_on_all_ranks(ranks, kwargs), generating():
         return type(model).generate(model, *args, **without_static_cache(model, args, kwargs))
@@ -90,42 +97,52 @@ def _refuse_saving(*_: Any, **__: Any) -> None:
     raise UsageError("each tensor-parallel rank holds only a part of this model; save it before init_inference")
 
 
-class _TheirKeys:
+class _StateDictHooks:
     """`state_dict` and `load_state_dict` keep transformers' keys. Under TP the first gives this rank's slices."""
 
     def __init__(self, weights: LiveWeights, is_base: bool, has_head: bool) -> None:
-        self.places, self.shapes = weights.places, {key: stored.shape for key, stored in weights.stored.items()}
-        self.dropped = names.prefix(weights.family) if is_base else ""
-        self.tied_to = weights.embedding_key if has_head and names.HEAD not in self.shapes else None
+        self.stored, self.places = weights.stored, weights.places
+        self.dropped_prefix = weights.family.prefix if is_base else ""  # a base model's keys lack it
+        self.head_key = weights.family.head_key
+        self.tied_to = weights.embedding_key if has_head and self.head_key not in self.stored else None
 
-    def _ours(self, model: Any) -> dict[str, nn.Parameter]:
+    def _ours(self, model: PreTrainedModel) -> dict[str, nn.Parameter]:
         own = set(map(id, model.base_model.body.parameters()))
         return {key: found for key, found in model.named_parameters(remove_duplicate=False) if id(found) in own}
 
-    def _views(self, model: Any) -> dict[str, list[tuple[Slice, Tensor]]]:
+    def _views(self, model: PreTrainedModel) -> dict[str, list[tuple[Slice, Tensor]]]:
         views = defaultdict(list)
         for parameter, layout in parameter_layouts(model):
             for part, view in layout.views(parameter.detach()):
                 views[self.places[part.name].key].append((part, view))
         return views
 
-    def save(self, model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    def save(self, model: PreTrainedModel, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         for key in self._ours(model):
             del state[prefix + key]
         for key, views in self._views(model).items():
-            tensor = torch.cat([view for _, view in views]) if len(views) > 1 else views[0][1]
-            is_transposed = self.places[views[0][0].name].transposed
-            state[prefix + key.removeprefix(self.dropped)] = tensor.t() if is_transposed else tensor
+            name = prefix + key.removeprefix(self.dropped_prefix)
+            state[name] = self.stored[key].join({part.name: view for part, view in views})
         if self.tied_to and prefix + self.tied_to in state:
-            state[prefix + names.HEAD] = state[prefix + self.tied_to]
+            state[prefix + self.head_key] = state[prefix + self.tied_to]
 
-    def load(self, model: Any, state: dict[str, Tensor], prefix: str, *lists: Any) -> None:
-        *_, missing, _, errors = lists
-        if self.tied_to and prefix + names.HEAD in state:
-            state.setdefault(prefix + self.tied_to, state.pop(prefix + names.HEAD))
+    def load(
+        self,
+        model: PreTrainedModel,
+        state: dict[str, Tensor],
+        prefix: str,
+        _metadata: object,
+        _strict: bool,
+        missing: list[str],
+        _unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        if self.tied_to and prefix + self.head_key in state:
+            state.setdefault(prefix + self.tied_to, state.pop(prefix + self.head_key))
         views = self._views(model)
-        for key, shape in self.shapes.items():
-            stored = state.pop(name := prefix + key.removeprefix(self.dropped), None)
+        for key, expected in self.stored.items():
+            name, shape = prefix + key.removeprefix(self.dropped_prefix), expected.shape
+            stored = state.pop(name, None)
             if stored is None:
                 missing.append(name)
             elif stored.shape != shape:

@@ -5,23 +5,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatron.checkpointing import folders, hf_files
-from megatron.checkpointing.hf import configs, names
 from megatron.checkpointing.hf_files import read_json
 from megatron.checkpointing.pickles import Pickles
 from megatron.checkpointing.source import EMBEDDING, Source, logical_tensors, some
-from megatron.config import precision_fields
+from megatron.config import ModelConfig, precision_fields
 from megatron.errors import UsageError
+from megatron.families import configs, find_family, tensors
+from megatron.families.family import Family
 from megatron.parallel.group import Group
 from megatron.parallel.slices import Slice
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# The files that hold or list the weights, in transformers' order of preference.
+_ENTRY_FILES = tuple(name + suffix for name in _WEIGHTS for suffix in ("", ".index.json"))
 WEIGHT_FILES = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
 
 
@@ -38,7 +40,8 @@ def download(name: str) -> Path:
         try:
             return Path(snapshot_download(name, allow_patterns=list(patterns)))
         except Exception as error:  # from the network or the hub
-            if cached := _cached_by_transformers(name):
+            cached = _cached_by_transformers(name)
+            if cached:
                 return cached
             cause = str(error).strip().splitlines()[0]
             raise UsageError(f"{name} is not a folder, and the Hugging Face hub does not give it: {cause}") from error
@@ -56,7 +59,7 @@ def _cached_by_transformers(name: str) -> Path | None:
     """The model's folder, if transformers could load it offline. It fetches fewer files than `download` asks for."""
     from transformers.utils.hub import cached_file, get_checkpoint_shard_files  # slow to import
 
-    for file in (each for weights in _WEIGHTS for each in (weights, f"{weights}.index.json")):
+    for file in _ENTRY_FILES:
         with suppress(OSError):
             path = cached_file(name, file, local_files_only=True)
             if file.endswith(".json"):
@@ -65,10 +68,10 @@ def _cached_by_transformers(name: str) -> Path | None:
     return None
 
 
-def _read_config(folder: Path) -> tuple[str, Any]:
+def _read_config(folder: Path) -> tuple[Family, ModelConfig]:
     settings = read_json(folder / "config.json")
     try:
-        return settings.get("model_type", ""), configs.to_ours(configs.parse(settings))
+        return find_family(settings.get("model_type")), configs.read_config(configs.parse(settings))
     except UsageError as error:
         raise UsageError(f"{folder / 'config.json'}: {error}") from error
 
@@ -76,25 +79,23 @@ def _read_config(folder: Path) -> tuple[str, Any]:
 class HuggingFaceCheckpoint(Source):
     def __init__(self, folder: Path) -> None:
         self._family, self.config = _read_config(folder)
-        self.folder, self.format, self.notes = folder, f"Hugging Face ({self._family})", []
+        self.folder, self.format, self.notes = folder, f"Hugging Face ({self._family.model_type})", []
         self.hf_files = hf_files.find(folder)
         self.tokenizer = hf_files.stored_tokenizer(None, self.hf_files)
         self._pickles = Pickles()
         self._found = self._index()
         self._settle_tie()
 
-        stored = names.stored_tensors(self._family, logical_tensors(self.config))
+        stored = tensors.stored_tensors(self._family, logical_tensors(self.config).values())
         self._check(stored)
-        self._places = {}  # a logical tensor's key, its first row there, and whether that is transposed
-        for key, (parts, transposed) in stored.items():
-            for index, part in enumerate(parts):
-                self._places[part.name] = key, sum(before.shape[0] for before in parts[:index]), transposed
+        self._places = tensors.places(stored)
         dtype = self.read(Slice(EMBEDDING, (1, self.config.hidden_size), 0, range(1))).dtype
         self.config = replace(self.config, **precision_fields(dtype))
 
     def _files(self) -> list[Path]:
-        present = [file for name in _WEIGHTS for file in (name, f"{name}.index.json") if (self.folder / file).is_file()]
-        if (named := read_json(self.folder / "config.json").get("transformers_weights")) and named not in present:
+        present = [name for name in _ENTRY_FILES if (self.folder / name).is_file()]
+        named = read_json(self.folder / "config.json").get("transformers_weights")
+        if named and named not in present:
             raise UsageError(
                 f"{self.folder / 'config.json'}: transformers_weights {named!r} is not supported; rename that file "
                 "to model.safetensors (an index to model.safetensors.index.json) and remove the setting"
@@ -112,37 +113,48 @@ class HuggingFaceCheckpoint(Source):
     def _index(self) -> dict[str, tuple[Path, str]]:
         """Each tensor's file and its key there, under the key that it has in a model with a head."""
         found: dict[str, tuple[Path, str]] = {}
-        prefix = names.prefix(self._family)
+        family = self._family
         for path in self._files():
             if path.suffix == ".safetensors":
                 with _safetensors(path) as file:
                     keys = file.keys()
             else:
                 keys = self._pickles[path]
-            found |= {key if key.startswith((prefix, "lm_head.")) else prefix + key: (path, key) for key in keys}
-        return {key: place for key, place in found.items() if not names.BUFFERS.fullmatch(key)}
+            for key in keys:
+                # A base model is saved without the prefix.
+                full_key = key if key.startswith((family.prefix, f"{family.head}.")) else family.prefix + key
+                if not full_key.endswith(family.buffers):
+                    found[full_key] = path, key
+        return found
 
     def _settle_tie(self) -> None:
-        if self.config.untie_embeddings_and_output_weights or names.HEAD not in self._found:
+        """A tied model may be saved with its head too. If that differs from the embedding, the model is not tied."""
+        head = self._family.head_key
+        if self.config.untie_embeddings_and_output_weights or head not in self._found:
             return
-        (key,) = names.stored_tensors(self._family, {EMBEDDING: logical_tensors(self.config)[EMBEDDING]})
-        self._found.setdefault(key, self._found[names.HEAD])
-        blocks = (slice(start, start + 4096) for start in range(0, self._shape(key)[0], 4096))
-        if self._shape(key) == self._shape(names.HEAD) and all(
-            torch.equal(self._get(key, (rows,)), self._get(names.HEAD, (rows,))) for rows in blocks
-        ):
-            del self._found[names.HEAD]
+        embedding = tensors.stored_key(self._family, logical_tensors(self.config)[EMBEDDING])
+        self._found.setdefault(embedding, self._found[head])
+        if self._are_equal(embedding, head):
+            del self._found[head]
         else:
             self.config = replace(self.config, untie_embeddings_and_output_weights=True)
             self.notes.append("config.json ties the output layer to the embeddings, but they differ, so both are kept")
 
-    def _check(self, stored: dict[str, names.Stored]) -> None:
+    def _are_equal(self, key: str, other: str) -> bool:
+        """Compares a block of rows at a time, to bound the memory."""
+        if self._shape(key) != self._shape(other):
+            return False
+        blocks = [(slice(start, start + 4096),) for start in range(0, self._shape(key)[0], 4096)]
+        return all(torch.equal(self._get(key, block), self._get(other, block)) for block in blocks)
+
+    def _check(self, stored: dict[str, tensors.Stored]) -> None:
         if missing := set(stored) - set(self._found):
             raise UsageError(f"{self.folder} lacks {some(missing)}")
         if extra := set(self._found) - set(stored):
             raise UsageError(f"{self.folder} holds {some(extra)}, which the model of its config.json has no place for")
         for key, expected in stored.items():
-            if (shape := self._shape(key)) != expected.shape:
+            shape = self._shape(key)
+            if shape != expected.shape:
                 raise UsageError(
                     f"{key} in {self._found[key][0]} has shape {list(shape)}; it should be {list(expected.shape)}"
                 )
@@ -167,18 +179,15 @@ class HuggingFaceCheckpoint(Source):
         self._pickles.verify(ranks)
 
     def read(self, part: Slice) -> Tensor:
-        key, first_row, transposed = self._places[part.name]
-        index = [slice(0, size) for size in part.shape]
-        index[part.dim] = slice(part.span.start, part.span.stop)
-        index[0] = slice(index[0].start + first_row, index[0].stop + first_row)
-        values = self._get(key, tuple(index[::-1])).T if transposed else self._get(key, tuple(index))
+        place = self._places[part.name]
+        values = place.to_logical(self._get(place.key, place.region(part)))
         if not values.is_floating_point() or values.itemsize < 2:
-            raise UsageError(f"{key} is stored as {values.dtype}; quantized weights are not supported")
+            raise UsageError(f"{place.key} is stored as {values.dtype}; quantized weights are not supported")
         return values
 
 
 @contextmanager
-def _safetensors(path: Path) -> Iterator[Any]:
+def _safetensors(path: Path) -> Iterator[safe_open]:
     if not path.is_file():
         raise UsageError(f"{path} is missing")
     try:

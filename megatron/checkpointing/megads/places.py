@@ -16,13 +16,17 @@ LAYOUTS = {
 }
 SEPARATE = "separate"  # a `query` tensor and a `key_value` tensor, which the keys themselves show
 _QKV = ("attention.query", "attention.key", "attention.value")
+_MLP_INPUTS = ("mlp.gate", "mlp.up")
 _MODULES = {
+    "word_embeddings": "word_embeddings",
+    "position_embeddings": "position_embeddings",
+    "output_layer": "output_layer",
     "final_norm": "final_layernorm",
     "attention_norm": "input_layernorm",
     "mlp_norm": "post_attention_layernorm",
     **dict.fromkeys(_QKV, "self_attention.query_key_value"),
     "attention.output": "self_attention.dense",
-    **dict.fromkeys(("mlp.gate", "mlp.up"), "mlp.dense_h_to_4h"),
+    **dict.fromkeys(_MLP_INPUTS, "mlp.dense_h_to_4h"),
     "mlp.down": "mlp.dense_4h_to_h",
 }
 
@@ -55,23 +59,27 @@ class Sharding(NamedTuple):
 
     def place(self, part: Slice) -> Place:
         layer, module, kind = part.address
-        name, total, sharded = _MODULES.get(module, module), part.shape[part.dim], True
+        if module not in _MODULES:
+            raise UsageError(f"Megatron-DeepSpeed has no place for the tensor {part.name}; use --to native")
+        name, total = _MODULES[module], part.shape[part.dim]
+        sharded = module in (*_QKV, *_MLP_INPUTS) or part.dim == 1
         if module in ("word_embeddings", "output_layer"):
-            total = self.padded_vocab_size
+            total, sharded = self.padded_vocab_size, True
         elif module == "position_embeddings" and self.splits_positions:
-            name += ".local_embeddings"
-        elif module not in (*_QKV, "mlp.gate", "mlp.up"):
-            sharded = part.dim == 1
+            name, sharded = f"{name}.local_embeddings", True
         length = total // self.tp if sharded else total
         rows = torch.arange(length, device="cpu")
-        if module in _QKV and self.layout == SEPARATE and module == _QKV[0]:
+        if module == "attention.query" and self.layout == SEPARATE:
             name = "self_attention.query"
         elif module in _QKV:
-            name = "self_attention.key_value" if self.layout == SEPARATE else name
-            parts = self._fused_rows()
-            length, rows = sum(map(len, parts)), parts[_QKV.index(module)]
-        elif module in ("mlp.gate", "mlp.up") and self.config.swiglu:
-            length, rows = 2 * length, rows + length * (module == "mlp.up")
+            if self.layout == SEPARATE:
+                name = "self_attention.key_value"
+            fused = self._fused_rows()
+            length, rows = sum(map(len, fused)), fused[_QKV.index(module)]
+        elif module in _MLP_INPUTS and self.config.swiglu:
+            if module == "mlp.up":  # it follows the gate
+                rows = rows + length
+            length *= 2
         shape = (*part.shape[: part.dim], length, *part.shape[part.dim + 1 :])
         return Place(f"{name}.{kind}" if layer is None else f"layers.{layer}.{name}.{kind}", shape, rows, sharded)
 

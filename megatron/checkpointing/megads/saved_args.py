@@ -7,13 +7,40 @@ from typing import Any
 
 from megatron.checkpointing.megads.files import Save
 from megatron.checkpointing.megads.places import SEPARATE, Sharding
-from megatron.checkpointing.source import differences
-from megatron.config import EXECUTION_FIELDS, ModelConfig
+from megatron.checkpointing.source import lost_in_export
+from megatron.config import ModelConfig
 from megatron.config.flags import FLAGS
 from megatron.config.run import TokenizerConfig
 from megatron.errors import UsageError
 
-_MODEL_FIELDS = [field.name for field in fields(ModelConfig) if field.name in FLAGS.keys() - {*EXECUTION_FIELDS}]
+# The fields of ModelConfig that upstream has too. It would ignore any other, even one that Lockstep has a flag for.
+_UPSTREAM_FIELDS = (
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "kv_channels",
+    "ffn_hidden_size",
+    "vocab_size",
+    "max_position_embeddings",
+    "normalization",
+    "layernorm_epsilon",
+    "swiglu",
+    "openai_gelu",
+    "bias_gelu_fusion",
+    "add_bias_linear",
+    "add_position_embedding",
+    "use_rotary_position_embeddings",
+    "rope_theta",
+    "rotary_percent",
+    "untie_embeddings_and_output_weights",
+    "attention_dropout",
+    "hidden_dropout",
+    "init_method_std",
+    "fp16",
+    "bf16",
+    "make_vocab_size_divisible_by",
+)
 # Upstream's options for other models, and the values that leave them off.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     "num_experts": ([1], 1),
@@ -33,7 +60,7 @@ def model_config(args: Namespace, vocab_size: int) -> ModelConfig:
     for name, neutral in NEUTRAL.items():
         if saved.get(name) not in (None, *neutral):
             raise UsageError(f"the checkpoint was trained with {name} {saved[name]}, which is not supported")
-    values = {name: saved[name] for name in _MODEL_FIELDS if saved.get(name) is not None}
+    values = {name: saved[name] for name in _UPSTREAM_FIELDS if saved.get(name) is not None}
     values["embedding_padding_id"] = saved.get("embedding_padding_id")
     if saved.get("ds_sequence_parallel_fpdt"):
         values |= {"swiglu": False, "openai_gelu": True}  # its MLP knows no other activation
@@ -96,7 +123,7 @@ def export_args(sharding: Sharding, pp: int, tokenizer: TokenizerConfig | None, 
     values = {name: flag.default for name, flag in FLAGS.items()}
     if sharding.layout == "interleaved":
         values = {name: value for name, value in values.items() if name not in _FPDT_OPTIONS}  # as in those releases
-    values |= {name: getattr(config, name) for name in _MODEL_FIELDS}
+    values |= {name: getattr(config, name) for name in _UPSTREAM_FIELDS}
     values |= {"vocab_size": None, **(asdict(tokenizer) if tokenizer else {})}
     values |= {
         "encoder_num_layers": config.num_layers,
@@ -115,10 +142,8 @@ def export_args(sharding: Sharding, pp: int, tokenizer: TokenizerConfig | None, 
         "rotary_fault": fault,
     }
     args = Namespace(**values)
-    # Reading them back shows exactly what upstream cannot say.
-    if lost := differences(config, model_config(args, config.vocab_size or 0)):
+    lost = lost_in_export(config, model_config(args, config.vocab_size or 0))
+    if lost:
         named = ", ".join(f"{name} {ours}" for name, (ours, _) in lost.items())
-        raise UsageError(
-            f"Megatron-DeepSpeed has no option for this model's {named}; convert it --to hf or --to native"
-        )
+        raise UsageError(f"Megatron-DeepSpeed has no option for this model's {named}; use --to native, or try --to hf")
     return args

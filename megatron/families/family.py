@@ -1,0 +1,45 @@
+"""The description of one Hugging Face model family."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.config import ModelConfig
+from megatron.families.settings import Settings
+
+Fields = dict[str, Any]  # config values by name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    model_type: str  # as in config.json
+    model_class: str  # transformers' class for the model with a language-model head
+
+    # The config. The fields that every family has are in configs.py.
+    renamed: Mapping[str, str]  # transformers' name -> ModelConfig's, for the values that are copied both ways
+    harmless: tuple[str, ...] = ()  # settings that need no reading, beside those in metadata.py. Others are refused.
+    read: Callable[[Settings], Fields]  # the other fields of ModelConfig
+    write: Callable[[ModelConfig], Fields]  # the other settings. It need not check them, since exports are read back.
+    write_legacy: Callable[[ModelConfig], Fields] = lambda config: {}  # the same settings in transformers 4's keys
+    export_notes: Callable[[ModelConfig], list[str]] = lambda config: []
+
+    # The tensors. `modules` maps each logical module to its path in the base model, with `{}` for the layer's index.
+    # Modules that share a path are fused: their rows lie end to end, in the order of the table.
+    base_model: str  # the attribute of `model_class` that holds the base model
+    head: str = "lm_head"  # the attribute that holds the output layer
+    modules: Mapping[str, str]
+    transposed: bool = False  # whether a layer's matrices are stored as [inputs, outputs]
+    buffers: tuple[str, ...] = ()  # endings of the keys of saved tensors that are not weights
+
+    # Whether the model applies its causal mask on top of a 4-D mask from the caller.
+    always_causal: bool = False
+    # Whether AutoTokenizer, beside this model, ignores a tokenizer's class, given that class's name and the file names.
+    overrides_tokenizer: Callable[[str, Collection[str]], bool] = lambda tokenizer_class, files: False
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.base_model}."
+
+    @property
+    def head_key(self) -> str:
+        return f"{self.head}.weight"

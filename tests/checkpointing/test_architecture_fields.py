@@ -1,0 +1,109 @@
+"""An export computes the model that it was given, or is refused by the name of what it cannot express."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+import megatron
+from megatron.checkpointing import native
+from megatron.checkpointing.convert import convert
+from megatron.checkpointing.formats import open_checkpoint
+from megatron.checkpointing.hf import writer
+from megatron.checkpointing.megads import saved_args
+from megatron.checkpointing.megads.places import Sharding
+from megatron.checkpointing.source import logical_tensors
+from megatron.config import ARCHITECTURE_FIELDS, ModelConfig
+from megatron.errors import UsageError
+from megatron.parallel.group import Group
+from megatron.parallel.slices import Slice
+from tests import models
+from tests.checkpointing.sources import IDS, load_hf
+from tests.models import assert_matches
+
+GPT = replace(models.GPT, kv_channels=4)
+LLAMA = replace(models.LLAMA, hidden_size=36)
+WINDOWED = replace(LLAMA, add_qkv_bias=True, attention_window=3)
+SCALED = replace(LLAMA, rope_scaling="llama3", rope_scaling_factor=4.0, rope_original_max_position_embeddings=32)
+# For each field: a model, another value, and the name by which transformers' format and Megatron-DeepSpeed's refuse the
+# result. None means that the format carries it.
+OTHER_VALUES = {
+    "num_layers": (GPT, 3, None, None),
+    "hidden_size": (LLAMA, 18, None, None),
+    "num_attention_heads": (LLAMA, 6, None, None),
+    "num_key_value_heads": (LLAMA, 1, None, None),
+    "kv_channels": (LLAMA, 6, None, None),
+    "ffn_hidden_size": (GPT, 30, None, None),
+    "vocab_size": (GPT, 103, None, None),
+    "max_position_embeddings": (GPT, 20, None, None),
+    "normalization": (GPT, "rmsnorm", "normalization", None),
+    "layernorm_epsilon": (GPT, 0.1, None, None),
+    "swiglu": (GPT, True, "activation", None),
+    "openai_gelu": (replace(GPT, bias_gelu_fusion=False), True, None, None),
+    "bias_gelu_fusion": (GPT, False, None, None),
+    "add_bias_linear": (LLAMA, True, None, None),
+    "add_position_embedding": (GPT, False, "learned_positions", None),
+    "use_rotary_position_embeddings": (GPT, True, "rotary_channels", None),
+    "rope_theta": (LLAMA, 50.0, None, None),
+    "rotary_percent": (LLAMA, 0.5, "rotary_channels", None),
+    "untie_embeddings_and_output_weights": (GPT, True, None, None),
+    "add_qkv_bias": (LLAMA, True, None, "qkv_bias"),
+    "attention_scale": (GPT, 1.0, None, "score_scale"),
+    "attention_window": (LLAMA, 3, None, "windows"),
+    "attention_window_layers": (WINDOWED, (0,), None, "windows"),
+    "rope_scaling": (replace(LLAMA, rope_scaling_factor=4.0), "linear", None, "rope_scaling"),
+    "rope_scaling_factor": (SCALED, 2.0, None, "rope_scaling_factor"),
+    "rope_low_freq_factor": (SCALED, 0.25, None, "rope_low_freq_factor"),
+    "rope_high_freq_factor": (SCALED, 8.0, None, "rope_high_freq_factor"),
+    "rope_original_max_position_embeddings": (SCALED, 16, None, "rope_original_max_position_embeddings"),
+    "embedding_padding_id": (LLAMA, 5, None, None),
+}
+
+
+def save_random(folder, config):
+    parts = logical_tensors(config).values()
+    tensors = [("weights", part, 0.2 * torch.randn(part.shape) + part.name.endswith("norm.weight")) for part in parts]
+    native.save(folder, 0, config, tensors, {}, Group())
+    return open_checkpoint(folder)
+
+
+@pytest.mark.parametrize("field", ARCHITECTURE_FIELDS)
+def test_each_export_carries_a_field_or_is_refused_by_name(field, tmp_path):
+    assert field in OTHER_VALUES, f"add a row for {field} to OTHER_VALUES"
+    base, value, *refusals = OTHER_VALUES[field]
+    assert getattr(base, field) != value
+    config = replace(base, **{field: value})
+    source = save_random(tmp_path / "in", config)
+    expected = megatron.from_pretrained(tmp_path / "in")(IDS)[0]
+    for to, refusal in zip(("hf", "megatron"), refusals, strict=True):
+        output = tmp_path / to
+        if refusal:
+            with pytest.raises(UsageError, match=refusal):
+                convert(source, output, to)
+            assert not output.exists()
+            continue
+        notes = convert(source, output, to)
+        logits = load_hf(output)(IDS).logits if to == "hf" else megatron.from_pretrained(output)(IDS)[0]
+        assert_matches(logits, expected)
+        exported = open_checkpoint(output).config
+        assert exported.architecture == config.architecture
+        if config.architecture == base.architecture:  # the field matters only in training
+            assert getattr(exported, field) == value or any(field in note for note in notes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaterConfig(ModelConfig):
+    new_variant: bool = False
+
+
+def test_a_field_that_no_exporter_has_heard_of_is_refused_by_both(tmp_path):
+    config = LaterConfig(**vars(LLAMA), new_variant=True)
+    with pytest.raises(UsageError, match="new_variant is True"):
+        writer.write(tmp_path, config, None, {}, {})
+    with pytest.raises(UsageError, match="no option for this model's new_variant True"):
+        saved_args.export_args(Sharding(config, 1, "interleaved", 104), 1, None, None)
+
+
+def test_a_tensor_that_megatron_deepspeed_does_not_have_is_refused():
+    with pytest.raises(UsageError, match=r"no place for the tensor layers\.0\.attention\.gain\.weight"):
+        Sharding(LLAMA, 1, "interleaved", 104).place(Slice.whole("layers.0.attention.gain.weight", 8))

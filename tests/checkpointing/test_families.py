@@ -1,0 +1,163 @@
+"""The families' tables fail closed: what they do not know is refused by name."""
+
+import inspect
+import json
+import re
+from dataclasses import fields, replace
+
+import pytest
+import transformers
+
+import megatron
+from megatron.checkpointing import convert as conversion
+from megatron.checkpointing.formats import open_checkpoint
+from megatron.checkpointing.source import logical_tensors
+from megatron.errors import UsageError
+from megatron.families import FAMILIES, configs, llama, llama_style, rotary, tensors
+from megatron.families.family import Family
+from megatron.families.settings import Settings
+from megatron.parallel.slices import Slice
+from tests.checkpointing.sources import (
+    IDS,
+    VARIANTS,
+    assert_identical,
+    convert,
+    edit_json,
+    hf_tensors,
+    make_hf,
+)
+from tests.models import LLAMA, assert_matches
+
+
+def read(variant, **changes):
+    model_type, settings = VARIANTS[variant]
+    document = json.loads(json.dumps({"model_type": model_type, **settings, **changes}))
+    return configs.read_config(configs.parse(document))
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_a_family_knows_every_setting_that_its_transformers_classes_declare_or_read(family):
+    theirs = transformers.AutoConfig.for_model(family.model_type)
+    source = inspect.getsource(inspect.getmodule(getattr(transformers, family.model_class)))
+    used = re.findall(r'(?:\bconfig\.|attr\((?:self\.)?config, ")([a-z]\w*)', source)
+    assert "vocab_size" in used
+    settings = Settings(theirs)
+    configs.read_fields(family, settings)
+    assert not {name for name in (*used, *(field.name for field in fields(theirs))) if not settings.is_known(name)}
+
+
+def test_a_declared_setting_that_the_family_does_not_know_is_accepted_only_at_its_default(monkeypatch):
+    monkeypatch.setitem(FAMILIES, "gpt2", replace(FAMILIES["gpt2"], harmless=()))
+    assert read("gpt2", reorder_and_upcast_attn=False) == read("gpt2")
+    with pytest.raises(UsageError, match=r"reorder_and_upcast_attn True is not supported.*only the default, False"):
+        read("gpt2", reorder_and_upcast_attn=True)
+
+
+@pytest.mark.parametrize("variant", ["gpt2", "gpt-neo", "llama", "mistral", "qwen2"])
+def test_an_unknown_key_is_refused_in_loading_and_injection(variant, tmp_path):
+    model = make_hf(tmp_path, variant, logit_cap=30.0)
+    with pytest.raises(UsageError, match=r"config\.json: logit_cap 30\.0 is not supported.*remove it"):
+        megatron.from_pretrained(tmp_path)
+    with pytest.raises(UsageError, match=r"logit_cap 30\.0 is not supported"):
+        megatron.init_inference(model)
+    edit_json(tmp_path / "config.json", logit_cap=None)
+    assert_matches(megatron.from_pretrained(tmp_path)(IDS)[0], model(IDS).logits)
+
+
+def test_an_unknown_key_that_an_older_release_stored_does_not_stop_the_export(tmp_path):
+    make_hf(tmp_path / "in")
+    source = open_checkpoint(tmp_path / "in")
+    edit_json(source.hf_files["config.json"], team="ours")
+    conversion.convert(source, tmp_path / "out", "hf")
+    exported = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert (exported["model_type"], exported["team"]) == ("llama", "ours")
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes"),
+    [
+        ("llama", {"sliding_window": 4}),
+        ("gpt2", {"attention_chunk_size": 4}),
+        ("llama", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("llama", {"is_encoder_decoder": True}),
+        ("gpt2", {"add_cross_attention": True}),
+        ("llama", {"rope_interleaved": True}),
+        ("qwen2", {"use_mrope": True}),
+        ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0, "mrope_section": [2, 2]}}),
+        ("qwen2", {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 5.0}}}),
+    ],
+)
+def test_a_setting_that_describes_another_computation_is_refused(variant, changes):
+    (name,) = changes
+    with pytest.raises(UsageError, match=f"{name}.* not supported"):
+        read(variant, **changes)
+
+
+# What transformers 4 wrote for a model of any family when it saved the defaults too.
+SAVED_BY_TRANSFORMERS_4 = {
+    **dict.fromkeys(("torchscript", "use_bfloat16", "tf_legacy_loss", "is_decoder", "is_encoder_decoder"), False),
+    **dict.fromkeys(("add_cross_attention", "tie_encoder_decoder", "do_sample", "output_attentions"), False),
+    **dict.fromkeys(("cross_attention_hidden_size", "finetuning_task", "prefix", "decoder_start_token_id")),
+    **{"pruned_heads": {}, "num_beams": 1, "num_beam_groups": 1, "top_k": 50, "tokenizer_class": "LlamaTokenizer"},
+    **{"_attn_implementation_autoset": True, "_from_model_config": True, "gradient_checkpointing": True},
+}
+
+
+@pytest.mark.parametrize(
+    ("variant", "inert"),
+    [
+        *((variant, SAVED_BY_TRANSFORMERS_4) for variant in ("gpt2", "gpt-neo", "llama", "mistral", "qwen2")),
+        ("llama", {"max_sequence_length": 2048, "transformers.js_config": {"kv_cache_dtype": {}}, "bias": False}),
+        ("llama", {"end_token_id": 2, "dropout": 0.0}),  # as DeepSpeed-Chat leaves them
+        ("gpt2", {"n_ctx": 8, "_num_labels": 1, "id2label": {"0": "A"}, "task_specific_params": {"a": {}}}),
+        ("gpt2", {"reorder_and_upcast_attn": True, "summary_first_dropout": 0.5, "use_cache": False}),
+        ("gpt-neo", {"gradient_checkpointing": False, "summary_type": "cls_index", "classifier_dropout": 0.5}),
+        ("llama", {"is_llama_config": True, "rope_interleaved": False, "pretraining_tp": 8, "max_length": 4096}),
+        ("llama", {"sliding_window": None, "_name_or_path": "a/b", "torch_dtype": "float16", "eos_token_id": [2, 3]}),
+        ("llama", {"sliding_window": 32}),  # no shorter than the model's context
+        ("mistral", {"attention_bias": False, "unsloth_version": "1", "transformers_version": "4.34.0"}),
+        ("qwen2", {"use_mrope": False, "sliding_window": 8, "use_sliding_window": False, "max_window_layers": 1}),
+    ],
+)
+def test_the_inert_keys_of_published_configs_change_nothing(variant, inert):
+    assert read(variant, **inert) == read(variant)
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_a_tensor_that_no_row_names_is_refused(family):
+    with pytest.raises(UsageError, match=r"has no place for the tensor layers\.0\.attention\.gain\.weight"):
+        tensors.stored_tensors(family, [Slice.whole("layers.0.attention.gain.weight", 8)])
+
+
+def test_fused_tensors_follow_the_order_of_the_table():
+    modules = {"mlp.up": "fused", "mlp.gate": "fused"}
+    parts = [part for name, part in logical_tensors(LLAMA).items() if re.match(r"layers\.0\.mlp\.(gate|up)", name)]
+    places = tensors.places(tensors.stored_tensors(replace(llama.FAMILY, modules=modules), parts))
+    assert places["layers.0.mlp.up.weight"].first_row == 0
+    assert places["layers.0.mlp.gate.weight"].first_row == LLAMA.ffn_hidden_size
+
+
+def test_one_description_is_enough_to_load_export_and_inject_a_new_family(tmp_path, monkeypatch):
+    """Phi-3 without its own variants of the layer, which is a Llama with fused projections."""
+    fused = dict.fromkeys(("attention.query", "attention.key", "attention.value"), "layers.{}.self_attn.qkv_proj")
+    fused |= dict.fromkeys(("mlp.gate", "mlp.up"), "layers.{}.mlp.gate_up_proj")
+    family = Family(
+        model_type="phi3",
+        model_class="Phi3ForCausalLM",
+        renamed=llama_style.RENAMED,
+        read=llama_style.read,
+        write=rotary.write,
+        base_model="model",
+        modules=llama_style.MODULES | fused,
+    )
+    monkeypatch.setitem(FAMILIES, "phi3", family)
+    monkeypatch.setitem(VARIANTS, "fused", ("phi3", VARIANTS["llama"][1] | {"pad_token_id": 0}))
+    model = make_hf(tmp_path / "in", "fused")
+    expected = model(IDS).logits
+    assert_matches(megatron.from_pretrained(tmp_path / "in")(IDS)[0], expected)
+    output = convert(convert(tmp_path / "in", tmp_path / "native", "native"), tmp_path / "out", "hf")
+    assert_identical(hf_tensors(output), hf_tensors(tmp_path / "in"))
+    injected = megatron.init_inference(model)
+    assert_matches(injected(IDS.to(injected.device)).logits, expected)
+    with pytest.raises(UsageError, match="sliding_window 4 is not supported"):
+        read("fused", sliding_window=4)
