@@ -9,7 +9,7 @@ from megatron.checkpointing import folders, hf_files, native
 from megatron.checkpointing.hf.reader import WEIGHT_FILES, HuggingFaceCheckpoint, download
 from megatron.checkpointing.megads.files import find_save, is_save
 from megatron.checkpointing.megads.reader import MegatronCheckpoint
-from megatron.checkpointing.source import Source
+from megatron.checkpointing.source import Source, some
 from megatron.errors import UsageError
 
 _HF_FILES = "|".join(re.escape(name.split("/")[0]) for name in (*hf_files.CONFIGS, *hf_files.TOKENIZER_FILES))
@@ -63,10 +63,19 @@ def format_of(path: Path) -> str | None:
 
 
 def open_checkpoint(
-    source: str | PathLike[str], *, qkv_layout: str | None = None, true_vocab_size: int | None = None
+    source: str | PathLike[str],
+    *,
+    qkv_layout: str | None = None,
+    true_vocab_size: int | None = None,
+    allows_own_tensors: bool = False,
 ) -> Source:
     """A folder in any format, or the name of a model on the Hugging Face hub."""
     checkpoint = _open(source, qkv_layout, true_vocab_size)
+    if checkpoint.own_tensors and not allows_own_tensors:
+        raise UsageError(
+            f"{checkpoint.folder} holds {some(checkpoint.own_tensors)}, which a script added to the model and only "
+            "that script's code can use; build the model with it, and call load_checkpoint"
+        )
     if checkpoint.rotary_fault:
         warnings.warn(
             f"{checkpoint.folder} was trained under Megatron-DeepSpeed's faulty rotary, which "

@@ -21,13 +21,16 @@ from megatron.config import EXECUTION_FIELDS, ModelConfig
 from megatron.config.run import TokenizerConfig
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
-from megatron.parallel.slices import Reader, Slice
+from megatron.parallel.slices import OWN_PREFIX, Reader, Slice
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest. A checkpoint that needs nothing of it is written as format 1.
 MANIFEST = "manifest.json"
 WEIGHTS = "weights"  # the kind of tensor that every checkpoint has
 MASTER = "master"  # fp32 weights, when the model's are in half precision
 BUFFER_BYTES = 2**29  # a rank writes a file once it holds this much, of all kinds together
+
+# By one rank: the record of each file, and the kind, slice and file of each tensor.
+_Written = tuple[dict[str, Any], list[tuple[str, Slice, str]]]
 
 
 def save(
@@ -53,19 +56,45 @@ def save(
         written = ranks.gather_objects((writer.files, writer.entries))
         with folders.together(ranks, f"cannot save to {root}"):
             if ranks.rank == 0:
-                if gone := [name for own, _ in written for name in own if not (draft / name).is_file()]:
-                    raise UsageError(f"{draft / gone[0]} has vanished; is another job saving there?")
-                model = {name: value for name, value in asdict(config).items() if name not in EXECUTION_FIELDS}
-                hf_files.write(draft / hf_files.FOLDER, files or {})
-                listed = {name: file_record(draft / hf_files.FOLDER / name) for name in files or {}}
-                manifest = {"format_version": FORMAT_VERSION, "iteration": iteration, "model": model, **state}
-                (draft / MANIFEST).write_bytes(sealed({**manifest, **_index(written), "companions": listed}))
-                for path in (draft / MANIFEST, *(draft / hf_files.FOLDER).rglob("*")):
-                    folders.sync(path)
+                _write_manifest(draft, iteration, config, state, written, files or {})
     with folders.together(ranks, f"cannot remove an old checkpoint from {root}"):
         if keep and ranks.rank == 0:
             folders.remove_old(root, iteration, keep)
     return folders.iteration_folder(root, iteration)
+
+
+def _write_manifest(
+    draft: Path,
+    iteration: int,
+    config: ModelConfig,
+    state: Mapping[str, Any],
+    written: list[_Written],
+    tokenizer_files: hf_files.Files,
+) -> None:
+    index = _index(written)
+    for name in index["files"]:
+        if not (draft / name).is_file():
+            raise UsageError(f"{draft / name} has vanished; is another job saving there?")
+    hf_files.write(draft / hf_files.FOLDER, tokenizer_files)
+    manifest = {
+        "format_version": _oldest_format(index["tensors"]),
+        "iteration": iteration,
+        "model": {name: value for name, value in asdict(config).items() if name not in EXECUTION_FIELDS},
+        **state,
+        **index,
+        "companions": {name: file_record(draft / hf_files.FOLDER / name) for name in tokenizer_files},
+    }
+    (draft / MANIFEST).write_bytes(sealed(manifest))
+    for path in (draft / MANIFEST, *(draft / hf_files.FOLDER).rglob("*")):
+        folders.sync(path)
+
+
+def _oldest_format(tensors: Mapping[str, Mapping[str, Any]]) -> int:
+    """Format 1 has no tensors of a user's own, and has each of the model's in every kind."""
+    weights = tensors.get(WEIGHTS, {})
+    has_own = any(name.startswith(OWN_PREFIX) for name in weights)
+    has_frozen = any(weights.keys() - entries.keys() for entries in tensors.values())
+    return 2 if has_own or has_frozen else 1
 
 
 class _Writer:
@@ -106,7 +135,7 @@ class _Writer:
         self.entries += [(kind, part, path.name) for part in pending]
 
 
-def _index(written: list[tuple[dict[str, Any], list[tuple[str, Slice, str]]]]) -> dict[str, Any]:
+def _index(written: list[_Written]) -> dict[str, Any]:
     files: dict[str, Any] = {}
     tensors: dict[str, dict[str, Any]] = {}
     for rank_files, entries in written:
@@ -131,15 +160,19 @@ class NativeCheckpoint(Source):
             self.manifest: dict[str, Any] = json.loads(content)
             check_seal(content, self.manifest)
             version = self.manifest["format_version"]
-            if version != FORMAT_VERSION:
-                raise UsageError(f"it has format {version!r} and this release reads {FORMAT_VERSION}; upgrade Lockstep")
+            if version not in range(1, FORMAT_VERSION + 1):
+                raise UsageError(
+                    f"it has format {version!r} and this release reads up to {FORMAT_VERSION}; upgrade Lockstep"
+                )
             self.iteration: int = self.manifest["iteration"]
             self.config = ModelConfig(**self.manifest["model"])
             self.files: dict[str, Any] = self.manifest["files"]
             self.tensors: dict[str, dict[str, Any]] = self.manifest["tensors"]
+            if version > 1:
+                self.own_tensors = tuple(name for name in self.tensors[WEIGHTS] if name.startswith(OWN_PREFIX))
             self._check_names()
             self._check_slices()
-            self._check_model()
+            self._check_model(version)
             self.format, self.notes = f"native (format {version}, iteration {self.iteration})", []
             self.hf_files = hf_files.find(folder / hf_files.FOLDER)
             self.rotary_fault = self.manifest.get("rotary_fault")
@@ -174,24 +207,27 @@ class NativeCheckpoint(Source):
                     raise UsageError(f"the slices of {name} ({kind}) do not make up the whole tensor")
                 for part in entry["slices"]:
                     elements[part["file"]] += math.prod(shape) // max(1, shape[dim]) * (part["stop"] - part["start"])
+        smallest_value = 1 if self.own_tensors else 2  # bytes; a user's buffer may hold booleans
         for name, count in elements.items():
-            if 2 * count > self.files[name]["bytes"]:
+            if smallest_value * count > self.files[name]["bytes"]:
                 raise UsageError(f"it claims {count} values in {name}, which has {self.files[name]['bytes']} bytes")
 
-    def _check_model(self) -> None:
+    def _check_model(self, version: int) -> None:
         # Even describing the model takes memory for each layer and head.
         layers, heads = self.config.num_layers, self.config.num_attention_heads
         if layers > len(self.tensors[WEIGHTS]) or heads > sum(path.stat().st_size for path in self.folder.iterdir()):
             raise UsageError(f"it claims {layers} layers of {heads} heads, more than its files can hold")
-        expected = logical_tensors(self.config)
+        logical, weights = logical_tensors(self.config), self.tensors[WEIGHTS]
+        expected = {name: (part.shape, part.dim) for name, part in logical.items()}
+        expected |= {name: (tuple(weights[name]["shape"]), weights[name]["dim"]) for name in self.own_tensors}
         for kind, entries in self.tensors.items():
-            if missing := set(expected) - set(entries):
+            # A frozen tensor has only its weights, and a user's module may have replaced one of the model's.
+            needs_all = version == 1 or (kind == WEIGHTS and not self.own_tensors)
+            missing = logical.keys() - entries.keys()
+            if missing and needs_all:
                 raise UsageError(f"it has no {some(missing)} ({kind})")
             for name, entry in entries.items():
-                if name not in expected or (tuple(entry["shape"]), entry["dim"]) != (
-                    expected[name].shape,
-                    expected[name].dim,
-                ):
+                if (tuple(entry["shape"]), entry["dim"]) != expected.get(name):
                     raise UsageError(f"its model has no {name} ({kind}) of shape {entry['shape']}")
 
     def verify(self, kinds: Iterable[str], ranks: Group, shows_progress: bool = False) -> None:
@@ -206,13 +242,22 @@ class NativeCheckpoint(Source):
     def verify_weights(self, ranks: Group) -> None:
         self.verify([WEIGHTS], ranks)
 
+    def stored_weights(self) -> dict[str, Slice]:
+        """Each tensor of the saved model, whole. A user's own come last."""
+        weights = self.tensors[WEIGHTS]
+        described = {name: part for name, part in logical_tensors(self.config).items() if name in weights}
+        return described | {name: Slice.whole(name, *weights[name]["shape"]) for name in self.own_tensors}
+
     def read(self, part: Slice) -> Tensor:
         return self._read(WEIGHTS, part)
 
     def reader(self, kind: str) -> Reader:
+        """Where there is no `MASTER`, as in fp32 or for a frozen tensor, the weights are exact and serve for it."""
         return partial(self._read, kind)
 
     def _read(self, kind: str, wanted: Slice) -> Tensor:
+        if kind == MASTER and wanted.name not in self.tensors.get(MASTER, {}):
+            kind = WEIGHTS
         entry = self.tensors[kind].get(wanted.name)
         if entry is None or (tuple(entry["shape"]), entry["dim"]) != (wanted.shape, wanted.dim):
             raise UsageError(f"{self.folder} has no {wanted.name} ({kind}) of shape {list(wanted.shape)}")

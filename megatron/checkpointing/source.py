@@ -29,6 +29,7 @@ class Source(ABC):
     notes: list[str]  # what a user should know about how it was read
     tokenizer: TokenizerConfig | None = None
     hf_files: Mapping[str, Path] = {}  # the tokenizer's files and transformers' configs, by name
+    own_tensors: tuple[str, ...] = ()  # the names of those that a script added to the model that `config` describes
     rotary_fault: str | None = None  # how the rotary that the weights were trained under was wrong
 
     @abstractmethod

@@ -30,12 +30,15 @@ def main(argv: Sequence[str]) -> None:
         print(*_tree(pickles.load(Path(path))), sep="\n")
         return
 
-    source = open_checkpoint(path, qkv_layout=args.qkv_layout, true_vocab_size=args.true_vocab_size)
+    source = open_checkpoint(
+        path, qkv_layout=args.qkv_layout, true_vocab_size=args.true_vocab_size, allows_own_tensors=True
+    )
     logical = logical_tensors(source.config)
     facts: dict[str, object] = {"folder": source.folder, "format": source.format}
     if isinstance(source, NativeCheckpoint):
         source.verify(source.tensors, Group(), shows_progress=True)
         facts["holds"] = f"{', '.join(source.tensors)}; every checksum matches"
+        logical = source.stored_weights()
     else:
         source.verify_weights(Group())
     facts["parameters"] = f"{sum(torch.Size(part.shape).numel() for part in logical.values()):,}"

@@ -9,18 +9,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from megatron.checkpointing import hf_files, native
 from megatron.checkpointing.lock import locked
 from megatron.checkpointing.native import MASTER, WEIGHTS, NativeCheckpoint
 from megatron.compat.global_vars import get_args, get_globals
-from megatron.compat.utils import own_parameters, print_rank_0, unwrap_model
+from megatron.compat.utils import print_rank_0, unwrap_model
 from megatron.config import arguments
 from megatron.config.run import CheckpointConfig, TokenizerConfig
 from megatron.errors import UsageError
 from megatron.parallel import Mesh
-from megatron.parallel.slices import Slice, parameter_layouts
+from megatron.parallel.slices import Slice
 from megatron.training import zero
+from megatron.training.loop import Trainer
+from megatron.training.model_tensors import ModelTensors, kept_note, load_values, weight_slices
 from megatron.training.resume import check_destination
 from megatron.training.saving import Saver
 from megatron.training.starting_point import check_same_model, find_checkpoint, find_gpt
@@ -62,13 +65,16 @@ def save_checkpoint(iteration: int, model: Model, optimizer: Any = None, opt_par
     except TypeError as error:
         raise UsageError(f"the optimizer's settings and the scheduler's state must be plain values: {error}") from error
     state = {"tokenizer": tokenizer and asdict(tokenizer), "script": script}
-    config, tensors = find_gpt(stages[0]).config, _tensors(stages, optimizer)
+    tensors = ModelTensors(stages, mesh)
+    tensors.refuse_split()
+    tensors.warn_of_unequal_buffers()
+    config, slices = find_gpt(stages[0]).config, _slices(tensors, optimizer)
     if options.async_save:
         raise UsageError("--async-save works only within `pretrain`; remove it")
     _claim_destination(options, iteration, mesh)
     # Weights that have diverged must not displace the ones to go back to.
     keep = options.keep_checkpoints if options.keep_checkpoints and _is_finite(stages, mesh) else None
-    folder = native.save(Path(args.save), iteration, config, tensors, state, mesh.world, files, keep=keep)
+    folder = native.save(Path(args.save), iteration, config, slices, state, mesh.world, files, keep=keep)
     print_rank_0(f"> saved {folder}")
 
 
@@ -117,18 +123,21 @@ def load_checkpoint(
     check_same_model(find_gpt(stages[0]).config, checkpoint, options.finetune)
     checkpoint.verify_weights(mesh.world)
     get_globals().checkpoint = get_globals().checkpoint or checkpoint  # a folder that it came from is the run's own
+    tensors = trainer.engine.tensors if trainer else ModelTensors(stages, mesh)
+    kept = tensors.check_fit(checkpoint, may_lack=takes_weights)
+    if kept:
+        print_rank_0(f"> {kept_note(checkpoint, kept)}")
     if trainer:
-        trainer.engine.load({MASTER: checkpoint.read})
-    for parameter, layout in () if trainer else parameter_layouts(stages):
-        with zero.gathered([parameter], modifies=True):
-            parameter.data.copy_(layout.assemble(checkpoint.read, parameter.dtype, parameter.device))
+        trainer.engine.load({MASTER: checkpoint.read}, kept)
+    else:
+        load_values(tensors.all(), checkpoint.read, kept)
     if takes_weights or not isinstance(checkpoint, NativeCheckpoint):
         return 0
 
     state = checkpoint.manifest.get("script") or checkpoint.manifest.get("training") or {}
     vars(args).update({attribute: state.get(name, 0) for attribute, name in _COUNTS.items()})
     if optimizer is not None and not options.no_load_optim:
-        _restore(_checked(optimizer, stages), stages, checkpoint, state.get("optimizer"))
+        _restore(_checked(optimizer, stages), tensors, checkpoint, state.get("optimizer"))
     if opt_param_scheduler is not None and not options.no_load_lr_state:
         if not state.get("scheduler"):
             raise UsageError(f"{checkpoint.folder} has no state of such a scheduler; add --no-load-lr-state")
@@ -146,12 +155,13 @@ def _hf_files(tokenizer: TokenizerConfig | None) -> hf_files.Files:
 
 
 def _stages(model: Model) -> nn.ModuleList:
-    return nn.ModuleList(unwrap_model([model] if isinstance(model, nn.Module) else list(model)))
+    """With their wrappers, which may have parameters of their own."""
+    return nn.ModuleList([model] if isinstance(model, nn.Module) and not isinstance(model, nn.ModuleList) else model)
 
 
-def _trainer_of(stages: nn.ModuleList, *others: Any) -> Any:
+def _trainer_of(stages: nn.ModuleList, *others: object) -> Trainer | None:
     trainer = get_globals().trainer
-    if trainer is None or list(stages) != trainer.stages:
+    if trainer is None or unwrap_model(list(stages)) != unwrap_model(trainer.stages):
         return None
     if any(other is not None for other in others):
         raise UsageError("the model of `pretrain` has its own optimizer and schedule; pass None for both")
@@ -168,37 +178,57 @@ def _checked(optimizer: Any, stages: nn.ModuleList) -> Any:
     return optimizer
 
 
-def _name(optimizer: Any) -> str:
+def _name(optimizer: Optimizer) -> str:
     return "sgd" if isinstance(optimizer, torch.optim.SGD) else "adam"
 
 
-def _settings(optimizer: Any) -> dict[str, Any]:
+def _settings(optimizer: Optimizer) -> dict[str, Any]:
     groups = [{name: value for name, value in group.items() if name != "params"} for group in optimizer.param_groups]
-    steps = max((int(state.get("step", 0)) for state in optimizer.state.values()), default=0)
+    own_steps = max((int(state.get("step", 0)) for state in optimizer.state.values()), default=0)
+    steps = max(Mesh.default().pp_group.gather_ints(own_steps))  # the first stage, which writes them, may be frozen
     return {"name": _name(optimizer), "steps": steps, "groups": groups}
 
 
-def _tensors(stages: nn.ModuleList, optimizer: Any) -> Iterator[tuple[str, Slice, Tensor]]:
-    states, is_writer = optimizer.state if optimizer else {}, Mesh.default().replica_group.rank == 0
-    kinds = sorted({kind for state in states.values() for kind in state} - {"step"})
-    for parameter, layout in own_parameters(stages):
-        with zero.gathered([parameter]):
-            moments = {kind: states.get(parameter, {}).get(kind, torch.zeros_like(parameter)) for kind in kinds}
-            for kind, whole in ({WEIGHTS: parameter} | moments).items() if is_writer else ():
-                yield from ((kind, part, values) for part, values in layout.views(whole))
+def _slices(tensors: ModelTensors, optimizer: Optimizer | None) -> Iterator[tuple[str, Slice, Tensor]]:
+    """This rank's share of a checkpoint. A trainable parameter that has had no update yet has moments of zero."""
+    mesh = Mesh.default()
+    states = optimizer.state if optimizer else {}
+    own_kinds = {kind for state in states.values() for kind, value in state.items() if value is not None} - {"step"}
+    kinds = sorted(set().union(*mesh.pp_group.gather_objects(own_kinds)))  # a frozen stage's optimizer has none
+    is_writer = mesh.replica_group.rank == 0
+    for tensor, layout in tensors.all():
+        if not tensors.is_counted(layout):
+            continue
+        yield from weight_slices(tensor, layout, is_writer)
+        if not (is_writer and tensor.requires_grad):
+            continue
+        for kind in kinds:
+            moment = states.get(tensor, {}).get(kind)
+            whole = tensor.new_zeros(layout.shape) if moment is None else moment.reshape(layout.shape)
+            yield from ((kind, part, values) for part, values in layout.views(whole))
 
 
-def _restore(optimizer: Any, stages: nn.ModuleList, checkpoint: NativeCheckpoint, settings: Any) -> None:
+def _restore(
+    optimizer: Optimizer, tensors: ModelTensors, checkpoint: NativeCheckpoint, settings: dict[str, Any] | None
+) -> None:
     if not settings or settings["name"] != _name(optimizer):
         raise UsageError(f"{checkpoint.folder} has no state of this optimizer; add --no-load-optim to start it afresh")
-    kinds = set(checkpoint.tensors) - {WEIGHTS, MASTER}
+    kinds = sorted(set(checkpoint.tensors) - {WEIGHTS, MASTER})
     checkpoint.verify(kinds, Mesh.default().world)
+    tensors.check_moments(checkpoint, kinds)
     for group, values in zip(optimizer.param_groups, settings.get("groups", ()), strict=False):
         group.update(values)
-    layouts = {id(parameter): layout for parameter, layout in parameter_layouts(stages)}
-    for group in optimizer.param_groups if kinds else ():
+    if not kinds:
+        return
+    layouts = {id(parameter): layout for parameter, layout in tensors.parameters()}
+    for group in optimizer.param_groups:
         for parameter in group["params"]:
-            assemble = layouts[id(parameter)].assemble
-            state = {kind: assemble(checkpoint.reader(kind), parameter.dtype, parameter.device) for kind in kinds}
+            layout = layouts.get(id(parameter))
+            if layout is None or layout.slices[0].name not in checkpoint.tensors[kinds[0]]:
+                continue  # it is empty or frozen
+            state = {
+                kind: layout.assemble(checkpoint.reader(kind), parameter.dtype, parameter.device).view_as(parameter)
+                for kind in kinds
+            }
             place = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
             optimizer.state[parameter] = state | {"step": torch.tensor(float(settings["steps"]), device=place)}

@@ -26,6 +26,7 @@ from megatron.parallel import Mesh, launch
 from megatron.parallel.initialization import Initializer
 from megatron.parallel.stage import Stage
 from megatron.training.loop import Trainer
+from megatron.training.model_tensors import ModelTensors, cast_own_parameters
 from megatron.training.saving import destination_locked
 from megatron.training.starting_point import find_checkpoint, find_gpt
 from megatron.training.task import Loss, Task, mean_loss
@@ -87,7 +88,10 @@ def get_model(
     if wrap_with_ddp:
         raise UsageError("get_model does not wrap; call Mesh.default().reduce_gradients(model) after backward")
     with torch.device(launch.local_device()):
-        return [_provided(model_provider_func, Stage.on(Mesh.default()))]
+        model = _provided(model_provider_func, Stage.on(Mesh.default()))
+    cast_own_parameters(model, find_gpt(model).config.params_dtype)
+    ModelTensors(model, Mesh.default()).make_alike()
+    return [model]
 
 
 def _provided(provider: ModelProvider, stage: Stage) -> nn.Module:

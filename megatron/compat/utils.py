@@ -14,6 +14,7 @@ from megatron.config.arguments import core_transformer_config_from_args
 from megatron.data.batch import document_marks
 from megatron.model.rotary import rotation_at
 from megatron.parallel import Mesh, launch
+from megatron.parallel.own_tensors import find_own_tensors, match_across_ranks
 from megatron.parallel.slices import Layout, parameter_layouts
 from megatron.training import zero
 
@@ -78,22 +79,26 @@ def unwrap_model(model: Any, module_instances: Any = None) -> Any:
     return unwrap_model(model.module) if isinstance(getattr(model, "module", None), nn.Module) else model
 
 
-def own_parameters(model: nn.Module | Sequence[nn.Module]) -> list[tuple[nn.Parameter, Layout]]:
+def _counted_parameters(model: nn.Module | Sequence[nn.Module]) -> list[tuple[Tensor, Layout]]:
     """Those that this rank answers for, so that the ranks of `mesh.weights_group` have each element once."""
-    stages, is_first = nn.ModuleList([model] if isinstance(model, nn.Module) else model), Mesh.default().tp_rank == 0
-    return [pair for pair in parameter_layouts(stages) if (pair[1].sharded or is_first) and not pair[1].is_copy]
+    stages, mesh = nn.ModuleList([model] if isinstance(model, nn.Module) else model), Mesh.default()
+    # Only stages can share a tensor, and only they need to ask each other.
+    own_tensors = match_across_ranks(stages, mesh)[0] if mesh.pp > 1 else find_own_tensors(stages)
+    parameters: list[tuple[Tensor, Layout]] = list(parameter_layouts(stages))
+    parameters += [(own.tensor, own.layout) for own in own_tensors if isinstance(own.tensor, nn.Parameter)]
+    return [(parameter, layout) for parameter, layout in parameters if layout.is_counted(mesh.tp_rank)]
 
 
 def calc_params_l2_norm(model: nn.Module | Sequence[nn.Module]) -> float:
     total = torch.zeros((), dtype=torch.float64, device=launch.local_device())
-    for parameter, _ in own_parameters(model):
+    for parameter, _ in _counted_parameters(model):
         with zero.gathered([parameter]):
             total += torch.linalg.vector_norm(parameter.detach(), dtype=torch.float64).square()
     return math.sqrt(Mesh.default().weights_group.all_reduce(total).item())
 
 
 def get_parameters_in_billions(model: nn.Module | Sequence[nn.Module]) -> float:
-    own = sum(math.prod(layout.shape) for _, layout in own_parameters(model))
+    own = sum(math.prod(layout.shape) for _, layout in _counted_parameters(model))
     return sum(Mesh.default().weights_group.gather_ints(own)) / 1e9
 
 

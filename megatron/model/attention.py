@@ -46,6 +46,7 @@ class ParallelAttention(Block):
         width, columns = config.num_attention_heads * size, range(heads.queries.start * size, heads.queries.stop * size)
         self.dense = RowParallelLinear(config, mesh, f"{name}.output", width, columns, initializer)
 
+        self.local_heads = slice(heads.queries.start, heads.queries.stop)  # this TP rank's, of the model's query heads
         self.window, self.scale = config.window(index), config.score_scale
         self.strategy = choose_strategy(mesh, heads)
         self.execution = choose_execution(config, compiles=False, is_recomputed=config.recomputes(index))

@@ -187,16 +187,36 @@ class Mesh:
         )
         return key, value
 
+    def shared(self, parameter: Tensor, config: ModelConfig) -> Tensor:
+        """A parameter of a layer's own, for use on this TP rank's heads or features. Its gradient is all ranks' sum.
+
+        Under `config.sequence_parallel` the gradients of a layer's own parameters are summed in any case.
+        """
+        return parameter if config.sequence_parallel else collectives.fan_out(parameter, self.tp_group)
+
+    def counted_once(self, parameter: Tensor) -> Tensor:
+        """A parameter for use on what every Ulysses rank holds whole, such as the loss.
+
+        The ranks' gradients are summed, so all but the first get zeros. ZeRO needs a gradient on every rank.
+        """
+        return parameter if self.sp_rank == 0 else parameter.detach() + 0 * parameter
+
     def reduce_gradients(self, module: nn.Module) -> None:
         """Sum the gradients over Ulysses ranks and average them over data-parallel ones, as the engine does.
 
-        Tied embeddings get the sum over the first stage and the last.
+        Tied embeddings get the sum over the first stage and the last, or no gradient if either has frozen them. A
+        user's own parameter gets the sum over the stages that share it, and over TP ranks that hold other tokens.
         """
+        from megatron.parallel.own_tensors import reduce_own_gradients  # which imports this module
+
         for table in module.modules():
             if getattr(table, "is_tied_across_stages", False):
-                grad = table.get_parameter("weight").grad
-                if grad is not None:
-                    grad.copy_(self.links.sum_over_ends(grad))
+                weight = table.get_parameter("weight")
+                if self.links.sum_over_ends(weight.new_full((1,), weight.grad is None)).item():
+                    weight.grad = None
+                elif weight.grad is not None:
+                    weight.grad.copy_(self.links.sum_over_ends(weight.grad))
+        reduce_own_gradients(module, self)
         for parameter in module.parameters():
             if parameter.grad is not None and self.replica_group.size > 1:
                 parameter.grad.copy_(self.replica_group.all_reduce(parameter.grad / self.dp))

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+OWN_PREFIX = "own."  # of the logical names of the tensors that a user has added to a model
+
 
 @dataclass(frozen=True)
 class Slice:
@@ -45,6 +47,10 @@ class Layout:
         first = self.slices[0]
         length = max(self.length, sum(len(part.span) for part in self.slices))
         return (*first.shape[: first.dim], length, *first.shape[first.dim + 1 :])
+
+    def is_counted(self, tp_rank: int) -> bool:
+        """True on just so many of the TP ranks and pipeline stages that together they have each element once."""
+        return (self.sharded or tp_rank == 0) and not self.is_copy
 
     def views(self, tensor: Tensor) -> Iterator[tuple[Slice, Tensor]]:
         """The non-empty slices, and their places in a tensor shaped like the parameter."""

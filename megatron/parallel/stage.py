@@ -66,6 +66,8 @@ class Stage:
 
     def pass_on(self, hidden: Tensor) -> Tensor:
         """Send the stage's output. Backward from the scalar that this gives waits for the next stage's gradient."""
+        if torch.is_grad_enabled() and not hidden.requires_grad:  # a frozen first stage must still take that gradient
+            hidden = hidden.detach().requires_grad_()
         return _PassOn.apply(hidden, self)
 
     def share(self, result: Tensor) -> Tensor:

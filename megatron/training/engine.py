@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -18,12 +18,14 @@ from megatron.execution.compiled import require_compiler
 from megatron.kernels import backends
 from megatron.model.transformer import ParallelTransformerLayer
 from megatron.parallel import Mesh, launch
-from megatron.parallel.slices import Reader, parameter_layouts
+from megatron.parallel.slices import Reader
 from megatron.training import zero
 from megatron.training.gradient_norm import gradient_norm
 from megatron.training.memory import is_large, release_freed_memory, zero_buffer_sizes
+from megatron.training.model_tensors import ModelTensors, cast_own_parameters
 from megatron.training.optimizer_state import OptimizerState
-from megatron.training.optimizers import build_optimizer, check_optimizer
+from megatron.training.optimizers import build_optimizer, check_optimizer, parameter_groups
+from megatron.training.own_gradients import OwnGradients
 from megatron.training.tied import TiedEmbeddings
 
 
@@ -63,13 +65,17 @@ class Engine:
         if stage == 3 and model_config.compile:
             # A graph cannot hold the hooks that gather each module's weights, so a layer's are gathered at once.
             set_z3_leaf_modules(self.model, [ParallelTransformerLayer])
+        cast_own_parameters(self.model, dtype)
         self._tied = TiedEmbeddings(self.model, mesh)
-        _check_parameters(self.model)
-        for parameter, layout in parameter_layouts(self.model):
+        self.tensors = ModelTensors(self.model, mesh)
+        self.tensors.refuse_split()
+        self.tensors.make_alike()
+        self._own_gradients = OwnGradients(self.tensors, mesh)
+        for parameter, layout in self.tensors.parameters():
             # DeepSpeed's gradient norm counts an unmarked parameter on the first rank of the first stage only.
             parameter.tensor_model_parallel = layout.sharded or mesh.tp_rank == 0  # type: ignore[attr-defined]
 
-        self._optimizer = build_optimizer(self.model, config)
+        self._optimizer = build_optimizer(parameter_groups(self.model, self.tensors.parameters()), config)
         options["zero_optimization"] = zero_buffer_sizes(self.model) | options["zero_optimization"]
         self._engine = zero.initialize(self.model, self._optimizer, options, mesh)
         self._partitions = zero.Partitions(self._engine, mesh)
@@ -77,7 +83,7 @@ class Engine:
         # Taking the pages anew costs time in every step, so only a run that partitions to save memory does it.
         is_partitioned = stage > 0 and mesh.replica_group.size > 1
         self._releases_memory = is_partitioned and launch.local_device().type == "cpu" and is_large(self.model)
-        self.state = OptimizerState(self.model, self._optimizer, self._partitions, mesh)
+        self.state = OptimizerState(self.tensors, self._optimizer, self._partitions, mesh)
         self._plain_norm = math.nan
         if stage == 0:
             self._optimizer.register_step_pre_hook(self._clip_or_skip)
@@ -88,9 +94,9 @@ class Engine:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._engine(*args, **kwargs)
 
-    def load(self, readers: Mapping[str, Reader]) -> None:
-        """Set the kinds of tensor that `readers` has."""
-        self.state.load(readers)
+    def load(self, readers: Mapping[str, Reader], kept: Collection[str] = ()) -> None:
+        """Set the kinds of tensor that `readers` has. The tensors named in `kept` stay as they are."""
+        self.state.load(readers, kept)
         self._tied.update_copy()
 
     def backward(self, loss: Tensor, micro_batches: int, is_last: bool = False) -> None:
@@ -99,14 +105,20 @@ class Engine:
             self._tied.before_last_backward()
         self._engine.backward(loss / micro_batches, scale_wrt_gas=False)
 
+    def _backward_unscaled(self, loss: Tensor) -> None:
+        self._engine.backward(loss / self._partitions.loss_scale, scale_wrt_gas=False)
+
     def step(self, learning_rate: float, weight_decay: float) -> Update:
         for group in self._optimizer.param_groups:
             group["lr"], group["weight_decay"] = learning_rate, weight_decay * group["decays"]
         self._tied.send_gradient()
+        self._own_gradients.before_step(self._backward_unscaled)
         if self._releases_memory:
             release_freed_memory()  # of the activations and the gathered weights
         self._engine.step()
-        self._tied.update_copy()
+        if not self._tied.is_frozen:
+            self._tied.update_copy()
+        self._own_gradients.after_step()
         if self._partitions.stage == 0:
             norm = self._plain_norm
         else:
@@ -126,15 +138,6 @@ class Engine:
         elif 0 < self._clip < self._plain_norm + 1e-6:
             for _, grad in gradients:
                 grad.mul_(self._clip / (self._plain_norm + 1e-6))
-
-
-def _check_parameters(model: nn.Module) -> None:
-    """The optimizer and the checkpoints know a parameter by its layout, and would leave out any other."""
-    known = {id(parameter) for parameter, _ in parameter_layouts(model)}
-    for name, parameter in model.named_parameters():
-        if id(parameter) not in known or not parameter.requires_grad:
-            problem = "is frozen" if id(parameter) in known else "belongs to none of Lockstep's modules"
-            raise UsageError(f"the parameter {name} {problem}; the loop trains a whole GPTModel and nothing else")
 
 
 def deepspeed_config(config: OptimizerConfig, dtype: torch.dtype, mesh: Mesh) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from megatron.checkpointing import hf_files
-from megatron.checkpointing.source import Source
+from megatron.checkpointing.source import Source, some
 from megatron.config.run import RunConfig
 from megatron.data.loader import corpus_fingerprints, micro_batches
 from megatron.data.tokenizer import build_tokenizer
@@ -28,6 +28,7 @@ from megatron.training.engine import Engine
 from megatron.training.logs import StepReport, TrainingLog
 from megatron.training.losses import MeanLosses
 from megatron.training.memory import check_weights_fit
+from megatron.training.model_tensors import kept_note
 from megatron.training.pipeline import Batches, Stages, run_passes
 from megatron.training.saving import Saver, connect_background_saves
 from megatron.training.schedule import Schedule
@@ -81,16 +82,19 @@ class Trainer:
         self.stages = list(self.engine.model.children())
         self.flags_model, self.run = run.model, replace(run, model=built_model(self.stages[0], run, checkpoint))
         self.saver = Saver(self.run, mesh, files, self.flags_model)
-        if checkpoint:
-            resume.restore_tensors(checkpoint, run, self.engine)
-        self._report_start(checkpoint)
+        if not run.loop.skip_train and not self.engine.tensors.trained_names():
+            raise UsageError("every parameter of the model is frozen; add --skip-train to evaluate it")
+        kept = resume.restore_tensors(checkpoint, run, self.engine) if checkpoint else []
+        self._report_start(checkpoint, kept)
 
-    def _report_start(self, checkpoint: Source | None) -> None:
+    def _report_start(self, checkpoint: Source | None, kept: list[str]) -> None:
         run = self.run
         if checkpoint:
             self._say(f"loaded {checkpoint.folder}; starting at iteration {self.progress.iteration}")
             for note in checkpoint.notes:
                 self._say(note)
+            if kept:
+                self._say(kept_note(checkpoint, kept))
             if self.tokenizer.vocab_size != run.model.vocab_size:
                 self._say(
                     f"the model has {run.model.vocab_size} words, and the tokenizer only {self.tokenizer.vocab_size}"
@@ -101,6 +105,8 @@ class Trainer:
             self._say(f"--load {run.checkpoint.load} holds no checkpoint yet; starting from random weights")
             if re.fullmatch(r"[\w.-]+/[\w.-]+", run.checkpoint.load) and not Path(run.checkpoint.load).parent.exists():
                 self._say("if that names a model on the hub, add --finetune")
+        if shared := [each.name for each in self.engine.tensors.shared]:
+            self._say(f"several pipeline stages hold {some(shared)}, and share the values")
         self._say(f"training on {self.device.type} with {self.mesh}")
 
     @property

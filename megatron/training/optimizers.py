@@ -1,14 +1,16 @@
 """The optimizer that DeepSpeed is given: torch's, or NVIDIA apex's FusedAdam."""
 
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from megatron.config.run import OptimizerConfig
 from megatron.errors import UsageError
-from megatron.parallel.slices import parameter_layouts
+from megatron.parallel import launch
+from megatron.parallel.slices import Layout
 
 
 def check_optimizer(config: OptimizerConfig) -> None:
@@ -47,13 +49,26 @@ def _imported(module: str, name: str) -> Any:
         return None
 
 
-def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
-    """Biases and norms are not decayed. `Engine.step` sets the rates."""
-    layouts = list(parameter_layouts(model))
-    groups = [
-        {"params": [parameter for parameter, layout in layouts if (len(layout.shape) > 1) == decays], "decays": decays}
-        for decays in (True, False)
-    ]
+def parameter_groups(model: nn.Module, parameters: Sequence[tuple[Tensor, Layout]]) -> list[dict[str, Any]]:
+    """Matrices are decayed; biases, norms and other vectors are not. Frozen parameters are in neither group.
+
+    DeepSpeed fails on an empty group, and hangs if ranks have different numbers of groups. So a rank that has nothing
+    for one registers a placeholder on `model`, which never gets a gradient and is not saved.
+    """
+    groups: list[dict[str, Any]] = []
+    for decays in (True, False):
+        members = [each for each, layout in parameters if each.requires_grad and (len(layout.shape) > 1) == decays]
+        if not members:
+            like = parameters[0][0]
+            placeholder = nn.Parameter(torch.zeros(1, dtype=like.dtype, device=launch.local_device()))
+            model.register_parameter(f"placeholder_{len(groups)}", placeholder)
+            members = [placeholder]
+        groups.append({"params": members, "decays": decays})
+    return groups
+
+
+def build_optimizer(groups: list[dict[str, Any]], config: OptimizerConfig) -> torch.optim.Optimizer:
+    """`Engine.step` sets the rates."""
     if config.optimizer == "sgd":
         return torch.optim.SGD(groups, lr=0.0, momentum=config.sgd_momentum)
     betas = (config.adam_beta1, config.adam_beta2)

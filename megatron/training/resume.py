@@ -99,15 +99,19 @@ def verify_tensors(checkpoint: Source, run: RunConfig, ranks: Group) -> None:
         )
 
 
-def restore_tensors(checkpoint: Source, run: RunConfig, engine: Engine) -> None:
+def restore_tensors(checkpoint: Source, run: RunConfig, engine: Engine) -> list[str]:
+    """It gives the names of the user's own tensors that keep their initial values, which --finetune allows."""
+    kept = engine.tensors.check_fit(checkpoint, may_lack=run.checkpoint.finetune)
     if not isinstance(checkpoint, NativeCheckpoint):
-        engine.load({MASTER: checkpoint.read})
-        return
-    kinds = {MASTER: MASTER if MASTER in checkpoint.tensors else WEIGHTS}
+        engine.load({MASTER: checkpoint.read}, kept)
+        return kept
+    moments = []
     if _wants_optimizer(run):
-        kinds |= {moment: moment for moment in engine.state.moments if moment in checkpoint.tensors}
+        moments = [moment for moment in engine.state.moments if moment in checkpoint.tensors]
+        engine.tensors.check_moments(checkpoint, moments)
         engine.state.load_state_dict(checkpoint.manifest["training"]["optimizer"])
-    engine.load({kind: checkpoint.reader(stored) for kind, stored in kinds.items()})
+    engine.load({kind: checkpoint.reader(kind) for kind in (MASTER, *moments)}, kept)
+    return kept
 
 
 def check_destination(options: CheckpointConfig, start: Source | None, iteration: int, ranks: Group) -> None:

@@ -32,7 +32,7 @@ def find_checkpoint(options: CheckpointConfig, only_evaluates: bool) -> Source |
     # Only weights can come from the hub.
     if not path.exists() and (options.load_tag or not weights_suffice):
         raise UsageError(f"--load {path} holds no checkpoint; correct it, or leave it out to start afresh")
-    checkpoint = open_checkpoint(path, qkv_layout=options.qkv_layout)
+    checkpoint = open_checkpoint(path, qkv_layout=options.qkv_layout, allows_own_tensors=True)
     if not isinstance(checkpoint, NativeCheckpoint) and not weights_suffice:
         raise UsageError(
             f"--load {path} is a {checkpoint.format} checkpoint, whose optimizer state is not imported; "

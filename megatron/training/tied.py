@@ -25,6 +25,9 @@ class TiedEmbeddings:
         self._is_due = False
         self._grad_spec: TensorSpec | None = None
         tables: list[Any] = [module for module in model.modules() if getattr(module, "is_tied_across_stages", False)]
+        # In one process the two ends are one parameter, so freezing either freezes both.
+        frozen_ends = [table for table in tables if not table.weight.requires_grad]
+        self.is_frozen = any(mesh.pp_group.gather_ints(len(frozen_ends)))
         for table in tables:
             shape, dtype = tuple(table.layouts["weight"].shape), table.weight.dtype
             # In fp16 the sum over the micro-batches may overflow, though none of its terms does.
@@ -32,10 +35,12 @@ class TiedEmbeddings:
             if table.layouts["weight"].is_copy:
                 del table.layouts["weight"], table.weight
                 table.weight = self._copy = torch.empty(shape, dtype=dtype, device=launch.local_device())
-                self._copy.requires_grad_().register_post_accumulate_grad_hook(self._collect)
+                if not self.is_frozen:
+                    self._copy.requires_grad_().register_post_accumulate_grad_hook(self._collect)
             else:
-                self._trained = table.weight
-                self._trained.register_hook(self._add_the_copys)
+                self._trained = table.weight.requires_grad_(not self.is_frozen)
+                if not self.is_frozen:
+                    self._trained.register_hook(self._add_the_copys)
 
     def _collect(self, copy: Tensor) -> None:
         """The micro-batches are summed in fp32."""
@@ -55,7 +60,7 @@ class TiedEmbeddings:
 
     def before_last_backward(self) -> None:
         """The last stage has ended its passes by now, so its gradient is whole, and travels under our last one."""
-        if self._trained is not None:
+        if self._trained is not None and not self.is_frozen:
             self._mesh.links.forward.start(self._grad_spec)
             self._is_due = True
 

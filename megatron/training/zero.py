@@ -78,6 +78,8 @@ def initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[
     if engine.zero_optimization_stage() == 0:
         # It reduces a flattened copy of the gradients, in pieces of 5e8 elements whatever the config says.
         engine.allreduce_gradients = partial(engine.allreduce_gradients, bucket_size=engine.zero_reduce_bucket_size())
+    if engine.zero_optimization_stage() == 2:
+        _allow_passes_without_gradients(engine.optimizer)
     if getattr(engine.optimizer, "use_grad_accum_attribute", False):
         engine.optimizer._fill_param_grad_accum_attribute = _add_to_fp32_sum
     if engine.zero_optimization_stage() == 3 and launch.local_device().type == "cuda":
@@ -85,6 +87,17 @@ def initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[
     if engine.zero_optimization_stage() == 3 and not engine.zero_cpu_offload():
         _let_the_host_run_ahead(engine.optimizer)
     return engine
+
+
+def _allow_passes_without_gradients(optimizer: Any) -> None:
+    """Stage 2 makes its buckets when a pass's first gradient arrives, and a frozen pipeline stage has none."""
+    reduce_remaining = optimizer.overlapping_partition_gradients_reduce_epilogue
+
+    def make_buckets_and_reduce() -> None:
+        optimizer.setup_buckets()
+        reduce_remaining()
+
+    optimizer.overlapping_partition_gradients_reduce_epilogue = make_buckets_and_reduce
 
 
 def _gather_after_earlier_writes(engine: Any, inputs: Any) -> None:
@@ -169,6 +182,27 @@ def gathered(parameters: Iterable[Any], modifies: bool = False) -> AbstractConte
     """Stage 3's parameters, whole for a while. Those that the caller or the engine has gathered stay so."""
     absent = [each for each in parameters if getattr(each, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE]
     return deepspeed.zero.GatheredParameters(absent, modifier_rank=0 if modifies else None)
+
+
+def is_partitioned(tensor: Tensor) -> bool:
+    return hasattr(tensor, "ds_tensor")
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A copy of its values. All ranks with the same model call this."""
+    with gathered([tensor]):
+        return tensor.detach().clone()
+
+
+def overwrite(tensor: Any, values: Tensor) -> None:
+    """Set the model's tensor, but not the optimizer's fp32 copy of it. Every rank gives all the values."""
+    if is_partitioned(tensor):
+        partition = tensor.ds_tensor.data
+        start = dist.get_rank(tensor.ds_process_group) * len(partition)
+        own = values.flatten()[start : start + len(partition)]
+        partition[: len(own)] = own
+    if not is_partitioned(tensor) or tensor.ds_status is ZeroParamStatus.AVAILABLE:
+        tensor.data.copy_(values.view(tensor.shape))
 
 
 def skip_bad_steps(engine: Any, mesh: Mesh) -> None:

@@ -117,11 +117,7 @@ def refused_example(argv, change):
 
     def provide_model(**stage):
         model = example["provide_model"](**stage)
-        if change == "extra":
-            model.gate = torch.nn.Linear(2, 2)
-        elif change == "frozen":
-            model.encoder.final_layernorm.requires_grad_(False)
-        elif change == "rate":
+        if change == "rate":
             megatron.get_args().lr = 1e-5
         return model
 
@@ -138,8 +134,6 @@ def refused_example(argv, change):
     ("ranks", "flags", "change", "message"),
     [
         (4, f"{layout(2, 2)} {SEQUENCE}", None, "--sequence-parallel with --ds-sequence-parallel-size"),
-        (1, "", "extra", "gate.weight belongs to none"),
-        (1, "", "frozen", "final_layernorm.weight is frozen"),
         (1, "", "rate", "a provider changed args.lr"),
         (2, layout(pp=2), "order", "different samples"),
         (1, "--enable-zbh1-pipeline", None, "zero-bubble"),

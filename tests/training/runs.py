@@ -123,7 +123,7 @@ def assert_same_tensors(root, expected):
     assert {name for _, name in actual} == {name for _, name in expected}
     for kind in {kind for kind, _ in expected}:
         # By layer: a key bias has a gradient of exactly zero, so alone it has no size to compare with.
-        for stem in {name.rsplit(".", 1)[0] for _, name in expected}:
+        for stem in {name.rsplit(".", 1)[0] for its_kind, name in expected if its_kind == kind}:
             keys = [key for key in expected if key[0] == kind and key[1].rsplit(".", 1)[0] == stem]
             sides = (torch.cat([side[key].flatten() for key in keys]) for side in (actual, expected))
             assert_matches(*sides, name=f"{stem} ({kind})")
