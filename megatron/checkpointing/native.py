@@ -146,6 +146,16 @@ def _index(written: list[_Written]) -> dict[str, Any]:
     return {"files": files, "tensors": tensors}
 
 
+def _covers(slices: Iterable[Mapping[str, Any]], length: int) -> bool:
+    """Whether the slices lie end to end from 0 to `length`."""
+    end = 0
+    for start, stop in sorted((part["start"], part["stop"]) for part in slices):
+        if start != end:
+            return False
+        end = stop
+    return end == length
+
+
 class NativeCheckpoint(Source):
     """One saved iteration."""
 
@@ -173,7 +183,8 @@ class NativeCheckpoint(Source):
             self._check_names()
             self._check_slices()
             self._check_model(version)
-            self.format, self.notes = f"native (format {version}, iteration {self.iteration})", []
+            self.format = f"native (format {version}, iteration {self.iteration})"
+            self.notes = []
             self.hf_files = hf_files.find(folder / hf_files.FOLDER)
             self.rotary_fault = self.manifest.get("rotary_fault")
             recorded = self.manifest.get("tokenizer")
@@ -202,11 +213,11 @@ class NativeCheckpoint(Source):
                 shape, dim = entry["shape"], entry["dim"]
                 if unlisted := {part["file"] for part in entry["slices"]} - set(self.files):
                     raise UsageError(f"{name} ({kind}) lies in {some(unlisted)}, which is none of the folder's files")
-                spans = sorted((part["start"], part["stop"]) for part in entry["slices"])
-                if [0, *(stop for _, stop in spans)] != [*(start for start, _ in spans), shape[dim]]:
+                if not _covers(entry["slices"], shape[dim]):
                     raise UsageError(f"the slices of {name} ({kind}) do not make up the whole tensor")
+                row_size = math.prod(shape) // max(1, shape[dim])
                 for part in entry["slices"]:
-                    elements[part["file"]] += math.prod(shape) // max(1, shape[dim]) * (part["stop"] - part["start"])
+                    elements[part["file"]] += row_size * (part["stop"] - part["start"])
         smallest_value = 1 if self.own_tensors else 2  # bytes; a user's buffer may hold booleans
         for name, count in elements.items():
             if smallest_value * count > self.files[name]["bytes"]:
@@ -233,10 +244,9 @@ class NativeCheckpoint(Source):
     def verify(self, kinds: Iterable[str], ranks: Group, shows_progress: bool = False) -> None:
         """Check the files that hold these kinds against their checksums. The ranks share the work."""
         names = {part["file"] for kind in kinds for entry in self.tensors[kind].values() for part in entry["slices"]}
+        own_share = sorted(names)[ranks.rank :: ranks.size]
         with folders.together(ranks, "the checkpoint is damaged; restore the file or load an earlier iteration"):
-            for name in tqdm(
-                sorted(names)[ranks.rank :: ranks.size], "checking", unit="file", disable=not shows_progress
-            ):
+            for name in tqdm(own_share, "checking", unit="file", disable=not shows_progress):
                 check_file(self.folder / name, self.files[name])
 
     def verify_weights(self, ranks: Group) -> None:
@@ -265,7 +275,8 @@ class NativeCheckpoint(Source):
         for stored in sorted(entry["slices"], key=lambda stored: stored["start"]):
             start, stop = max(stored["start"], wanted.span.start), min(stored["stop"], wanted.span.stop)
             if start < stop:
-                index = (*[slice(None)] * wanted.dim, slice(start - stored["start"], stop - stored["start"]))
+                index = [slice(None)] * len(wanted.shape)
+                index[wanted.dim] = slice(start - stored["start"], stop - stored["start"])
                 with safe_open(self.folder / stored["file"], "pt") as file:
-                    pieces.append(file.get_slice(wanted.name)[index])
+                    pieces.append(file.get_slice(wanted.name)[tuple(index)])
         return torch.cat(pieces, wanted.dim)

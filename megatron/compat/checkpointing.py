@@ -36,7 +36,9 @@ _COUNTS = {
 }
 
 
-def save_checkpoint(iteration: int, model: Model, optimizer: Any = None, opt_param_scheduler: Any = None) -> None:
+def save_checkpoint(
+    iteration: int, model: Model, optimizer: Optimizer | None = None, opt_param_scheduler: Any = None
+) -> None:
     """To --save. `pretrain`'s model is saved with its whole run; another with the optimizer and scheduler given."""
     args, stages, mesh = get_args(), _stages(model), Mesh.default()
     options = arguments.checkpoint_config(args)
@@ -45,9 +47,8 @@ def save_checkpoint(iteration: int, model: Model, optimizer: Any = None, opt_par
     tokenizer = arguments.section(TokenizerConfig, args) if args.tokenizer_type else None
     files = _hf_files(tokenizer) if mesh.world.rank == 0 else {}
     if trainer := _trainer_of(stages, optimizer, opt_param_scheduler):
-        saver = Saver(
-            replace(trainer.run, checkpoint=replace(options, async_save=False)), mesh, files, trainer.flags_model
-        )
+        run = replace(trainer.run, checkpoint=replace(options, async_save=False))
+        saver = Saver(run, mesh, files, trainer.flags_model)
         trainer.saver.wait()
         _claim_destination(options, iteration, mesh)
         progress = replace(trainer.progress, iteration=iteration)
@@ -55,16 +56,14 @@ def save_checkpoint(iteration: int, model: Model, optimizer: Any = None, opt_par
         print_rank_0(f"> saved {folder}")
         return
 
-    optimizer = None if args.no_save_optim else _checked(optimizer, stages)
-    script = {name: getattr(args, attribute) for attribute, name in _COUNTS.items()} | {
-        "optimizer": optimizer and _settings(optimizer),
-        "scheduler": opt_param_scheduler and opt_param_scheduler.state_dict(),
+    if args.no_save_optim:
+        optimizer = None
+    if optimizer is not None:
+        _check_optimizer(optimizer, stages)
+    state = {
+        "tokenizer": asdict(tokenizer) if tokenizer else None,
+        "script": _script_state(optimizer, opt_param_scheduler),
     }
-    try:
-        json.dumps(script)
-    except TypeError as error:
-        raise UsageError(f"the optimizer's settings and the scheduler's state must be plain values: {error}") from error
-    state = {"tokenizer": tokenizer and asdict(tokenizer), "script": script}
     tensors = ModelTensors(stages, mesh)
     tensors.refuse_split()
     tensors.warn_of_unequal_buffers()
@@ -76,6 +75,18 @@ def save_checkpoint(iteration: int, model: Model, optimizer: Any = None, opt_par
     keep = options.keep_checkpoints if options.keep_checkpoints and _is_finite(stages, mesh) else None
     folder = native.save(Path(args.save), iteration, config, slices, state, mesh.world, files, keep=keep)
     print_rank_0(f"> saved {folder}")
+
+
+def _script_state(optimizer: Optimizer | None, scheduler: Any) -> dict[str, Any]:
+    """What the manifest says of a script's own loop."""
+    state = {name: getattr(get_args(), attribute) for attribute, name in _COUNTS.items()}
+    state["optimizer"] = _settings(optimizer) if optimizer else None
+    state["scheduler"] = scheduler.state_dict() if scheduler else None
+    try:
+        json.dumps(state)
+    except TypeError as error:
+        raise UsageError(f"the optimizer's settings and the scheduler's state must be plain values: {error}") from error
+    return state
 
 
 def _claim_destination(options: CheckpointConfig, iteration: int, mesh: Mesh) -> None:
@@ -104,7 +115,7 @@ def _is_finite(stages: nn.ModuleList, mesh: Mesh) -> bool:
 
 def load_checkpoint(
     model: Model,
-    optimizer: Any = None,
+    optimizer: Optimizer | None = None,
     opt_param_scheduler: Any = None,
     load_arg: str = "load",
     strict: bool = True,
@@ -137,7 +148,8 @@ def load_checkpoint(
     state = checkpoint.manifest.get("script") or checkpoint.manifest.get("training") or {}
     vars(args).update({attribute: state.get(name, 0) for attribute, name in _COUNTS.items()})
     if optimizer is not None and not options.no_load_optim:
-        _restore(_checked(optimizer, stages), tensors, checkpoint, state.get("optimizer"))
+        _check_optimizer(optimizer, stages)
+        _restore(optimizer, tensors, checkpoint, state.get("optimizer"))
     if opt_param_scheduler is not None and not options.no_load_lr_state:
         if not state.get("scheduler"):
             raise UsageError(f"{checkpoint.folder} has no state of such a scheduler; add --no-load-lr-state")
@@ -156,7 +168,9 @@ def _hf_files(tokenizer: TokenizerConfig | None) -> hf_files.Files:
 
 def _stages(model: Model) -> nn.ModuleList:
     """With their wrappers, which may have parameters of their own."""
-    return nn.ModuleList([model] if isinstance(model, nn.Module) and not isinstance(model, nn.ModuleList) else model)
+    if isinstance(model, nn.Module) and not isinstance(model, nn.ModuleList):
+        return nn.ModuleList([model])
+    return nn.ModuleList(model)
 
 
 def _trainer_of(stages: nn.ModuleList, *others: object) -> Trainer | None:
@@ -168,14 +182,12 @@ def _trainer_of(stages: nn.ModuleList, *others: object) -> Trainer | None:
     return trainer
 
 
-def _checked(optimizer: Any, stages: nn.ModuleList) -> Any:
-    own = {id(parameter) for parameter in stages.parameters()}
-    if optimizer is not None and not (
-        isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW | torch.optim.SGD)
-        and all(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"])
-    ):
-        raise UsageError("the optimizer must be torch's Adam, AdamW or SGD over the model's parameters; or pass None")
-    return optimizer
+def _check_optimizer(optimizer: Optimizer, stages: nn.ModuleList) -> None:
+    if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW | torch.optim.SGD):
+        optimized = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if optimized <= set(stages.parameters()):
+            return
+    raise UsageError("the optimizer must be torch's Adam, AdamW or SGD over the model's parameters; or pass None")
 
 
 def _name(optimizer: Optimizer) -> str:

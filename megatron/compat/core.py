@@ -5,7 +5,6 @@ Its own lack the sequence-parallel accessors and need CUDA, and its cross-entrop
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -70,12 +69,14 @@ def _is_interleaved() -> bool:
 def broadcast_data(keys: Sequence[str], data: Mapping[str, Tensor] | None, datatype: torch.dtype) -> dict[str, Tensor]:
     """These entries of the first rank's batch, on the device of each rank that works on it in this stage."""
     ranks, device = _mesh().model_group, launch.local_device()
-    found: Any = {key: (data[key].shape, data[key].dtype) for key in keys if data and key in data}
-    found = ranks.gather_objects(found)[0]
+    data = data or {}
+    described = {key: (data[key].shape, data[key].dtype) for key in keys if key in data}
+    found = ranks.gather_objects(described)[0]
     if wrong := [key for key in keys if key not in found or found[key][1] != datatype]:
         raise UsageError(f"broadcast_data needs {', '.join(wrong)} as {datatype} in the first rank's batch: {found}")
-    own = data if data and ranks.rank == 0 else {key: torch.empty(found[key][0], dtype=datatype) for key in keys}
-    return {key: ranks.broadcast(own[key].to(device)) for key in keys}
+    if ranks.rank != 0:
+        data = {key: torch.empty(shape, dtype=dtype) for key, (shape, dtype) in found.items()}
+    return {key: ranks.broadcast(data[key].to(device)) for key in keys}
 
 
 def vocab_parallel_cross_entropy(vocab_parallel_logits: Tensor, target: Tensor, label_smoothing: float = 0.0) -> Tensor:

@@ -6,12 +6,15 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron.checkpointing.source import Source
 from megatron.data.tokenizer import Tokenizer
 from megatron.errors import UsageError
 from megatron.training.timers import Timers
+
+if TYPE_CHECKING:
+    from megatron.training.loop import Trainer
 
 
 @dataclass
@@ -20,7 +23,7 @@ class Globals:
     timers: Timers
     tokenizer: Tokenizer | None
     checkpoint: Source | None  # what --load names
-    trainer: Any = None  # once `pretrain` runs
+    trainer: "Trainer | None" = None  # once `pretrain` runs
     hf_files: Mapping[str, bytes] | None = None  # read once, since --keep-checkpoints may remove their folder
     destinations: set[Path] = field(default_factory=set)  # the folders that `save_checkpoint` has checked and locked
     locks: ExitStack = field(default_factory=ExitStack)
@@ -64,12 +67,14 @@ def get_tokenizer() -> Tokenizer:
 
 def get_tensorboard_writer() -> Any:
     """None except on the last rank of a `pretrain` with --tensorboard-dir."""
-    return (trainer := get_globals().trainer) and trainer.log.charts.tensorboard
+    trainer = get_globals().trainer
+    return trainer.log.charts.tensorboard if trainer else None
 
 
 def get_wandb_writer() -> Any:
     """None except on the last rank of a `pretrain` with --wandb-project."""
-    return (trainer := get_globals().trainer) and trainer.log.charts.wandb
+    trainer = get_globals().trainer
+    return trainer.log.charts.wandb if trainer else None
 
 
 def get_current_global_batch_size() -> int:

@@ -39,7 +39,8 @@ def initialize_megatron(
     args = parse(extra_args_provider, args_defaults, external_args, ignore_unknown_args)
     # The script may be about to write what it will load.
     is_there = args.load and (args.finetune or format_of(Path(args.load, args.load_tag or "")))
-    start(args, find_checkpoint(arguments.checkpoint_config(args), only_evaluates=True) if is_there else None)
+    checkpoint = find_checkpoint(arguments.checkpoint_config(args), only_evaluates=True) if is_there else None
+    start(args, checkpoint)
     return args
 
 
@@ -77,8 +78,9 @@ def start(args: Namespace, checkpoint: Source | None) -> Mesh:
     set_globals(Globals(args, Timers(args.timing_log_level, args.timing_log_option, mesh.world), tokenizer, checkpoint))
     core_config.flags_config = lambda: _model_config(get_args())
     # The same on all ranks, since each runs the dataset provider.
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(args.seed)
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
     return mesh
 
 
@@ -93,8 +95,10 @@ def _describe_model(args: Namespace, tokenizer: Tokenizer | None, loaded: ModelC
     args.padded_vocab_size = arguments.padded_vocab_size(args)
     args.params_dtype = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else torch.float32
     if config := _model_config(args):
-        vars(args).update({name: getattr(config, name) for name in ("ffn_hidden_size", "kv_channels")})
-        args.num_key_value_heads, args.add_position_embedding = config.num_key_value_heads, config.learned_positions
+        args.ffn_hidden_size = config.ffn_hidden_size
+        args.kv_channels = config.kv_channels
+        args.num_key_value_heads = config.num_key_value_heads
+        args.add_position_embedding = config.learned_positions
     args.encoder_num_layers, args.encoder_seq_length = args.num_layers, args.seq_length
     args.use_flash_attn = any(getattr(args, name) for name in _FLASH)
 
@@ -109,8 +113,13 @@ def _describe_run(args: Namespace, parallel: ParallelConfig, mesh: Mesh) -> None
         ds_pipeline_enabled=args.deepspeed and not args.no_pipeline_parallel,
         dataloader_type=args.dataloader_type or "single",
         teacher_model=None,
-        **dict.fromkeys(("curriculum_learning_legacy", "compression_training", "variable_seq_lengths"), False),
-        **dict.fromkeys(("iteration", "consumed_train_samples", "consumed_train_tokens", "consumed_valid_samples"), 0),
+        curriculum_learning_legacy=False,
+        compression_training=False,
+        variable_seq_lengths=False,
+        iteration=0,
+        consumed_train_samples=0,
+        consumed_train_tokens=0,
+        consumed_valid_samples=0,
     )
     micro = args.micro_batch_size or 1
     steps = max(1, (args.global_batch_size or 1) // (micro * mesh.dp))

@@ -114,7 +114,9 @@ def _provided(provider: ModelProvider, stage: Stage) -> nn.Module:
     return model
 
 
-def _gather_ids(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _gather_ids(
+    model: GPTModel, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Under --sequence-parallel, scripts cut the ids and positions by TP rank. The model does that itself."""
     call = inspect.signature(model.forward).bind(*args, **kwargs)
     given, ranks = call.arguments, model.mesh.tp_group
@@ -129,7 +131,9 @@ def _gather_ids(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
 def _run_unchanged(run: RunConfig) -> Iterator[None]:
     """The loop has read these settings by the time a provider runs."""
     sections = run.parallel, run.optimizer, run.schedule, run.loop, run.checkpoint, run.logging
-    names = ["seq_length", "num_workers", "dataloader_type", *(each.name for part in sections for each in fields(part))]
+    names = ["seq_length", "num_workers", "dataloader_type"]
+    for section in sections:
+        names += [field.name for field in fields(section)]
     before = {name: getattr(get_args(), name) for name in names}
     yield
     if changed := [f"args.{name}" for name, value in before.items() if getattr(get_args(), name) != value]:
@@ -167,10 +171,10 @@ class _ScriptTask(Task):
     def datasets(self, samples: tuple[int, int, int]) -> Sequence[Any]:
         with _run_unchanged(self.run):
             provided = self._providers.datasets(list(samples))
-        found = [
-            data if count and data is not None and len(data) else None
-            for data, count in zip(provided, samples, strict=True)
-        ]
+        found = []
+        for data, count in zip(provided, samples, strict=True):
+            is_used = count > 0 and data is not None and len(data) > 0
+            found.append(data if is_used else None)
         if samples[0] and found[0] is None:
             raise UsageError("the script's dataset provider gave no training data; check --data-path and --split")
         _check_same_samples(found)
@@ -184,7 +188,7 @@ class _ScriptTask(Task):
         self._gpts[model] = find_gpt(model)
         return model
 
-    def loss(self, batches: Iterator[Any], model: Any) -> Loss:
+    def loss(self, batches: Iterator[Any], model: nn.Module) -> Loss:
         stage = self._gpts[model].stage
         with stage.active():
             if isinstance(model, GPTModelPipe):
@@ -195,7 +199,8 @@ class _ScriptTask(Task):
             return loss_func(output) if stage.is_last else (output, {})
 
     def observe(self, trainer: Trainer) -> None:
-        get_globals().trainer, progress = trainer, trainer.progress
+        get_globals().trainer = trainer
+        progress = trainer.progress
         vars(get_args()).update(
             train_iters=trainer.schedule.train_iters,
             iteration=progress.iteration,

@@ -31,8 +31,9 @@ class Charts:
             self.wandb.log(dict(scalars), step=iteration)
 
     def draw_against(self, scalars: Mapping[str, float], position: int) -> None:
-        for tag, value in scalars.items() if self.tensorboard else ():
-            self.tensorboard.add_scalar(tag, value, position)
+        if self.tensorboard:
+            for tag, value in scalars.items():
+                self.tensorboard.add_scalar(tag, value, position)
 
     def close(self) -> None:
         if self.tensorboard:

@@ -110,7 +110,8 @@ class Engine:
 
     def step(self, learning_rate: float, weight_decay: float) -> Update:
         for group in self._optimizer.param_groups:
-            group["lr"], group["weight_decay"] = learning_rate, weight_decay * group["decays"]
+            group["lr"] = learning_rate
+            group["weight_decay"] = weight_decay if group["decays"] else 0.0
         self._tied.send_gradient()
         self._own_gradients.before_step(self._backward_unscaled)
         if self._releases_memory:
@@ -121,15 +122,19 @@ class Engine:
         self._own_gradients.after_step()
         if self._partitions.stage == 0:
             norm = self._plain_norm
+        elif self._engine.was_step_applied():
+            norm = float(self._engine.get_global_grad_norm())
         else:
-            norm = float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
-        self.state.steps += math.isfinite(norm)
-        return Update(norm, not math.isfinite(norm), self._partitions.loss_scale)
+            norm = math.inf
+        is_skipped = not math.isfinite(norm)
+        if not is_skipped:
+            self.state.steps += 1
+        return Update(norm, is_skipped, self._partitions.loss_scale)
 
     def close(self) -> None:
         self._engine.destroy()
 
-    def _clip_or_skip(self, *hook_arguments: Any) -> None:
+    def _clip_or_skip(self, *hook_arguments: object) -> None:
         """At stage 0 DeepSpeed reports no norm and applies gradients that are not finite."""
         gradients = [(each, each.grad) for each in self.model.parameters() if each.grad is not None]
         self._plain_norm = gradient_norm(gradients, self.mesh.weights_group)

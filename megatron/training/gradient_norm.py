@@ -19,10 +19,13 @@ def gradient_norm(gradients: Iterable[tuple[Tensor, Tensor]], ranks: Group) -> f
     counted: list[Tensor] = []
     copies: list[Tensor] = []
     for parameter, gradient in gradients:
-        (counted if getattr(parameter, "tensor_model_parallel", False) else copies).append(gradient)
+        if getattr(parameter, "tensor_model_parallel", False):
+            counted.append(gradient)
+        else:
+            copies.append(gradient)
     squares = _sum_of_squares(counted)
     if copies:
-        squares = squares + 0 * _sum_of_squares(copies)
+        squares = squares + 0 * _sum_of_squares(copies)  # which is NaN unless the copies are finite
     return math.sqrt(ranks.all_reduce(squares).item())
 
 

@@ -3,6 +3,7 @@
 import math
 import resource
 import sys
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -110,7 +111,10 @@ class TrainingLog:
     def _line(self, last: StepReport, seconds: float) -> str:
         steps, seq_length = self._interval, self._run.data.seq_length
         losses = [step.losses for step in steps if not step.skipped]
-        by_name = {name: [each[name] for each in losses if name in each] for step in losses for name in step}
+        by_name = defaultdict(list)
+        for named_losses in losses:
+            for name, value in named_losses.items():
+                by_name[name].append(value)
         means = {name: sum(found) / len(found) for name, found in by_name.items()}
         samples_per_second = sum(step.batch_size for step in steps) / seconds if seconds else math.inf
         tokens_per_rank_second = samples_per_second * seq_length / self._run.parallel.world_size

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import math
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -80,7 +79,8 @@ class Trainer:
         build = partial(Stages.build, partial(self.task.model, run.model, initializer=initializer), mesh, count)
         self.engine = Engine(build, run.model, run.optimizer, mesh)
         self.stages = list(self.engine.model.children())
-        self.flags_model, self.run = run.model, replace(run, model=built_model(self.stages[0], run, checkpoint))
+        self.flags_model = run.model
+        self.run = replace(run, model=built_model(self.stages[0], run, checkpoint))
         self.saver = Saver(self.run, mesh, files, self.flags_model)
         if not run.loop.skip_train and not self.engine.tensors.trained_names():
             raise UsageError("every parameter of the model is frozen; add --skip-train to evaluate it")
@@ -120,9 +120,12 @@ class Trainer:
     def _sample_counts(self) -> tuple[int, int, int]:
         """The counts decide the order of the samples, so they are Megatron-DeepSpeed's."""
         loop = self.run.loop
-        draw = loop.eval_iters * self.run.schedule.global_batch_size
-        draws = 1 + (self.schedule.train_iters // loop.eval_interval if loop.eval_interval else 0)
-        return 0 if loop.skip_train else self.schedule.train_samples, draws * draw, draw
+        train_samples = 0 if loop.skip_train else self.schedule.train_samples
+        samples_per_evaluation = loop.eval_iters * self.run.schedule.global_batch_size
+        validations = 1  # at the end
+        if loop.eval_interval:
+            validations += self.schedule.train_iters // loop.eval_interval
+        return train_samples, validations * samples_per_evaluation, samples_per_evaluation
 
     def _note_data(self) -> None:
         """What a resumed run must know to keep the order of the samples, or to say that it cannot."""
@@ -163,21 +166,19 @@ class Trainer:
 
     def _train(self, train: Batches, valid: Batches | None, on_step: Callable[[StepReport], None]) -> bool:
         """Whether the run reached its end."""
-        progress, loop, saving, logging = self.progress, self.run.loop, self.run.checkpoint, self.run.logging
-        scaler = self.run.optimizer
-        least_scale = scaler.min_loss_scale if self.run.model.fp16 and not scaler.loss_scale else math.inf
+        progress = self.progress
+        loop, saving, logging = self.run.loop, self.run.checkpoint, self.run.logging
         while not self._is_finished:
             report = self.step(train)
             self.log.step(report)
-            # While a dynamic loss scale can still fall, a skip is routine.
-            self.skips = skips = self.skips + 1 if report.skipped and report.loss_scale <= least_scale else 0
+            self._count_skips(report)
             self.task.observe(self)
             on_step(report)
             if logging.timing_log_level and progress.iteration % logging.log_interval == 0:
                 self.timers.log(normalizer=logging.log_interval)
-            if skips == MAX_SKIPS:
+            if self.skips == MAX_SKIPS:
                 raise UsageError(
-                    f"the run has diverged: the norm was not finite in iterations {progress.iteration - skips + 1} "
+                    f"the run has diverged: the norm was not finite in iterations {progress.iteration - MAX_SKIPS + 1} "
                     f"to {progress.iteration}; resume from an earlier checkpoint with a lower --lr or --loss-scale"
                 )
             if valid and loop.eval_interval and progress.iteration % loop.eval_interval == 0:
@@ -187,11 +188,21 @@ class Trainer:
             self._report_saved(self.saver.poll())
             if saving.save and (is_due or reason or self._is_finished):
                 # Weights that give no finite gradient must not displace the ones to go back to.
-                self._report_saved(self.saver.save(progress, self.schedule, self.engine, prunes=not skips))
+                self._report_saved(self.saver.save(progress, self.schedule, self.engine, prunes=not self.skips))
             if reason:
                 self._say(f"exiting at iteration {progress.iteration}: {reason}")
                 return False
         return True
+
+    def _count_skips(self, report: StepReport) -> None:
+        """While a dynamic loss scale can still fall, a skip is routine and does not count."""
+        options = self.run.optimizer
+        is_dynamic = self.run.model.fp16 and not options.loss_scale
+        can_fall = is_dynamic and report.loss_scale > options.min_loss_scale
+        if report.skipped and not can_fall:
+            self.skips += 1
+        else:
+            self.skips = 0
 
     def _report_resources(self) -> None:
         by_rank = self.mesh.world.gather_objects(usage.take())
@@ -210,7 +221,8 @@ class Trainer:
 
     def step(self, batches: Batches) -> StepReport:
         """One update, on a global batch."""
-        start, progress, schedule = time.perf_counter(), self.progress, self.schedule
+        start = time.perf_counter()
+        progress, schedule = self.progress, self.schedule
         batch_size = schedule.batch_size(progress.consumed_samples)
         torch.manual_seed(derive_seed(progress.dropout_seed, "iteration", progress.iteration))
         with self.timers("forward-backward", log_level=1):
@@ -283,5 +295,7 @@ class Trainer:
         batches = targets.watch(batches, count, reads_ahead=trains)
         weights = targets.weights() if trains else None
         results = run_passes(self.engine, self.task, batches, count, trains, weights)
-        weighed = zip(results, targets.weights() if weights is None else weights, strict=True)
-        return MeanLosses([(loss * weight, named) for (loss, named), weight in weighed], self.mesh.dp_group)
+        if weights is None:  # evaluation has counted the targets while it read them
+            weights = targets.weights()
+        weighted = [(loss * weight, named) for (loss, named), weight in zip(results, weights, strict=True)]
+        return MeanLosses(weighted, self.mesh.dp_group)

@@ -14,7 +14,8 @@ class MeanLosses:
     """The mean loss sets off for the host at once. It has arrived by the time that a step has read its norm."""
 
     def __init__(self, results: Sequence[Loss], ranks: Group) -> None:
-        self._ranks, device = ranks, launch.local_device()
+        self._ranks = ranks
+        device = launch.local_device()
         self._named = [(name, value) for _, named in results for name, value in named.items()]
         own = torch.stack([loss.to(device).double().reshape(()) for loss, _ in results]).mean()
         sums = ranks.all_reduce(torch.stack([own / ranks.size, own.new_full((), len(self._named))]))

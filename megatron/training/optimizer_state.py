@@ -14,7 +14,8 @@ from megatron.training import zero
 from megatron.training.model_tensors import ModelTensors, load_values, weight_slices
 from megatron.training.zero import Fragment, Partitions
 
-_STATISTICS = {"weight": MASTER, "momentum": "exp_avg", "variance": "exp_avg_sq"}
+_STATISTICS = {"weight": MASTER, "momentum": "exp_avg", "variance": "exp_avg_sq", "variance_sqrt": "exp_avg_sq"}
+_NORM_ORDERS = {"l2": 2, "l1": 1, "abs_max": torch.inf}
 
 
 class OptimizerState:
@@ -41,7 +42,7 @@ class OptimizerState:
         if not isinstance(optimizer, torch.optim.AdamW | torch.optim.SGD):
             optimizer.register_step_pre_hook(self._set_group_steps)
 
-    def _set_group_steps(self, *_: Any) -> None:
+    def _set_group_steps(self, *_: object) -> None:
         """FusedAdam counts its calls in each group; ZeRO-3 makes several a step, and stage 0 one for a skipped step."""
         for group in self._optimizer.param_groups:
             group["step"] = self.steps
@@ -144,11 +145,9 @@ class OptimizerState:
 
     def statistics(self) -> dict[str, float]:
         """The norms that --log-optimizer-states-to-tensorboard draws."""
-        sources = {name: (kind, False) for name, kind in _STATISTICS.items() if kind in (MASTER, *self.moments)}
-        if "variance" in sources:
-            sources["variance_sqrt"] = ("exp_avg_sq", True)
-        return {
-            f"{name}_{suffix}": self.norm(kind, order, root)
-            for name, (kind, root) in sources.items()
-            for suffix, order in (("l2", 2), ("l1", 1), ("abs_max", torch.inf))
-        }
+        norms = {}
+        for name, kind in _STATISTICS.items():
+            if kind == MASTER or kind in self.moments:
+                for suffix, order in _NORM_ORDERS.items():
+                    norms[f"{name}_{suffix}"] = self.norm(kind, order, root=name == "variance_sqrt")
+        return norms

@@ -23,6 +23,11 @@ class Pass(NamedTuple):
     micro_batch: int
 
     @property
+    def key(self) -> tuple[int, int]:
+        """A forward pass and its backward pass have the same."""
+        return self.stage, self.micro_batch
+
+    @property
     def step(self) -> int:
         return FORWARD if self.is_forward else BACKWARD
 
@@ -45,23 +50,32 @@ class Exchange(NamedTuple):
 
 def rounds(rank: int, ranks: int, stages: int, micro_batches: int, trains: bool = True) -> list[list[Pass]]:
     """A round has at most one pass in each direction. What it makes is needed in the neighbour's next round."""
-    later = ranks - 1 - rank
     if stages == 1:
-        forward, backward = ([[Pass(way, 0, index)] for index in range(micro_batches)] for way in (True, False))
-        if not trains or micro_batches <= later:
-            return [*forward, [], *backward * trains, []]
-        steady = [each for pair in zip(forward[later:], backward, strict=False) for each in pair]
-        return [*forward[:later], *steady, *backward[micro_batches - later :], []]
+        return _plain_rounds(ranks - 1 - rank, micro_batches, trains)
+    return _interleaved_rounds(rank, ranks, stages, micro_batches, trains)
 
-    # Micro-batches go through the stages in groups, one for each rank, and move on by one rank in each round.
+
+def _plain_rounds(later_ranks: int, micro_batches: int, trains: bool) -> list[list[Pass]]:
+    """A forward pass for each later rank, then one forward and one backward in turn, then the remaining backward."""
+    forward = [[Pass(True, 0, index)] for index in range(micro_batches)]
+    backward = [[Pass(False, 0, index)] for index in range(micro_batches)] if trains else []
+    if not trains or micro_batches <= later_ranks:
+        return [*forward, [], *backward, []]
+    steady = chain.from_iterable(zip(forward[later_ranks:], backward, strict=False))
+    return [*forward[:later_ranks], *steady, *backward[micro_batches - later_ranks :], []]
+
+
+def _interleaved_rounds(rank: int, ranks: int, stages: int, micro_batches: int, trains: bool) -> list[list[Pass]]:
+    """Micro-batches go through the stages in groups, one for each rank, and move on by one rank in each round."""
     groups = [range(start, start + ranks) for start in range(0, micro_batches, ranks)]
     order = [(stage, index) for group in groups for stage in range(stages) for index in group]
-    warm_up = 2 * later + (stages - 1) * ranks
+    warm_up = 2 * (ranks - 1 - rank) + (stages - 1) * ranks
     result: list[list[Pass]] = [[] for _ in range(len(order) + warm_up + 1)]
     for turn, (stage, index) in enumerate(order):
         if index < micro_batches:
             result[turn].insert(0, Pass(True, stage, index))
-            result[turn + warm_up] += [Pass(False, stages - 1 - stage, index)] * trains
+            if trains:
+                result[turn + warm_up].append(Pass(False, stages - 1 - stage, index))
     return result
 
 
@@ -75,8 +89,8 @@ def actions(schedule: list[list[Pass]], rank: int, ranks: int, stages: int, is_e
     for passes, next_passes in pairwise([[], *schedule]):
         senders = {each.is_forward: each for each in passes if each.has_target(rank, ranks, stages)}
         receivers = {each.is_forward: each for each in next_passes if each.has_source(rank, ranks, stages)}
-        exchanges = [Exchange(way, senders.get(way), receivers.get(way)) for way in (True, False)]
-        hidden_states, gradients = ([each] if each.sender or each.receiver else [] for each in exchanges)
+        hidden_states = _exchanges(True, senders.get(True), receivers.get(True))
+        gradients = _exchanges(False, senders.get(False), receivers.get(False))
         forward = [each for each in passes if each.is_forward]
         backward = [each for each in passes if not each.is_forward]
         if is_early:
@@ -84,6 +98,11 @@ def actions(schedule: list[list[Pass]], rank: int, ranks: int, stages: int, is_e
         else:
             result += [*forward, *backward, *hidden_states, *gradients]
     return result
+
+
+def _exchanges(is_forward: bool, sender: Pass | None, receiver: Pass | None) -> list[Exchange]:
+    """One, or none if there is nothing to send or to receive."""
+    return [Exchange(is_forward, sender, receiver)] if sender or receiver else []
 
 
 class _Messages:
@@ -96,11 +115,11 @@ class _Messages:
     def start(self, exchange: Exchange) -> None:
         is_forward, sender, receiver = exchange
         if not is_forward:
-            self._links.backward.start(self._sent.pop(receiver[1:]) if receiver else None)
+            self._links.backward.start(self._sent.pop(receiver.key) if receiver else None)
             return
         link = self._links.forward
         if sender:
-            self._sent[sender[1:]] = spec = link.posted_spec()
+            self._sent[sender.key] = spec = link.posted_spec()
             if self._promised and spec != self._promised:
                 raise UsageError(
                     f"a stage's hidden states are {spec}, but its task promised the next stage {self._promised}; "
@@ -138,18 +157,19 @@ def run_passes(
     def run(each: Pass) -> None:
         with task.timers("forward-compute" if each.is_forward else "backward-compute", log_level=2):
             if each.is_forward:
-                waiting[each[1:]] = engine(each.stage, partial(forward, each.stage))
+                waiting[each.key] = engine(each.stage, partial(forward, each.stage))
             else:
-                loss = waiting.pop(each[1:])
+                loss = waiting.pop(each.key)
                 loss = loss if weights is None else loss * weights[each.micro_batch]
-                engine.backward(loss, micro_batches, is_last=each[1:] == (0, micro_batches - 1))
+                engine.backward(loss, micro_batches, is_last=each.key == (0, micro_batches - 1))
 
     if mesh.pp == 1:
         for each in chain.from_iterable(schedule):
             run(each)
         return results
 
-    promised, timer = task.hidden_spec(next(engine.model.children())), task.timers("send-recv", log_level=2)
+    promised = task.hidden_spec(next(engine.model.children()))
+    timer = task.timers("send-recv", log_level=2)
     messages = _Messages(mesh.links, promised)
     # In plain 1F1B an early receive is for a tensor that is still being made. Reading its header, or a timer that waits
     # for the device, would hold the backward pass up until it is.
@@ -171,7 +191,8 @@ class Stages(nn.ModuleList):
     @classmethod
     def build(cls, make: Callable[[Stage], nn.Module], mesh: Mesh, count: int) -> "Stages":
         total = count * mesh.pp
-        return cls(make(Stage(mesh, index, total, is_scheduled=True)) for index in range(mesh.pp_rank, total, mesh.pp))
+        stages = [Stage(mesh, index, total, is_scheduled=True) for index in range(mesh.pp_rank, total, mesh.pp)]
+        return cls([make(stage) for stage in stages])
 
     def forward(self, stage: int, work: Callable[[nn.Module], Tensor]) -> Tensor:
         return work(self[stage])

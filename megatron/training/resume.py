@@ -75,11 +75,13 @@ def order_changes(checkpoint: Source, run: RunConfig, schedule: Schedule, progre
         return []
     training = checkpoint.manifest["training"]
     before, now = training["sample_order"], _sample_order(run, schedule)
-    changes = [
-        f"{name} was {before[name]} and is {now[name]}" for name in now if before.get(name, now[name]) != now[name]
-    ]
+    changes = []
+    for flag, value in now.items():
+        if flag in before and before[flag] != value:
+            changes.append(f"{flag} was {before[flag]} and is {value}")
     known = training.get("corpora", {})
-    if rewritten := [prefix for prefix, found in progress.corpora.items() if known.get(prefix, found) != found]:
+    rewritten = [prefix for prefix, found in progress.corpora.items() if prefix in known and known[prefix] != found]
+    if rewritten:
         changes.append(f"the dataset {some(rewritten)} has been rewritten since the checkpoint")
     if before["--dataloader-type"] == now["--dataloader-type"] == "cyclic" and "shuffled_for" not in training:
         changes.append(
@@ -93,10 +95,10 @@ def verify_tensors(checkpoint: Source, run: RunConfig, ranks: Group) -> None:
     """Before the model is built, so that sizes which a damaged checkpoint claims are never allocated."""
     if not isinstance(checkpoint, NativeCheckpoint):
         checkpoint.verify_weights(ranks)
+    elif _wants_optimizer(run):
+        checkpoint.verify(checkpoint.tensors, ranks)
     else:
-        checkpoint.verify(
-            [kind for kind in checkpoint.tensors if _wants_optimizer(run) or kind in (WEIGHTS, MASTER)], ranks
-        )
+        checkpoint.verify([kind for kind in (WEIGHTS, MASTER) if kind in checkpoint.tensors], ranks)
 
 
 def restore_tensors(checkpoint: Source, run: RunConfig, engine: Engine) -> list[str]:

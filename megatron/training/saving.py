@@ -3,6 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from megatron.checkpointing import hf_files, native
@@ -19,8 +20,9 @@ from megatron.training.schedule import Schedule
 
 def destination_locked(run: RunConfig, mesh: Mesh) -> AbstractContextManager[None]:
     """A run that only evaluates saves nothing, and may read a folder that another run is saving to."""
-    saves = run.checkpoint.save and not run.loop.skip_train
-    return locked(Path(str(run.checkpoint.save)), mesh.world) if saves else nullcontext()
+    if run.checkpoint.save and not run.loop.skip_train:
+        return locked(Path(run.checkpoint.save), mesh.world)
+    return nullcontext()
 
 
 def connect_background_saves(mesh: Mesh) -> None:
@@ -43,18 +45,27 @@ class Saver:
         self._pending: Future[Path] | None = None
 
     def save(self, progress: resume.Progress, schedule: Schedule, engine: Engine, prunes: bool = True) -> list[Path]:
-        options, finished = self._run.checkpoint, self.wait()
+        finished = self.wait()
+        options = self._run.checkpoint
         keep = options.keep_checkpoints if prunes else None
         assert options.save
         state = resume.run_state(self._run, progress, schedule, engine) | self._origin
         tensors = engine.state.tensors(with_optimizer=not options.no_save_optim)
-        what = Path(options.save), progress.iteration, self._run.model
-        buffer_bytes = save_buffer_bytes(engine.model)
+        write = partial(
+            native.save,
+            Path(options.save),
+            progress.iteration,
+            self._run.model,
+            state=state,
+            files=self.files,
+            file_bytes=save_buffer_bytes(engine.model),
+            keep=keep,
+        )
         if not options.async_save:
-            return [native.save(*what, tensors, state, self._mesh.world, self.files, buffer_bytes, keep=keep)]
+            return [write(tensors, ranks=self._mesh.world)]
         copies = [(kind, part, values.detach().to("cpu", copy=True)) for kind, part, values in tensors]
-        thread, ranks = ThreadPoolExecutor(1), self._mesh.side_group()
-        self._pending = thread.submit(native.save, *what, copies, state, ranks, self.files, buffer_bytes, keep=keep)
+        thread = ThreadPoolExecutor(1)
+        self._pending = thread.submit(write, copies, ranks=self._mesh.side_group())
         thread.shutdown(wait=False)
         return finished
 

@@ -47,6 +47,10 @@ def _curves(config: ScheduleConfig, train_samples: int) -> _Curves:
     )
 
 
+def _divide_up(total: int, size: int) -> int:
+    return (total + size - 1) // size
+
+
 def _falling(style: str, progress: float) -> float:
     """From 1 to 0 as the progress goes from 0 to 1."""
     return 1 - progress if style == "linear" else 0.5 * (math.cos(math.pi * progress) + 1)
@@ -59,13 +63,15 @@ class Schedule:
         config.check_fit(seq_length, data_parallel_size)
         self._config = config
         if config.train_iters:
-            self.train_iters, self.train_samples = config.train_iters, config.train_iters * config.global_batch_size
+            self.train_iters = config.train_iters
+            self.train_samples = config.train_iters * config.global_batch_size
         elif config.train_samples:
-            iterations, consumed = self._reach(config.train_samples)
-            # A last batch that does not fit is dropped.
-            self.train_iters, self.train_samples = iterations - (consumed > config.train_samples), config.train_samples
+            self.train_samples = config.train_samples
+            self.train_iters, consumed = self._reach(config.train_samples)
+            if consumed > config.train_samples:
+                self.train_iters -= 1  # a last batch that does not fit is dropped
         else:
-            self.train_iters, self.train_samples = self._reach(-(-(config.train_tokens or 0) // seq_length))
+            self.train_iters, self.train_samples = self._reach(_divide_up(config.train_tokens or 0, seq_length))
         self._curves = _curves(config, self.train_samples)
         self._samples = 0
         self._tokens = 0
@@ -77,7 +83,7 @@ class Schedule:
         iterations, consumed, full = 0, 0, self._config.global_batch_size
         while consumed < samples and (batch := self.batch_size(consumed)) < full:
             iterations, consumed = iterations + 1, consumed + batch
-        rest = max(0, -((consumed - samples) // full))
+        rest = max(0, _divide_up(samples - consumed, full))
         return iterations + rest, consumed + rest * full
 
     def batch_size(self, consumed_samples: int) -> int:
@@ -157,7 +163,8 @@ class Schedule:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes the saved position. The saved curves must equal the flags', unless a flag says which of them hold."""
-        ours, saved = asdict(self._curves), {name: state["curves"][name] for name in asdict(self._curves)}
+        ours = asdict(self._curves)
+        saved = {name: state["curves"][name] for name in ours}
         if self._config.use_checkpoint_opt_param_scheduler:
             self._curves = _Curves(**saved)
         elif saved != ours and not self._config.override_opt_param_scheduler:

@@ -20,7 +20,8 @@ def find_checkpoint(options: CheckpointConfig, only_evaluates: bool) -> Source |
     """None without --load, and if nothing has been saved there yet."""
     if not options.load:
         return None
-    root, weights_suffice = Path(options.load), options.finetune or only_evaluates
+    root = Path(options.load)
+    weights_suffice = options.finetune or only_evaluates
     path = root / (options.load_tag or "")
     if format_of(path) is None and not options.load_tag:
         if saved := sorted([*root.glob("iter_*"), *root.glob("global_step*")]):
@@ -54,8 +55,9 @@ def vocabulary_size(tokenizer_size: int, loaded: ModelConfig | None) -> int:
 
 def flags_model(checkpoint: Source) -> ModelConfig:
     """What the flags described, if a script made its model from that. On resuming it must be given the same again."""
-    described = isinstance(checkpoint, NativeCheckpoint) and checkpoint.manifest.get("flags_model")
-    return ModelConfig(**described) if described else checkpoint.config
+    if isinstance(checkpoint, NativeCheckpoint) and checkpoint.manifest.get("flags_model"):
+        return ModelConfig(**checkpoint.manifest["flags_model"])
+    return checkpoint.config
 
 
 def built_model(module: nn.Module, run: RunConfig, checkpoint: Source | None) -> ModelConfig:
@@ -75,13 +77,18 @@ def find_gpt(module: nn.Module) -> GPTModel:
 
 
 def check_same_model(model: ModelConfig, checkpoint: Source | None, finetunes: bool) -> None:
-    changed = [
-        f"{name} is {there} there but {here} here"
-        + {"vocab_size": " (from the tokenizer)", **dict.fromkeys(_TUNABLE, " (allowed with --finetune)")}.get(name, "")
-        for name, (there, here) in (differences(checkpoint.config, model) if checkpoint else {}).items()
-        if not (finetunes and name in _TUNABLE)
-    ]
-    if checkpoint and changed:
+    if checkpoint is None:
+        return
+    changed = []
+    for name, (there, here) in differences(checkpoint.config, model).items():
+        change = f"{name} is {there} there but {here} here"
+        if name == "vocab_size":
+            changed.append(f"{change} (from the tokenizer)")
+        elif name not in _TUNABLE:
+            changed.append(change)
+        elif not finetunes:
+            changed.append(f"{change} (allowed with --finetune)")
+    if changed:
         raise UsageError(
             f"{checkpoint.folder} holds another model: {'; '.join(changed)}. Flags that you leave out come from it"
         )

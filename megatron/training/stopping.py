@@ -3,12 +3,13 @@
 import signal
 import time
 from pathlib import Path
-from typing import Any
 
 from megatron.config.run import LoopConfig
 from megatron.parallel.group import Group
 
+# Ranks exchange a reason as its index here, and the highest index wins.
 _REASONS = (None, "--exit-duration-in-mins has passed", "--kill-switch-file exists", "SIGTERM was received")
+_NO_REASON, _OUT_OF_TIME, _KILL_SWITCH, _SIGNAL = range(len(_REASONS))
 
 
 class EarlyExit:
@@ -18,7 +19,7 @@ class EarlyExit:
         if config.exit_signal_handler:
             signal.signal(signal.SIGTERM, self._on_signal)
 
-    def _on_signal(self, *_: Any) -> None:
+    def _on_signal(self, *_: object) -> None:
         self._signalled = True
 
     def reason(self, iteration: int) -> str | None:
@@ -27,10 +28,14 @@ class EarlyExit:
             return "--exit-interval was reached"
         if not (config.exit_duration_in_mins or config.kill_switch_file or config.exit_signal_handler):
             return None
-        seen = [
-            True,
-            bool(config.exit_duration_in_mins and time.monotonic() - self._start > 60 * config.exit_duration_in_mins),
-            bool(config.kill_switch_file and Path(config.kill_switch_file).exists()),
-            self._signalled,
-        ]
-        return _REASONS[max(self._ranks.gather_ints(max(index for index, found in enumerate(seen) if found)))]
+        return _REASONS[max(self._ranks.gather_ints(self._own_reason()))]
+
+    def _own_reason(self) -> int:
+        config = self._config
+        if self._signalled:
+            return _SIGNAL
+        if config.kill_switch_file and Path(config.kill_switch_file).exists():
+            return _KILL_SWITCH
+        if config.exit_duration_in_mins and time.monotonic() - self._start > 60 * config.exit_duration_in_mins:
+            return _OUT_OF_TIME
+        return _NO_REASON

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +20,11 @@ from megatron.parallel.initialization import Initializer
 from megatron.parallel.links import TensorSpec
 from megatron.parallel.sequence.cut import Cut, chunk_lengths
 from megatron.parallel.stage import Stage
-from megatron.training.starting_point import fitted_model
+from megatron.training.starting_point import find_gpt, fitted_model
 from megatron.training.timers import Timers
+
+if TYPE_CHECKING:
+    from megatron.training.loop import Trainer
 
 Loss = tuple[Tensor, Mapping[str, Any]]  # what is minimised, and what is logged in its place, by name
 
@@ -45,7 +49,7 @@ class Task:
     def model(self, config: ModelConfig, stage: Stage, initializer: Initializer) -> nn.Module:
         return GPTModel(config, mesh=stage.mesh, stage=stage, initializer=initializer)
 
-    def loss(self, batches: Iterator[Any], model: Any) -> Loss:
+    def loss(self, batches: Iterator[Any], model: nn.Module) -> Loss:
         """Of the next micro-batch. A stage before the last gives what its model returns."""
         with self.timers("batch-generator", log_level=2):
             batch = make_batch(next(batches)["text"], self.run.data, self.tokenizer.eod)
@@ -57,25 +61,26 @@ class Task:
         """The number of tokens over which `loss` takes its mean."""
         return int(make_batch(micro_batch["text"], self.run.data, self.tokenizer.eod).loss_mask.count_nonzero())
 
-    def hidden_spec(self, model: Any) -> TensorSpec | None:
+    def hidden_spec(self, model: nn.Module) -> TensorSpec | None:
         """Of the hidden states that pass between stages. None if they may vary: a header then travels with each."""
         if type(self).loss is not Task.loss:
             return None  # a script, for one, may cut its samples to any length
-        config, mesh = model.config, model.mesh
+        gpt = find_gpt(model)
+        config, mesh = gpt.config, gpt.mesh
         cut = Cut.even(chunk_lengths(self.run.data.seq_length, config.chunk_size), mesh.sp)
         tokens = cut.lengths[mesh.sp_rank]
         if config.sequence_parallel:
             tokens = Cut.even(cut.held_by(mesh.sp_rank), mesh.tp).lengths[mesh.tp_rank]
         return TensorSpec((tokens, self.run.schedule.micro_batch_size, config.hidden_size), config.params_dtype)
 
-    def observe(self, trainer: Any) -> None:
+    def observe(self, trainer: "Trainer") -> None:
         """Called before the providers above, and whenever the run's counts have moved."""
 
 
-def mean_loss(model: Any, batch: Batch, **options: int) -> Tensor:
+def mean_loss(model: nn.Module, batch: Batch, **options: int) -> Tensor:
     """The batch holds whole sequences. `options` go to the model."""
-    tokens, positions, labels = (
-        None if whole is None else model.mesh.split(whole, dim=1, config=model.config)
-        for whole in (batch.tokens, batch.position_ids, batch.labels)
-    )
+    gpt = model if isinstance(model, GPTModel) else find_gpt(model)
+    own_part = partial(gpt.mesh.split, dim=1, config=gpt.config)
+    tokens, labels = own_part(batch.tokens), own_part(batch.labels)
+    positions = None if batch.position_ids is None else own_part(batch.position_ids)
     return model(tokens, positions, batch.attention_mask, labels=labels, loss_mask=batch.loss_mask, **options)[0]

@@ -19,7 +19,7 @@ class TiedEmbeddings:
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._trained: Any = None
+        self._trained: Tensor | None = None
         self._copy: Tensor | None = None
         self._grad: Tensor | None = None
         self._is_due = False
@@ -40,7 +40,7 @@ class TiedEmbeddings:
             else:
                 self._trained = table.weight.requires_grad_(not self.is_frozen)
                 if not self.is_frozen:
-                    self._trained.register_hook(self._add_the_copys)
+                    table.weight.register_hook(self._add_gradient_of_copy)
 
     def _collect(self, copy: Tensor) -> None:
         """The micro-batches are summed in fp32."""
@@ -48,14 +48,16 @@ class TiedEmbeddings:
         self._grad = copy.grad.float() if self._grad is None else self._grad.add_(copy.grad)
         copy.grad = None
 
-    def _add_the_copys(self, grad: Tensor) -> Tensor:
+    def _add_gradient_of_copy(self, grad: Tensor) -> Tensor:
         if not self._is_due:
             return grad
         self._is_due = False
-        copys, total = self._mesh.links.forward.take().to(grad.device), zero.fp32_sum(self._trained)
+        assert self._trained is not None
+        from_copy = self._mesh.links.forward.take().to(grad.device)
+        total = zero.fp32_sum(self._trained)
         if total is None:
-            return (grad + copys).to(grad.dtype)
-        total.add_(copys)
+            return (grad + from_copy).to(grad.dtype)
+        total.add_(from_copy)
         return grad
 
     def before_last_backward(self) -> None:

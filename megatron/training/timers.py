@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -44,13 +43,14 @@ class Timer:
             self.stop(barrier)
             self.start()
         seconds = self._seconds
-        self._seconds *= not reset
+        if reset:
+            self._seconds = 0.0
         return seconds
 
     def __enter__(self) -> None:
         self.start()
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self.stop()
 
 
@@ -79,7 +79,8 @@ class Timers:
             names = [name for name, timer in self._timers.items() if timer.is_exact]
         own = {name: self._timers[name].elapsed(reset) for name in names if name in self._timers}
         by_rank = self._ranks.gather_objects(own)
-        if self._ranks.rank != (self._ranks.size - 1 if rank is None else rank) or not any(by_rank):
+        printing_rank = self._ranks.size - 1 if rank is None else rank
+        if self._ranks.rank != printing_rank or not any(by_rank):
             return
         heading = {"max": "max time", "minmax": "(min, max) time", "all": "times"}[self._option]
         lines = [f"{heading} across ranks (ms):"]

@@ -38,9 +38,8 @@ def connect() -> None:
     partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda _: None
     if dist.get_backend() == "gloo":
         stage_1_and_2.all_gather_dp_groups = _broadcast_partitions
-    warnings.filterwarnings(
-        "ignore", r"`torch.distributed.\w+_tensor` is deprecated", FutureWarning
-    )  # DeepSpeed's calls
+    # It is DeepSpeed that makes these calls, so a user can do nothing about them.
+    warnings.filterwarnings("ignore", r"`torch.distributed.\w+_tensor` is deprecated", FutureWarning)
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
 
 
@@ -66,7 +65,9 @@ def on_current_device() -> Iterator[None]:
         os.environ.update(before)
 
 
-def initialize(model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], mesh: Mesh) -> Any:
+def initialize(
+    model: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], mesh: Mesh
+) -> DeepSpeedEngine:
     """DeepSpeed's engine, on the ZeRO optimizer of the config's stage."""
     # For bf16 with fp32 sums at stage 1 it would choose its pipeline engine's optimizer, whose partitions and overflow
     # handling are not those that this file knows. Stage 1's own can sum in fp32 too, as it does for fp16.
@@ -100,7 +101,7 @@ def _allow_passes_without_gradients(optimizer: Any) -> None:
     optimizer.overlapping_partition_gradients_reduce_epilogue = make_buckets_and_reduce
 
 
-def _gather_after_earlier_writes(engine: Any, inputs: Any) -> None:
+def _gather_after_earlier_writes(engine: DeepSpeedEngine, inputs: object) -> None:
     """Stage 3 gathers weights on a stream of its own, which must not overtake an update or a load that is still queued.
 
     DeepSpeed leaves that to the host's waiting for the GPU in between, and this host does not wait.
@@ -155,14 +156,15 @@ def accessors(mesh: Callable[[], Mesh]) -> dict[str, Callable[..., Any]]:
     def accessor(path: str) -> Callable[..., Any]:
         return lambda *_, **__: attrgetter(path)(mesh())
 
-    return {
-        f"get_{name}_parallel_{what}": accessor(f"{group}.{attribute}")
-        for name, group in groups.items()
-        for what, attribute in (("group", "handle"), ("rank", "rank"), ("world_size", "size"))
-    }
+    functions = {}
+    for name, group in groups.items():
+        functions[f"get_{name}_parallel_group"] = accessor(f"{group}.handle")
+        functions[f"get_{name}_parallel_rank"] = accessor(f"{group}.rank")
+        functions[f"get_{name}_parallel_world_size"] = accessor(f"{group}.size")
+    return functions
 
 
-def mpu(mesh: Mesh) -> Any:
+def mpu(mesh: Mesh) -> SimpleNamespace:
     return SimpleNamespace(**accessors(lambda: mesh))
 
 
@@ -205,7 +207,7 @@ def overwrite(tensor: Any, values: Tensor) -> None:
         tensor.data.copy_(values.view(tensor.shape))
 
 
-def skip_bad_steps(engine: Any, mesh: Mesh) -> None:
+def skip_bad_steps(engine: DeepSpeedEngine, mesh: Mesh) -> None:
     """Make stages 1-3 skip every step with a gradient that is not finite, and leave it to the loop to give up."""
     engine.optimizer.loss_scaler.raise_error_at_min_scale = False
     if engine.zero_cpu_offload():
@@ -214,7 +216,7 @@ def skip_bad_steps(engine: Any, mesh: Mesh) -> None:
         _go_by_the_norm(engine, mesh)
 
 
-def _go_by_the_norm(engine: Any, mesh: Mesh) -> None:
+def _go_by_the_norm(engine: DeepSpeedEngine, mesh: Mesh) -> None:
     """DeepSpeed reads the gradients once for overflow and again, copied to float64, for their norm, and it waits for
     the GPU several times. One norm on the host tells it both things.
     """
@@ -235,7 +237,7 @@ def _go_by_the_norm(engine: Any, mesh: Mesh) -> None:
         optimizer.scaled_global_norm = norm
 
 
-def _check_offloaded_gradients(engine: Any, has_copies: bool) -> None:
+def _check_offloaded_gradients(engine: DeepSpeedEngine, has_copies: bool) -> None:
     optimizer = engine.optimizer
     # Outside fp16 they may go by the norm alone, which leaves out TP's copies of a parameter.
     if has_copies and engine.zero_optimization_stage() < 3:
@@ -262,17 +264,19 @@ class Fragment(NamedTuple):
 class Partitions:
     """How an engine has spread the fp32 weights and the optimizer's state over the ranks with the same model."""
 
-    def __init__(self, engine: Any, mesh: Mesh) -> None:
+    def __init__(self, engine: DeepSpeedEngine, mesh: Mesh) -> None:
         self.stage: int = engine.zero_optimization_stage()
-        self._engine, self._zero, self._rank = engine, engine.optimizer, mesh.replica_group.rank
+        self._engine = engine
+        self._zero = engine.optimizer
+        self._rank = mesh.replica_group.rank
 
     def masters(self) -> list[Tensor]:
         """The tensors that the torch optimizer updates."""
         if self.stage == 0:
             return list(self._engine.module.parameters())
-        return (
-            self._zero.fp32_partitioned_groups_flat if self.stage == 3 else self._zero.single_partition_of_fp32_groups
-        )
+        if self.stage == 3:
+            return self._zero.fp32_partitioned_groups_flat
+        return self._zero.single_partition_of_fp32_groups
 
     def fragment(self, parameter: Any) -> Fragment | None:
         if self.stage == 0:
