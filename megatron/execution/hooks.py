@@ -21,6 +21,11 @@ def has_own_hooks(module: nn.Module) -> bool:
     )
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """ZeRO-3's count too, since the weights are only whole within the module's call."""
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
 def has_global_hooks() -> bool:
     return _has_users_hook(
         all_modules._global_forward_pre_hooks,

@@ -11,16 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from megatron.execution.context import Context, Past
+from megatron.execution.decode_description import StackDescription
+from megatron.execution.decode_step import DecodeStep
 from megatron.inference import caches
-from megatron.inference.step import Step, fingerprint
 from megatron.model import ParallelTransformer
+from megatron.model.decoding import describe_stack
 
 
 class KeptSteps:
     """The steps of a model's last `generate`, with their graphs. A copy or a pickle of it is empty."""
 
     def __init__(self) -> None:
-        self._steps: list[Step] = []
+        self._steps: list[DecodeStep] = []
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -29,13 +31,13 @@ class KeptSteps:
     def __len__(self) -> int:
         return len(self._steps)
 
-    def take(self) -> list[Step]:
+    def take(self) -> list[DecodeStep]:
         """Meanwhile another thread's `generate` finds none, and makes its own."""
         with self._lock:
             steps, self._steps = self._steps, []
         return steps
 
-    def put(self, steps: list[Step]) -> None:
+    def put(self, steps: list[DecodeStep]) -> None:
         with self._lock:
             self._steps = steps
 
@@ -44,9 +46,9 @@ class KeptSteps:
 
     def drop_stale(self, stack: ParallelTransformer) -> None:
         """For after a move or a cast, whose purpose may be to free the GPU."""
-        if steps := self.take():
-            current = fingerprint(stack)
-            self.put([step for step in steps if step.fingerprint == current])
+        steps = self.take()
+        if steps:
+            self.put(_built_for(describe_stack(stack), steps))
 
 
 class _Loan:
@@ -54,31 +56,38 @@ class _Loan:
 
     def __init__(self, stack: ParallelTransformer, kept: KeptSteps, hidden: Tensor, tokens: int) -> None:
         self._stack, self._kept = stack, kept
-        # For each cache's id: the cache, so that the id stays its own, and its step.
-        self._in_use: dict[int, tuple[object, Step]] = {}
+        # For each cache's id: the cache, so that the id stays its own, and its step, or None if the modules serve it.
+        self._in_use: dict[int, tuple[object, DecodeStep | None]] = {}
         # Steps that cannot serve go now, before the prompt needs their memory.
         self._idle = [step for step in kept.take() if step.has_room(hidden.size(1), tokens) and step.suits_thread()]
         if self._idle:
-            current = fingerprint(stack) if _is_plain(stack, hidden) else None
-            self._idle = [step for step in self._idle if step.fingerprint == current]
+            self._idle = _built_for(_describe_call(stack, hidden), self._idle)
         # NCCL needs all ranks to replay a collective, or none.
         if len(set(stack.mesh.tp_group.gather_ints(len(self._idle)))) > 1:
             self._idle = []
 
-    def step_for(self, owner: object, hidden: Tensor, context: Context) -> Step | None:
-        rows, past = hidden.size(1), context.past_length
-        if id(owner) not in self._in_use and not _is_plain(self._stack, hidden):
-            return None
-        _, step = self._in_use.pop(id(owner), (None, None))
-        if step is None or not step.has_room(rows, past):
-            self._idle = [each for each in self._idle if each.has_room(rows, past)]
-            step = self._idle.pop(0) if self._idle else Step(self._stack, hidden, context)
+    def step_for(self, owner: object, hidden: Tensor, past: int) -> DecodeStep | None:
+        """The model is examined at a cache's first token, and again when the cache outgrows its step."""
+        if id(owner) in self._in_use:
+            _, step = self._in_use[id(owner)]
+            if step is None or step.has_room(hidden.size(1), past):
+                return step
+        step = self._next_step(hidden, past)
         self._in_use[id(owner)] = owner, step
         return step
 
+    def _next_step(self, hidden: Tensor, past: int) -> DecodeStep | None:
+        description = _describe_call(self._stack, hidden)
+        # A step and the modules sum different things over the ranks, so a hook on one rank decides for all of them.
+        is_described = self._stack.mesh.tp_group.gather_ints(int(description is not None))
+        if description is None or not all(is_described):
+            return None
+        self._idle = [step for step in self._idle if step.has_room(hidden.size(1), past)]
+        return self._idle.pop(0) if self._idle else DecodeStep(description, hidden, past)
+
     def end(self) -> None:
         """A cache that outlives the call gets memory of its own, since the next call will write into the step's."""
-        used = [(weakref.ref(owner), step) for owner, step in self._in_use.values()]
+        used = [(weakref.ref(owner), step) for owner, step in self._in_use.values() if step is not None]
         self._in_use.clear()
         for owner, step in used:
             caches.copy_out(owner(), step.storage)
@@ -117,17 +126,25 @@ def run_stack(
         if id(stack) not in loans:
             loans[id(stack)] = _Loan(stack, kept, hidden, context.past_length + len(hidden))
         is_decoding = len(hidden) == 1 and mask.causal and mask.explicit is None
-        if pasts and is_decoding and (step := loans[id(stack)].step_for(owner, hidden, context)):
-            return step(hidden, pasts, context)
+        if pasts and is_decoding:
+            step = loans[id(stack)].step_for(owner, hidden, context.past_length)
+            if step is not None:
+                return step(hidden, pasts, context)
     return stack(hidden, layer_past=pasts, context=context)
 
 
-def _is_plain(stack: nn.Module, hidden: Tensor) -> bool:
-    """A step reads the weights and calls no module, so it would miss a hook, an adapter, autocast or dropout."""
+def _describe_call(stack: ParallelTransformer, hidden: Tensor) -> StackDescription | None:
+    """A step has no backward pass, casts nothing, and would miss what a subclass of `Tensor` does in a product."""
     if torch.is_grad_enabled() or torch.is_autocast_enabled(hidden.device.type):
-        return False
-    return all(parameter.dtype == hidden.dtype for parameter in stack.parameters()) and all(
-        (type(module).__module__.startswith("megatron.") or type(module) is nn.ModuleList)
-        and not (module.training or module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-        for module in stack.modules()
-    )
+        return None
+    plain_types = nn.Parameter, type(hidden)  # when a model is traced, every tensor is a fake one
+    if all(weight.dtype == hidden.dtype and type(weight) in plain_types for weight in stack.parameters()):
+        return describe_stack(stack)
+    return None
+
+
+def _built_for(description: StackDescription | None, steps: list[DecodeStep]) -> list[DecodeStep]:
+    if description is None:
+        return []
+    fingerprint = description.fingerprint()
+    return [step for step in steps if step.fingerprint == fingerprint]

@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from megatron.inference import graphs
+from megatron.execution import graphs
 from megatron.kernels.decoding import native
 
 

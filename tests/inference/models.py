@@ -8,6 +8,7 @@ import transformers
 from tests.checkpointing.sources import VARIANTS
 
 PAD = 0
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def make(variant="llama", kind=transformers.AutoModelForCausalLM, seed=0, **changes):
@@ -18,7 +19,7 @@ def make(variant="llama", kind=transformers.AutoModelForCausalLM, seed=0, **chan
     model = kind.from_config(config)
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, float(parameter.dim() == 1 and name.endswith("weight")), 0.2)
-    return model.eval().to("cuda" if torch.cuda.is_available() else "cpu")
+    return model.eval().to(DEVICE)
 
 
 def prompts(lengths=(3, 5, 8), side="left", seed=0, pad=PAD):
@@ -26,5 +27,4 @@ def prompts(lengths=(3, 5, 8), side="left", seed=0, pad=PAD):
     ids = torch.randint(3, 101, (len(lengths), width), generator=generator)
     mask = (torch.arange(width) < torch.tensor(lengths)[:, None]).long()
     mask = mask.flip(1) if side == "left" else mask
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    return {"input_ids": ids.masked_fill(mask == 0, pad).to(device), "attention_mask": mask.to(device)}
+    return {"input_ids": ids.masked_fill(mask == 0, pad).to(DEVICE), "attention_mask": mask.to(DEVICE)}

@@ -8,12 +8,11 @@ from torch import nn
 import megatron
 from megatron.errors import UsageError
 from megatron.inference import TransformerPolicy
-from tests.inference.models import make
+from tests.inference.models import DEVICE, make
 from tests.models import assert_matches
 from tests.ranks import on_ranks
 
 HIDDEN, HEADS = 128, 4
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Layer(nn.Module):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import megatron
-from megatron.inference import graphs, step
+from megatron.execution import decode_step, graphs
 from megatron.kernels import usage
 from megatron.parallel.group import Group
 from tests.inference.fake_graphs import counted_graphs
@@ -190,7 +190,7 @@ def test_a_text_that_was_not_finite_does_not_reach_the_next(model, peer, counts)
 
 
 def test_after_a_long_text_a_short_one_reads_only_a_short_stretch(model, peer, counts, monkeypatch):
-    monkeypatch.setattr(step, "_MIN_SPARE_TOKENS", 4)
+    monkeypatch.setattr(decode_step, "_MIN_SPARE_TOKENS", 4)
     assert_same(model, peer, prompts((26,)))
     long = kept(model)
     read, attend = set(), F.scaled_dot_product_attention
@@ -209,7 +209,7 @@ def test_after_a_long_text_a_short_one_reads_only_a_short_stretch(model, peer, c
 
 def test_threads_that_generate_at_once_have_a_step_each(model, peer):
     generate(model)
-    meeting, users, call = threading.Barrier(2, timeout=60), {}, step.Step.__call__
+    meeting, users, call = threading.Barrier(2, timeout=60), {}, decode_step.DecodeStep.__call__
 
     def in_turn(self, *args):
         users.setdefault(self, set()).add(threading.get_ident())
@@ -218,7 +218,7 @@ def test_threads_that_generate_at_once_have_a_step_each(model, peer):
 
     # One thread's work on a GPU could spoil the other's recording.
     no_graphs = mock.patch.object(graphs, "can_record", lambda *_: False)
-    with mock.patch.object(step.Step, "__call__", in_turn), no_graphs, ThreadPoolExecutor(2) as pool:
+    with mock.patch.object(decode_step.DecodeStep, "__call__", in_turn), no_graphs, ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda seed: assert_same(model, peer, prompts(seed=seed)), range(2)))
     assert [len(threads) for threads in users.values()] == [1, 1]
 

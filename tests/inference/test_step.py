@@ -9,9 +9,10 @@ import torch
 
 import megatron
 from megatron.config import ModelConfig
-from megatron.inference import step
+from megatron.execution import decode_step
 from megatron.kernels.decoding import native
 from megatron.model import ParallelTransformer
+from megatron.model.decoding import describe_stack
 from tests.checkpointing.sources import VARIANTS
 from tests.inference.fake_graphs import counted_graphs
 from tests.inference.models import make, prompts
@@ -25,8 +26,10 @@ def decodes_as_transformers(variant, tp=1, backend="auto", changes=(), **setting
     peer = make(variant, **dict(changes))
     model = megatron.init_inference(copy.deepcopy(peer), mp_size=tp, attention_backend=backend)
     with (
-        mock.patch.object(step, "_MIN_SPARE_TOKENS", 3),
-        mock.patch.object(step.Step, "__call__", autospec=True, side_effect=step.Step.__call__) as calls,
+        mock.patch.object(decode_step, "_MIN_SPARE_TOKENS", 3),
+        mock.patch.object(
+            decode_step.DecodeStep, "__call__", autospec=True, side_effect=decode_step.DecodeStep.__call__
+        ) as calls,
     ):
         ours, theirs = (each.generate(**prompts(), **SETTINGS, **settings) for each in (model, peer))
     assert torch.equal(ours.sequences, theirs.sequences)
@@ -91,6 +94,6 @@ def test_a_hook_on_a_layer_runs_for_every_token():
 def test_a_step_reads_no_value_on_the_host_so_that_a_graph_can_record_it():
     config = ModelConfig(num_layers=2, hidden_size=16, num_attention_heads=2, use_rotary_position_embeddings=True)
     with torch.device("meta"), torch.no_grad():
-        made = step.Step(ParallelTransformer(config), torch.empty(1, 3, 16), mock.Mock(past_length=5))
+        made = decode_step.DecodeStep(describe_stack(ParallelTransformer(config).eval()), torch.empty(1, 3, 16), past=5)
         made._run_calls()  # a meta tensor raises if its value is asked for
     assert len(made._calls) == 5 * config.num_layers

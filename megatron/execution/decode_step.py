@@ -2,31 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
+from megatron.execution import graphs
 from megatron.execution.cache import checked
 from megatron.execution.context import Context, Past
-from megatron.inference import graphs
+from megatron.execution.decode_description import LayerDescription, Linear, StackDescription
 from megatron.kernels import usage
 from megatron.kernels.decoding import Bound, Prologue, StepMask, bind_attention, bind_linear
 
 _MIN_SPARE_TOKENS = 256
 _VERSIONS = {"on_cpu": "cpp", "on_cuda": "cuda", "with_torch": "torch"}  # by the name of the call that is bound
-
-
-def fingerprint(stack: nn.Module) -> list[object]:
-    """What a step is bound to. The weights' values may change, since it reads them where they lie."""
-
-    def place(weight: Tensor) -> object:
-        has_memory = weight.untyped_storage().device.type != "meta"
-        address = weight.data_ptr() if has_memory else None
-        return id(weight), weight.device, address, weight.dtype, weight.shape, weight.stride()
-
-    return [*map(id, stack.modules()), *map(place, stack.parameters())]
 
 
 def _reach(tokens: int) -> int:
@@ -37,26 +26,25 @@ def _reach(tokens: int) -> int:
     return reach
 
 
-class Step:
+class DecodeStep:
     """It serves one number of rows, until its cache is full.
 
     A graph has fixed shapes, so attention is bound to a stretch of the cache, its reach, that is a little longer than
     the tokens. Each reach has its own calls and graph, and so a long cache does not slow a short text.
     """
 
-    def __init__(self, stack: Any, hidden: Tensor, context: Context) -> None:
-        config, rows, past = stack.config, hidden.size(1), context.past_length
-        self._stack, self._group = stack, stack.mesh.tp_group
-        self.fingerprint = fingerprint(stack)
-        self._held = [*stack.modules(), *stack.parameters()]  # so that their ids stay their own
-        heads, size = stack.layers[0].self_attention.query_key_value.heads, config.kv_channels
+    def __init__(self, stack: StackDescription, hidden: Tensor, past: int) -> None:
+        """`hidden` is one token's, [1, rows, h], and `past` counts the tokens before it."""
+        self._stack, self._group = stack, stack.tp_group
+        self.fingerprint = stack.fingerprint()
+        rows, heads, size = hidden.size(1), stack.heads, stack.head_size
         capacity = _reach(past + _MIN_SPARE_TOKENS)
-        self._hidden = hidden.new_empty(rows, config.hidden_size)
+        self._hidden = hidden.new_empty(rows, hidden.size(2))
         self._attended = hidden.new_empty(rows, len(heads.queries), size)
         self._cache = hidden.new_zeros(2 * len(stack.layers), capacity, rows, len(heads.key_values), size)
         self._visible = hidden.new_zeros(rows, capacity, dtype=torch.bool)
         self._length = hidden.new_zeros(1, dtype=torch.int64)
-        self._rotation = hidden.new_empty(2, rows, config.rotary_channels // 2, dtype=torch.float32)
+        self._rotation = hidden.new_empty(2, rows, stack.rotary_channels // 2, dtype=torch.float32)
         self._scratch: dict[tuple[object, ...], Tensor] = {}
         self.storage = self._cache.untyped_storage()  # of the keys and values
         self._own_views = self._count_views()
@@ -107,7 +95,7 @@ class Step:
             self._run()
         tensors = self._cache[:, : past + 1].unbind()
         self._presents = tuple(zip(tensors[::2], tensors[1::2], strict=True))
-        return self._stack.final_layernorm(self._hidden[None]), self._presents
+        return self._stack.final_norm(self._hidden[None]), self._presents
 
     def _load(self, pasts: Sequence[Past], length: int) -> None:
         """After the prompt, and whenever the owner has reordered or cropped its cache."""
@@ -144,9 +132,12 @@ class Step:
     def _bind(self, reach: int) -> None:
         self._reach = reach
         if reach not in self._calls_by_reach:
-            before, layers = self._count_views(), enumerate(self._stack.layers)
+            before = self._count_views()
             masks: dict[int, StepMask] = {}
-            self._calls_by_reach[reach] = [call for index, layer in layers for call in self._layer(index, layer, masks)]
+            calls: list[Bound] = []
+            for index, layer in enumerate(self._stack.layers):
+                calls.extend(self._layer(index, layer, masks))
+            self._calls_by_reach[reach] = calls
             self._own_views += self._count_views() - before
         self._calls = self._calls_by_reach[reach]
 
@@ -156,38 +147,41 @@ class Step:
             self._scratch[name, shape] = self._hidden.new_empty(len(self._hidden), *shape)
         return self._scratch[name, shape]
 
-    def _layer(self, index: int, layer: Any, masks: dict[int, StepMask]) -> Iterator[Bound]:
-        config, attention, mlp = layer.config, layer.self_attention, layer.mlp
-        projection = attention.query_key_value
-        fused = self._buffer("fused", len(projection.weight))
-        yield bind_linear(self._hidden, projection.weight, projection.bias, fused, _norm(layer.input_layernorm))
-        if projection.is_shared:
-            heads = [self._buffer("query", *self._attended.shape[1:])]
-            heads += [self._buffer(name, *self._cache.shape[3:]) for name in ("key", "value")]
-            yield lambda: [own.copy_(sent[0]) for own, sent in zip(heads, projection.split(fused[None]), strict=True)]
+    def _layer(self, index: int, layer: LayerDescription, masks: dict[int, StepMask]) -> Iterator[Bound]:
+        stack = self._stack
+        fused = self._buffer("fused", len(layer.query_key_value.weight))
+        yield bind_linear(self._hidden, *layer.query_key_value, fused, layer.attention_norm)
+        if layer.shares_heads:
+            query = self._buffer("query", *self._attended.shape[1:])
+            key, value = (self._buffer(name, *self._cache.shape[3:]) for name in ("key", "value"))
+            yield partial(_exchange_heads, layer, fused, (query, key, value))
         else:
-            heads = [each[0] for each in projection.split(fused[None])]
+            query, key, value = (heads[0] for heads in layer.split_heads(fused[None]))
         keys, values = self._cache[2 * index, : self._reach], self._cache[2 * index + 1, : self._reach]
         attend = bind_attention(
-            *(heads[0], heads[1], heads[2], keys, values, self._length, self._attended),
-            rotation=(self._rotation[0], self._rotation[1]) if config.rotary_channels else None,
+            query,
+            key,
+            value,
+            keys,
+            values,
+            self._length,
+            self._attended,
+            rotation=(self._rotation[0], self._rotation[1]) if stack.rotary_channels else None,
             visible=self._visible[:, : self._reach],
-            window=attention.window,
-            scale=config.score_scale,
-            backend=config.attention_backend,
-            fused_kernels=config.fused_kernels,
+            window=layer.window,
+            scale=layer.scale,
+            backend=stack.attention_backend,
+            fused_kernels=stack.fused_kernels,
             masks=masks,
         )
         self._attention_version = _VERSIONS[attend.__name__]
         yield attend
-        yield from self._add(self._attended.flatten(1), attention.dense, Prologue())
-        widen = mlp.dense_h_to_4h
-        features = self._buffer("features", len(widen.weight))
-        yield bind_linear(self._hidden, widen.weight, widen.bias, features, _norm(layer.post_attention_layernorm))
-        activation = Prologue(config.activation, fused_kernels=config.fused_kernels)
-        yield from self._add(features, mlp.dense_4h_to_h, activation)
+        yield from self._add(self._attended.flatten(1), layer.attention_output, Prologue())
+        features = self._buffer("features", len(layer.mlp_up.weight))
+        yield bind_linear(self._hidden, *layer.mlp_up, features, layer.mlp_norm)
+        yield from self._add(features, layer.mlp_down, layer.activation)
 
-    def _add(self, features: Tensor, linear: Any, prologue: Prologue) -> Iterator[Bound]:
+    def _add(self, features: Tensor, linear: Linear, prologue: Prologue) -> Iterator[Bound]:
         """A branch's last projection, added to the hidden state. The first rank's part of the sum holds the rest."""
         is_first = self._group.rank == 0
         bias = linear.bias if is_first else None
@@ -196,6 +190,6 @@ class Step:
             yield partial(dist.all_reduce, self._hidden, group=self._group.handle)
 
 
-def _norm(norm: Any) -> Prologue:
-    name = "rmsnorm" if norm.bias is None else "layernorm"
-    return Prologue(name, norm.weight, norm.bias, norm.epsilon, norm.fused_kernels)
+def _exchange_heads(layer: LayerDescription, fused: Tensor, buffers: Sequence[Tensor]) -> None:
+    for buffer, heads in zip(buffers, layer.split_heads(fused[None]), strict=True):
+        buffer.copy_(heads[0])

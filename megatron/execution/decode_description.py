@@ -1,0 +1,59 @@
+"""All that the decoding step is told of a stack of layers. `megatron.model.decoding` fills it in."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from megatron.kernels.decoding import Prologue
+from megatron.parallel.group import Group
+from megatron.parallel.heads import Heads
+
+
+class Linear(NamedTuple):
+    """This rank's part of a projection."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
+class LayerDescription(NamedTuple):
+    """The fields are in the order of the computation. Each branch is added to the hidden state."""
+
+    attention_norm: Prologue
+    query_key_value: Linear
+    split_heads: Callable[[Tensor], Sequence[Tensor]]  # from that product to q, k and v, each [1, b, heads, d]
+    shares_heads: bool  # if so, `split_heads` gets the keys and values from another rank, and else it gives views
+    window: int | None
+    scale: float
+    attention_output: Linear
+
+    mlp_norm: Prologue
+    mlp_up: Linear
+    activation: Prologue
+    mlp_down: Linear
+
+
+class StackDescription(NamedTuple):
+    layers: tuple[LayerDescription, ...]
+    final_norm: Prologue
+    heads: Heads  # this rank's
+    head_size: int
+    rotary_channels: int
+    tp_group: Group
+    attention_backend: str
+    fused_kernels: bool
+
+    def fingerprint(self) -> object:
+        """Equal for two descriptions if one step serves both. The weights' values do not count, only their places."""
+        return _fingerprint(self)
+
+
+def _fingerprint(value: object) -> object:
+    if isinstance(value, tuple):
+        return [_fingerprint(part) for part in value]
+    if not isinstance(value, Tensor):
+        return value
+    has_memory = value.untyped_storage().device.type != "meta"
+    address = value.data_ptr() if has_memory else None
+    return id(value), value.device, address, value.dtype, value.shape, value.stride()
