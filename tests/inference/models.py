@@ -8,6 +8,7 @@ import transformers
 from tests.checkpointing.sources import VARIANTS
 
 PAD = 0
+ONE_LAYER = {"num_hidden_layers": 1}  # for tests on ranks, whose time goes with the number of collectives
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

@@ -5,6 +5,7 @@ import json
 import re
 import time
 from datetime import timedelta
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -40,6 +41,7 @@ def run(*words, typed=b""):
     return output.getvalue()
 
 
+@cache
 def recomputed(folder, prompt, tokens=6):
     model, ids = megatron.from_pretrained(folder), [int(word) for word in prompt.split()]
     while tokens and (token := int(model(torch.tensor([ids]))[0][0, -1].argmax())) != 100:
@@ -101,13 +103,14 @@ def test_the_back_end_and_the_timeout_are_the_flags(trained, monkeypatch):
 
 
 def slow_typist(timeout, is_interrupted):
-    """What a rank hears when the first one's user pauses for longer than the timeout, and then types or gives up."""
+    """What a rank hears when the first one's user pauses for longer than the timeout and types, or soon gives up."""
 
     def lines():
         yield b"first\n"
-        time.sleep(1.5 * timeout)
         if is_interrupted:
+            time.sleep(0.25 * timeout)  # the heartbeats have begun
             raise KeyboardInterrupt
+        time.sleep(1.5 * timeout)
         yield b"second\n"
 
     dist.barrier()

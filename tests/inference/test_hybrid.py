@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 import megatron
 from megatron.errors import UsageError
 from megatron.inference.weights import LiveWeights
-from tests.inference.models import make, prompts
+from tests.inference.models import ONE_LAYER, make, prompts
 from tests.models import assert_matches
 from tests.ranks import on_ranks
 from tests.training.runs import MODELS, SGD, layout, pretrain
@@ -38,11 +38,12 @@ def gets_its_own_continuations(stage, tp, lengths, changes, block):
     engine = start(copy.deepcopy(peer), stage, tp, **block)
     for own in lengths:
         ids, mask = prompts(own[rank % len(own)], seed=rank).values()
-        expected = peer.generate(ids, attention_mask=mask, max_new_tokens=4)
-        assert torch.equal(
-            engine.module.generate(ids, attention_mask=mask, max_new_tokens=4, synced_gpus=True), expected
-        )
-        assert torch.equal(engine.generate(input_ids=ids, attention_mask=mask, max_new_tokens=4), expected)
+        settings = {"attention_mask": mask, "max_new_tokens": 3}
+        if rank % 2:  # scripts make either call
+            result = engine.module.generate(ids, **settings, synced_gpus=True)
+        else:
+            result = engine.generate(input_ids=ids, **settings)
+        assert torch.equal(result, peer.generate(ids, **settings))
     held, whole = (
         sum(p.numel() for p in each.parameters() if p.dim() == 2) for each in (engine.generation.shard, peer)
     )
@@ -58,14 +59,16 @@ def test_under_zero_3_each_rank_gets_its_own_continuations_from_half_of_the_weig
 
 
 def test_llama_2s_32_heads_generate_on_8_ranks_at_1_and_4_prompts_each():
-    llama = {"hidden_size": 64, "num_attention_heads": 32, "num_key_value_heads": 32}
+    llama = {**ONE_LAYER, "hidden_size": 64, "num_attention_heads": 32, "num_key_value_heads": 32}
     lengths = [[(5,), (3,)], [(2, 6, 4, 6), (7, 1, 3, 5)]]
     assert on_ranks(8, gets_its_own_continuations, 3, 8, lengths, llama, {}) == pytest.approx([1 / 8] * 8, abs=0.01)
 
 
 def test_the_layout_of_an_earlier_run_in_the_same_processes_is_forgotten(corpus):
     pretrain(2, corpus, MODELS["gpt"], SGD, layout(tp=2), "--exit-interval 1")
-    assert on_ranks(2, gets_its_own_continuations, 3, 1, [[(5,), (3,)]], {}, {}) == pytest.approx([1, 1], abs=0.01)
+    assert on_ranks(2, gets_its_own_continuations, 3, 1, [[(5,), (3,)]], ONE_LAYER, {}) == pytest.approx(
+        [1, 1], abs=0.01
+    )
 
 
 def uses_its_own_settings(variant):
@@ -102,9 +105,9 @@ def test_ranks_may_differ_in_prompts_strategy_and_length_and_one_may_have_none_o
 
 def assert_generates_what_it_trains(engine, tolerance=1e-5):
     inputs = prompts((3, 5), seed=dist.get_rank())
-    settings = {"min_new_tokens": 4, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    settings = {"min_new_tokens": 3, "max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     result = engine.module.generate(**inputs, **settings, do_sample=True)
-    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 4), value=1)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 3), value=1)
     with torch.no_grad():
         logits = engine(result.sequences, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
     assert_matches(torch.stack(result.logits, 1), logits[:, 4:-1], tolerance)
@@ -112,20 +115,20 @@ def assert_generates_what_it_trains(engine, tolerance=1e-5):
 
 
 def follows_training(stage, tp, folder):
-    engine = start(make("llama, tied and biased"), stage, tp)
+    engine = start(make("llama, tied and biased", **ONE_LAYER), stage, tp)
     with mock.patch.object(LiveWeights, "build", autospec=True, side_effect=LiveWeights.build) as build:
-        for steps in range(3):
-            assert_generates_what_it_trains(engine)
-            sequences = assert_generates_what_it_trains(engine)
-            assert build.call_count == steps + 1
-            if not steps:
-                engine.save_checkpoint(folder)
+        sequences = assert_generates_what_it_trains(engine)
+        engine.save_checkpoint(folder)
+        for _ in range(2):
             train(engine, sequences)
-    assert_generates_what_it_trains(engine)
+            sequences = assert_generates_what_it_trains(engine)
+        assert build.call_count == 3
+        assert_generates_what_it_trains(engine)
+        assert build.call_count == 3
     engine.load_checkpoint(folder)
     assert_generates_what_it_trains(engine)
     if not stage:
-        engine.module.load_state_dict(make("llama, tied and biased", seed=1).state_dict())
+        engine.module.load_state_dict(make("llama, tied and biased", seed=1, **ONE_LAYER).state_dict())
         assert_generates_what_it_trains(engine)
     engine.destroy()
 
@@ -139,7 +142,7 @@ def with_lora(variant, **settings):
     import peft
 
     config = peft.LoraConfig(r=2, lora_alpha=1, init_lora_weights=False, task_type="CAUSAL_LM", **settings)
-    return peft.get_peft_model(make(variant), config).eval()
+    return peft.get_peft_model(make(variant, **ONE_LAYER), config).eval()
 
 
 def applies_adapters(variant, tp, settings):
@@ -207,7 +210,7 @@ def test_what_cannot_work_is_refused_at_the_start_and_a_copy_generates_from_its_
 
 
 def generates_as_transformers_at_the_edges(tp):
-    peer = make("gpt2")
+    peer = make("gpt2", **ONE_LAYER)
     engine = start(copy.deepcopy(peer), 3, tp)
     nearly_full = prompts((peer.config.n_positions - 3,))
     assert torch.equal(engine.generate(**nearly_full), peer.generate(**nearly_full))

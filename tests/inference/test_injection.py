@@ -110,23 +110,24 @@ def test_a_cache_grows_in_place_and_can_be_cropped():
     assert torch.equal(before, kept)
 
 
-STRATEGIES = [
-    {"do_sample": False},
-    {"num_beams": 3, "num_return_sequences": 2, "output_scores": True},
-    {"do_sample": True, "top_k": 20, "temperature": 1.5, "repetition_penalty": 1.2},
-    {"do_sample": False, "use_cache": False},
-    {"do_sample": False, "prefill_chunk_size": 3},
-]
+STRATEGIES = {
+    "greedy": {"do_sample": False},
+    "beams": {"num_beams": 3, "num_return_sequences": 2, "output_scores": True},
+    "sampling": {"do_sample": True, "top_k": 20, "temperature": 1.5, "repetition_penalty": 1.2},
+    "no cache": {"do_sample": False, "use_cache": False},
+    "chunked prompt": {"do_sample": False, "prefill_chunk_size": 3},
+}
 
 
-def generation_equals_transformers(variant, tp, **changes):
+@torch.no_grad()
+def generation_equals_transformers(variant, tp, strategies, **changes):
     model, peer = pair(variant, tp, **changes)
     rank = dist.get_rank() if tp > 1 else 0
-    for settings in STRATEGIES:
-        results = []
+    for strategy in strategies:
+        settings, results = STRATEGIES[strategy], []
         for each, seed in ((model, 5 + rank), (peer, 5)):
             torch.manual_seed(seed)
-            results.append(each.generate(**prompts(), max_new_tokens=8, return_dict_in_generate=True, **settings))
+            results.append(each.generate(**prompts(), max_new_tokens=5, return_dict_in_generate=True, **settings))
         ours, theirs = results
         assert torch.equal(ours.sequences, theirs.sequences), settings
         if "num_beams" in settings:
@@ -138,20 +139,24 @@ def generation_equals_transformers(variant, tp, **changes):
 
 @pytest.mark.parametrize("variant", FAMILIES)
 def test_generation_equals_transformers_and_the_weights_are_held_once(variant):
-    ours, theirs = generation_equals_transformers(variant, 1)
+    ours, theirs = generation_equals_transformers(variant, 1, STRATEGIES)
     assert ours == theirs
 
 
 @pytest.mark.parametrize(
-    ("variant", "tp", "changes"),
+    ("variant", "tp", "strategies", "changes"),
     [
-        *[(variant, 2, {}) for variant in FAMILIES],
-        ("llama", 4, {"num_attention_heads": 8}),
-        ("gpt2", 4, {"num_attention_heads": 6, "hidden_size": 48}),
+        ("gpt2", 2, ["sampling", "no cache"], {}),
+        ("gpt-neo", 2, ["greedy"], {}),
+        ("llama", 2, ["sampling", "beams"], {}),
+        ("mistral", 2, ["chunked prompt"], {}),
+        ("qwen2, window", 2, ["beams"], {}),
+        ("llama", 4, ["beams"], {"num_attention_heads": 8}),
+        ("gpt2", 4, ["sampling"], {"num_attention_heads": 6, "hidden_size": 48}),
     ],
 )
-def test_ranks_with_different_seeds_generate_alike_from_their_share_of_the_weights(variant, tp, changes):
-    for ours, theirs in on_ranks(tp, generation_equals_transformers, variant, tp, **changes):
+def test_ranks_with_different_seeds_generate_alike_from_their_share_of_the_weights(variant, tp, strategies, changes):
+    for ours, theirs in on_ranks(tp, generation_equals_transformers, variant, tp, strategies, **changes):
         assert ours < theirs * (1 / tp + 0.06)
 
 

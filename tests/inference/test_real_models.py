@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import megatron
+from tests.inference.models import DEVICE
 from tests.ranks import on_ranks
 
 GPT2, NEO, SMOL = "openai-community/gpt2", "EleutherAI/gpt-neo-125m", "HuggingFaceTB/SmolLM2-135M"
@@ -14,42 +15,47 @@ PROMPTS = ["A model that is split over many processes should", "Hello", "The cap
 # MKL sums a product of a few rows in another order. That alone moves GPT-Neo's logits by about 2e-4, in transformers as
 # here, so only a longer sentence compares the masks and not two roundings.
 LONG = "It was the best of times, it was the worst of times, it was the age of wisdom, it was"
+TO_32 = {"padding": "max_length", "max_length": 32, "return_tensors": "pt"}
 
 
-def load(name, tp=1):
+def load(name):
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")
     tokenizer.pad_token = tokenizer.eos_token
-    model = megatron.init_inference(copy.deepcopy(peer), mp_size=tp, dtype=torch.float32)
-    return model, peer.to(model.device), tokenizer
+    return model.to(DEVICE), tokenizer
+
+
+def error_from_padding(model, tokenizer, sentence):
+    ids = tokenizer(sentence, return_tensors="pt").input_ids.to(DEVICE)
+    padded = tokenizer(sentence, **TO_32).to(DEVICE)
+    return (model(**padded).logits[:, : ids.size(1)] - model(ids).logits).abs().max()
 
 
 @pytest.mark.parametrize(("name", "sentences"), [(GPT2, [PROMPTS[0], LONG]), (NEO, [LONG])])
 @torch.no_grad()
 def test_neither_a_missing_mask_nor_padding_changes_the_logits(name, sentences):
-    model, peer, tokenizer = load(name)
+    model, tokenizer = load(name)
+    model = megatron.init_inference(model, dtype=torch.float32)
     ids = tokenizer(PROMPTS[0], return_tensors="pt").input_ids.to(model.device)
     bare = model(ids, use_cache=True, return_dict=True).logits
     assert torch.equal(bare, model(ids, attention_mask=torch.ones_like(ids), use_cache=True, return_dict=True).logits)
 
-    to_32 = {"padding": "max_length", "max_length": 32, "return_tensors": "pt"}
     for side in ("left", "right"):
-        ids, mask = tokenizer(PROMPTS[0], padding_side=side, **to_32).to(model.device).values()
+        ids, mask = tokenizer(PROMPTS[0], padding_side=side, **TO_32).to(model.device).values()
         first, second = (model(ids.where(mask == 1, pad), attention_mask=mask).logits[mask == 1] for pad in (0, 500))
         assert torch.equal(first, second)
 
     for sentence in sentences:
-        ids = tokenizer(sentence, return_tensors="pt").input_ids.to(model.device)
-        padded = tokenizer(sentence, **to_32).to(model.device)
-        ours, theirs = ((m(**padded).logits[:, : ids.size(1)] - m(ids).logits).abs().max() for m in (model, peer))
-        assert ours <= max(2e-4, theirs)
+        error = error_from_padding(model, tokenizer, sentence)
+        assert error <= 2e-4 or error <= error_from_padding(*load(name), sentence)
 
 
 def generates_as_transformers(name, tp):
-    model, peer, tokenizer = load(name, tp)
+    peer, tokenizer = load(name)
+    model = megatron.init_inference(copy.deepcopy(peer), mp_size=tp, dtype=torch.float32)
     inputs = tokenizer(PROMPTS, padding=True, padding_side="left", return_tensors="pt").to(model.device)
     for beams in (1, 3):
         settings = {

@@ -18,7 +18,7 @@ from megatron.execution import decode_step, graphs
 from megatron.kernels import usage
 from megatron.parallel.group import Group
 from tests.inference.fake_graphs import counted_graphs
-from tests.inference.models import make, prompts
+from tests.inference.models import ONE_LAYER, make, prompts
 from tests.inference.test_hybrid import start
 from tests.models import assert_matches
 from tests.ranks import on_ranks
@@ -244,7 +244,7 @@ def test_graphs_go_before_their_group_or_nccl_would_hang():
 
 
 def _keeps_its_step_when_one_rank_moves_a_weight():
-    model = megatron.init_inference(make(), mp_size=2).module
+    model = megatron.init_inference(make(**ONE_LAYER), mp_size=2).module
     generate(model)
     earlier = kept(model)
     generate(model)
@@ -260,7 +260,7 @@ def test_tp_ranks_keep_or_drop_their_steps_together():
 
 
 def _hybrid_engine_frees(tp):
-    engine, inputs = start(make(), 3, tp), prompts()
+    engine, inputs = start(make(**ONE_LAYER), 3, tp), prompts()
     ids = inputs["input_ids"]
     generate(engine, inputs)
     shard = weakref.ref(engine.generation.shard.body.gpt.encoder)

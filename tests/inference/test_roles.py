@@ -10,7 +10,7 @@ import transformers
 
 import megatron
 from megatron.inference.generator import Generator
-from tests.inference.models import make, prompts
+from tests.inference.models import ONE_LAYER, make, prompts
 from tests.inference.test_hybrid import start
 from tests.ranks import on_ranks
 
@@ -27,9 +27,9 @@ def letters(extra="abcdef", step=1):
     return tokenizer
 
 
-def generate(model, **options):
+def generate(model, tokens=8, **options):
     torch.manual_seed(0)
-    return model.generate(**prompts((5,)), max_new_tokens=8, **options)
+    return model.generate(**prompts((5,)), max_new_tokens=tokens, **options)
 
 
 def stop_at_the_third_token(peer):
@@ -61,7 +61,7 @@ def test_injected_models_and_generators_follow_transformers(name):
 
 
 def stops_at_a_string(tp):
-    peer = make()
+    peer = make(**ONE_LAYER)
     engine, options = start(copy.deepcopy(peer), 2, tp), stop_at_the_third_token(peer)
     result = generate(engine, **options)
     engine.destroy()
@@ -106,10 +106,11 @@ def assisted_under_tp(samples, tp, assistant_tp, as_generators):
         words = list(tokenizer.get_vocab().items())
         tokenizer.get_vocab = lambda: dict(words[::step])
         options = {"assistant_model": assistant, "tokenizer": letters(), "assistant_tokenizer": tokenizer}
-        return torch.cat([generate(model, do_sample=samples, **options) for _ in range(2)], dim=1)
+        return torch.cat([generate(model, 4, do_sample=samples, **options) for _ in range(2)], dim=1)
 
-    expected = result(make(), make(seed=1, vocab_size=103), step=1)
-    model, assistant = split(make(), tp), split(make(seed=1, vocab_size=103), assistant_tp)
+    model, assistant = make(**ONE_LAYER), make(seed=1, vocab_size=103, **ONE_LAYER)
+    expected = result(copy.deepcopy(model), copy.deepcopy(assistant), step=1)
+    model, assistant = split(model, tp), split(assistant, assistant_tp)
     # Each process of a real run lists the words in an order of its own.
     assert torch.equal(result(model, assistant, step=-1 if dist.get_rank() else 1), expected)
 
