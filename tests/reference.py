@@ -37,12 +37,15 @@ def random_weights(config, seed=0):
         shapes["output_layer.weight"] = (config.vocab_size, h)
     for layer in range(config.num_layers):
         norms += [f"layers.{layer}.attention_norm", f"layers.{layer}.mlp_norm"]
+        if config.qk_layernorm:
+            norms += [f"layers.{layer}.attention.query_norm", f"layers.{layer}.attention.key_norm"]
         for name, shape in linears.items():
             shapes[f"layers.{layer}.{name}.weight"] = shape
             if config.add_bias_linear:
                 shapes[f"layers.{layer}.{name}.bias"] = shape[:1]
     for name in norms:
-        shapes |= {f"{name}.{kind}": (h,) for kind in ["weight", "bias"][: 1 + (config.normalization == "layernorm")]}
+        kinds = ["weight", "bias"] if config.normalization == "layernorm" else ["weight"]
+        shapes |= {f"{name}.{kind}": (d if ".attention." in name else h,) for kind in kinds}
     generator = torch.Generator().manual_seed(seed)
     return {
         name: 0.2 * torch.randn(shape, generator=generator, device="cpu") + name.endswith("norm.weight")
@@ -76,6 +79,8 @@ def transformer(config, w, x, visible, positions, bias=0.0):
             linear(f"{name}.attention.{part}", y).unflatten(2, (-1, config.kv_channels))
             for part in ("query", "key", "value")
         )
+        if config.qk_layernorm:
+            q, k = norm(f"{name}.attention.query_norm", q), norm(f"{name}.attention.key_norm", k)
         cache.append((rotate(k), v))
         x = x + linear(f"{name}.attention.output", attention(rotate(q), *cache[-1], visible, bias).flatten(2))
         y = norm(f"{name}.mlp_norm", x)

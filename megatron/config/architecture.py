@@ -25,6 +25,7 @@ class ArchitectureConfig(Config):
 
     normalization: Annotated[str, one_of("layernorm", "rmsnorm")] = "layernorm"
     layernorm_epsilon: NotNegative[float] = 1e-5
+    qk_layernorm: bool = False  # a norm over each head of the queries and of the keys, before rotary
     swiglu: bool = False
     openai_gelu: bool = False
     bias_gelu_fusion: bool = True

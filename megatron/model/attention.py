@@ -12,6 +12,7 @@ from megatron.execution.steps import AttentionSettings, Block, QueryKeyValue
 from megatron.kernels.elementwise import rotate_both
 from megatron.model.call import Call, context_for_hidden
 from megatron.model.core_config import resolve_config
+from megatron.model.norm import HeadNorm
 from megatron.model.unsupported import refuse
 from megatron.parallel.initialization import Initializer
 from megatron.parallel.layers import RowParallelLinear
@@ -42,6 +43,8 @@ class ParallelAttention(Block):
         name, size = f"layers.{index}.attention", config.kv_channels
 
         self.query_key_value = QueryKeyValueLinear(config, mesh, name, initializer)
+        self.query_norm = HeadNorm(config, mesh, f"{name}.query_norm", size) if config.qk_layernorm else None
+        self.key_norm = HeadNorm(config, mesh, f"{name}.key_norm", size) if config.qk_layernorm else None
         heads = self.query_key_value.heads
         width, columns = config.num_attention_heads * size, range(heads.queries.start * size, heads.queries.stop * size)
         self.dense = RowParallelLinear(config, mesh, f"{name}.output", width, columns, initializer)
@@ -53,6 +56,8 @@ class ParallelAttention(Block):
 
     def before_attention(self, hidden: Tensor, context: Context) -> QueryKeyValue:
         query, key, value = self.query_key_value(hidden, context.tp_lengths)  # strided views of one matrix product
+        if self.query_norm is not None and self.key_norm is not None:
+            query, key = self.query_norm(query), self.key_norm(key)
         if context.rotation is not None:
             cos, sin = context.rotation
             query, key = rotate_both(query, key, cos, sin, self.config.fused_kernels)

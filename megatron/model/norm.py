@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from megatron.config import ModelConfig
 from megatron.execution.hooks import is_watched
 from megatron.kernels import elementwise, fused
+from megatron.parallel.collectives import fan_out
 from megatron.parallel.initialization import constant
 from megatron.parallel.layers import Lengths, replicated
 from megatron.parallel.mesh import Mesh
@@ -12,13 +13,13 @@ from megatron.parallel.slices import Layout, Slice, SlicedModule
 
 
 class Norm(SlicedModule):
-    def __init__(self, config: ModelConfig, mesh: Mesh, name: str) -> None:
+    def __init__(self, config: ModelConfig, mesh: Mesh, name: str, size: int | None = None) -> None:
         super().__init__()
         self.group, self.epsilon = mesh.tp_group, config.layernorm_epsilon
         self.fused_kernels = config.fused_kernels
 
         def parameter(kind: str, value: float) -> Tensor:
-            layout = Layout([Slice.whole(f"{name}.{kind}", config.hidden_size)], sharded=False)
+            layout = Layout([Slice.whole(f"{name}.{kind}", size or config.hidden_size)], sharded=False)
             return self.new_parameter(kind, layout, constant(layout, value, config.params_dtype))
 
         self.weight = parameter("weight", 1)
@@ -33,6 +34,14 @@ class Norm(SlicedModule):
         if with_stream or update is not None:
             return elementwise.add_and_normalize(hidden, update, weight, bias, self.epsilon)
         return elementwise.normalize(hidden, weight, bias, self.epsilon, self.fused_kernels)
+
+
+class HeadNorm(Norm):
+    """One norm for all heads. Each TP rank has other heads, so the ranks sum its gradients."""
+
+    def forward(self, heads: Tensor) -> Tensor:  # type: ignore[override]
+        bias = None if self.bias is None else fan_out(self.bias, self.group)
+        return elementwise.normalize(heads, fan_out(self.weight, self.group), bias, self.epsilon, self.fused_kernels)
 
 
 def add_and_normalize(

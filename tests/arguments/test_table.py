@@ -16,6 +16,7 @@ UPSTREAM = Path(__file__).parents[3] / "shared/upstream/flags.json"
 FIELDS = {field.name: field for config in get_type_hints(RunConfig).values() for field in fields(config)}
 OUR_OWN = {
     "qkv_layout",
+    "qk_layernorm",
     "attention_backend",
     "fused_kernels",
     "compile",

@@ -38,6 +38,7 @@ OTHER_VALUES = {
     "max_position_embeddings": (GPT, 20, None, None),
     "normalization": (GPT, "rmsnorm", "normalization", None),
     "layernorm_epsilon": (GPT, 0.1, None, None),
+    "qk_layernorm": (LLAMA, True, "qk_layernorm", "qk_layernorm"),
     "swiglu": (GPT, True, "activation", None),
     "openai_gelu": (replace(GPT, bias_gelu_fusion=False), True, None, None),
     "bias_gelu_fusion": (GPT, False, None, None),

@@ -21,7 +21,7 @@ from tests.models import GPT, assert_matches, build
 from tests.ranks import on_ranks
 
 # The architecture fields that the step does not compute. Any value but the default takes the general path.
-GENERAL_PATH_FIELDS = ()
+GENERAL_PATH_FIELDS = ("qk_layernorm",)
 
 _ROTARY = {"use_rotary_position_embeddings": True}
 _LLAMA3 = {**_ROTARY, "rope_scaling": "llama3", "rope_scaling_factor": 8.0}

@@ -62,6 +62,7 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         built("--make-vocab-size-divisible-by", "Pad the embedding's rows to a multiple of this"),
         built("--normalization", "Kind of norm"),
         built("--layernorm-epsilon", "Epsilon of either norm"),
+        built("--qk-layernorm", "Apply that norm to each head of the queries and of the keys"),
         built("--swiglu", "A gated SiLU MLP"),
         built("--openai-gelu", "The tanh form of GELU, whatever the other flags say"),
         built("--no-bias-gelu-fusion", "Exact GELU in place of the tanh form"),
