@@ -207,7 +207,7 @@ class Mesh:
         Tied embeddings get the sum over the first stage and the last, or no gradient if either has frozen them. A
         user's own parameter gets the sum over the stages that share it, and over TP ranks that hold other tokens.
         """
-        from megatron.parallel.own_tensors import reduce_own_gradients  # which imports this module
+        from megatron.parallel.own_gradients import reduce_own_gradients  # which imports this module
 
         for table in module.modules():
             if getattr(table, "is_tied_across_stages", False):

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from megatron.parallel import Mesh, launch
-from megatron.parallel.own_tensors import OwnTensor, refuse_partial_gradients, sum_over_tp, warn_if_repeated
+from megatron.parallel.own_gradients import refuse_partial_gradients, sum_over_tp, warn_if_repeated
+from megatron.parallel.own_tensors import OwnTensor
 from megatron.training import zero
 from megatron.training.model_tensors import ModelTensors
 
