@@ -44,6 +44,12 @@ class StackDescription(NamedTuple):
     attention_backend: str
     fused_kernels: bool
 
+    def weights(self) -> list[Tensor]:
+        parts: list[Linear | Prologue] = [self.final_norm]
+        for layer in self.layers:
+            parts += [part for part in layer if isinstance(part, Linear | Prologue)]
+        return [tensor for part in parts for tensor in (part.weight, part.bias) if tensor is not None]
+
     def fingerprint(self) -> object:
         """Equal for two descriptions if one step serves both. The weights' values do not count, only their places."""
         return _fingerprint(self)

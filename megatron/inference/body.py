@@ -100,6 +100,8 @@ class Body(nn.Module):
             hidden = self.gpt.embedding.place(vectors.transpose(0, 1), context)
             if depth < self.gpt.config.num_layers:
                 hidden, presents = self._run_first_layers(depth, hidden, pasts, context)
+            elif wants_states:  # a decoding step does not keep them
+                hidden, presents = self.gpt.encoder(hidden, layer_past=pasts, context=context)
             else:
                 hidden, presents = run_stack(self.gpt.encoder, hidden, pasts, context, cache, self.kept_steps)
         if cache is not None:

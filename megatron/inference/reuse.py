@@ -17,6 +17,8 @@ from megatron.inference import caches
 from megatron.model import ParallelTransformer
 from megatron.model.decoding import describe_stack
 
+_NO_STEP = -1  # a rank sends this in place of its number of steps if its layers cannot be described
+
 
 class KeptSteps:
     """The steps of a model's last `generate`, with their graphs. A copy or a pickle of it is empty."""
@@ -52,42 +54,39 @@ class KeptSteps:
 
 
 class _Loan:
-    """One stack's steps, for as long as one `generate` runs. Meanwhile the weights stay where they are."""
+    """One stack's steps, for as long as one `generate` runs. Meanwhile the model stays as it is."""
 
     def __init__(self, stack: ParallelTransformer, kept: KeptSteps, hidden: Tensor, tokens: int) -> None:
-        self._stack, self._kept = stack, kept
-        # For each cache's id: the cache, so that the id stays its own, and its step, or None if the modules serve it.
-        self._in_use: dict[int, tuple[object, DecodeStep | None]] = {}
+        self._kept = kept
+        self._description = _describe_call(stack, hidden)
+        # For each cache's id: the cache, so that the id stays its own, and its step.
+        self._in_use: dict[int, tuple[object, DecodeStep]] = {}
         # Steps that cannot serve go now, before the prompt needs their memory.
-        self._idle = [step for step in kept.take() if step.has_room(hidden.size(1), tokens) and step.suits_thread()]
-        if self._idle:
-            self._idle = _built_for(_describe_call(stack, hidden), self._idle)
+        steps = [step for step in kept.take() if step.has_room(hidden.size(1), tokens) and step.suits_thread()]
+        self._idle = _built_for(self._description, steps)
+
+        idle_counts = stack.mesh.tp_group.gather_ints(_NO_STEP if self._description is None else len(self._idle))
+        # A step and the modules sum different things over the ranks, so a hook on one rank decides for all of them.
+        if _NO_STEP in idle_counts:
+            self._description = None
         # NCCL needs all ranks to replay a collective, or none.
-        if len(set(stack.mesh.tp_group.gather_ints(len(self._idle)))) > 1:
+        if len(set(idle_counts)) > 1:
             self._idle = []
 
     def step_for(self, owner: object, hidden: Tensor, past: int) -> DecodeStep | None:
-        """The model is examined at a cache's first token, and again when the cache outgrows its step."""
-        if id(owner) in self._in_use:
-            _, step = self._in_use[id(owner)]
-            if step is None or step.has_room(hidden.size(1), past):
-                return step
-        step = self._next_step(hidden, past)
+        if self._description is None:
+            return None
+        rows = hidden.size(1)
+        _, step = self._in_use.pop(id(owner), (None, None))
+        if step is None or not step.has_room(rows, past):
+            self._idle = [each for each in self._idle if each.has_room(rows, past)]
+            step = self._idle.pop(0) if self._idle else DecodeStep(self._description, hidden, past)
         self._in_use[id(owner)] = owner, step
         return step
 
-    def _next_step(self, hidden: Tensor, past: int) -> DecodeStep | None:
-        description = _describe_call(self._stack, hidden)
-        # A step and the modules sum different things over the ranks, so a hook on one rank decides for all of them.
-        is_described = self._stack.mesh.tp_group.gather_ints(int(description is not None))
-        if description is None or not all(is_described):
-            return None
-        self._idle = [step for step in self._idle if step.has_room(hidden.size(1), past)]
-        return self._idle.pop(0) if self._idle else DecodeStep(description, hidden, past)
-
     def end(self) -> None:
         """A cache that outlives the call gets memory of its own, since the next call will write into the step's."""
-        used = [(weakref.ref(owner), step) for owner, step in self._in_use.values() if step is not None]
+        used = [(weakref.ref(owner), step) for owner, step in self._in_use.values()]
         self._in_use.clear()
         for owner, step in used:
             caches.copy_out(owner(), step.storage)
@@ -137,14 +136,17 @@ def _describe_call(stack: ParallelTransformer, hidden: Tensor) -> StackDescripti
     """A step has no backward pass, casts nothing, and would miss what a subclass of `Tensor` does in a product."""
     if torch.is_grad_enabled() or torch.is_autocast_enabled(hidden.device.type):
         return None
+    description = describe_stack(stack)
+    if description is None:
+        return None
     plain_types = nn.Parameter, type(hidden)  # when a model is traced, every tensor is a fake one
-    if all(weight.dtype == hidden.dtype and type(weight) in plain_types for weight in stack.parameters()):
-        return describe_stack(stack)
+    if all(weight.dtype == hidden.dtype and type(weight) in plain_types for weight in description.weights()):
+        return description
     return None
 
 
 def _built_for(description: StackDescription | None, steps: list[DecodeStep]) -> list[DecodeStep]:
-    if description is None:
+    if description is None or not steps:
         return []
     fingerprint = description.fingerprint()
     return [step for step in steps if step.fingerprint == fingerprint]

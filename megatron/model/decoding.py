@@ -5,7 +5,7 @@ The step reads the weights and calls no module. Whatever is not listed here make
 
 from collections.abc import Callable, Mapping
 from dataclasses import fields
-from functools import partial
+from functools import cache, partial
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -115,11 +115,12 @@ def _is_known_config(config: ModelConfig) -> bool:
     return config.normalization in ("layernorm", "rmsnorm") and not config.sequence_parallel
 
 
-def _is_exactly(module: nn.Module, kind: type[nn.Module]) -> bool:
+def _is_exactly(module: nn.Module, kind: type) -> bool:
     """Whether the module and all within it are as their classes build them, and in evaluation mode."""
     if type(module) is not kind or module.training or has_forward_hooks(module):
         return False
-    if any(hasattr(kind, name) for name in vars(module)):  # such as a `forward` that was set on the instance
+    # The instance must hide nothing of its class, such as `forward`.
+    if not _class_attributes(kind).isdisjoint(vars(module)):  # type: ignore[arg-type]
         return False
     # The public iterators skip a second name for one object.
     submodules, parameters = _assigned(module._modules), _assigned(module._parameters)
@@ -130,6 +131,11 @@ def _is_exactly(module: nn.Module, kind: type[nn.Module]) -> bool:
     if submodules != expected.keys() or parameters not in allowed_parameters or _assigned(module._buffers):
         return False
     return all(_is_exactly(getattr(module, name), expected[name]) for name in expected)
+
+
+@cache
+def _class_attributes(kind: type) -> frozenset[str]:
+    return frozenset(dir(kind))
 
 
 def _assigned(table: Mapping[str, object]) -> set[str]:

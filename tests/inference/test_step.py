@@ -91,6 +91,14 @@ def test_a_hook_on_a_layer_runs_for_every_token():
     assert lengths == [8, *[1] * 8]
 
 
+def test_hidden_states_come_for_every_token_even_after_a_prompt_in_chunks():
+    peer = make()
+    model = megatron.init_inference(copy.deepcopy(peer))
+    settings = {"max_new_tokens": 3, "prefill_chunk_size": 3, "output_hidden_states": True}
+    ours, theirs = (each.generate(**prompts(), **settings, return_dict_in_generate=True) for each in (model, peer))
+    assert_matches(torch.stack(ours.hidden_states[-1]), torch.stack(theirs.hidden_states[-1]))
+
+
 def test_a_step_reads_no_value_on_the_host_so_that_a_graph_can_record_it():
     config = ModelConfig(num_layers=2, hidden_size=16, num_attention_heads=2, use_rotary_position_embeddings=True)
     with torch.device("meta"), torch.no_grad():
