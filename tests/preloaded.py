@@ -17,4 +17,7 @@ for name in ("AutoModelForCausalLM", "GPT2Model", "GPTNeoModel", "LlamaModel", "
 with suppress(ImportError):  # `make wheels` leaves it out
     import torch.utils.tensorboard  # noqa: F401
 
+with suppress(ImportError):  # only `make env` installs it
+    import peft  # noqa: F401
+
 gc.freeze()  # DeepSpeed collects garbage several times for each engine, which would walk through every module

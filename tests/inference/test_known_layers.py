@@ -165,7 +165,8 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_layer_takes_the_general_path(change):
     generator = generator_of()
-    assert steps_in_a_right_generation(generator) == 3
+    generator.generate(**prompts((3, 5)), max_new_tokens=2)
+    assert len(generator.body.kept_steps) == 1
     CHANGES[change](generator.body.gpt.encoder)
     assert steps_in_a_right_generation(generator) == 0
 
