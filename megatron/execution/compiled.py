@@ -64,4 +64,5 @@ def _compiled_steps(has_collectives: bool) -> Callable[[Block, Tensor, Context],
 
 
 def _run_steps(block: Block, hidden: Tensor, context: Context) -> Tensor:
-    return block.run_steps(hidden, context, None)[0]
+    """Only the three steps. `can_compile` has already said that the block has no need of another way to run."""
+    return Block.run_steps(block, hidden, context, None)[0]

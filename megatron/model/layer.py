@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from megatron.config import ModelConfig
@@ -110,7 +109,7 @@ class ParallelTransformerLayer(Block):
 
     def run_steps(self, hidden: Tensor, context: Context, past: Past | None) -> tuple[Tensor, Past]:
         """The steps cut through `self_attention`. One that a user has hooked or replaced must be called as a whole."""
-        if torch.compiler.is_compiling() or not self._must_call_attention():
+        if not self._must_call_attention():
             return super().run_steps(hidden, context, past)
         hidden, normed = add_and_normalize(self.input_layernorm, hidden, None, context.tp_lengths)
         attention_output, present = self.self_attention(normed, layer_past=past, context=context)

@@ -10,6 +10,7 @@ from torch import nn
 from megatron.errors import UsageError
 from megatron.execution.steps import WithResidual, residual_of
 from megatron.model import GPTModel, ParallelAttention, ParallelTransformerLayer
+from megatron.model.call import Call, context_for_hidden
 from megatron.parallel import Mesh
 from megatron.parallel.initialization import Initializer
 from megatron.parallel.stage import Stage
@@ -116,6 +117,15 @@ def test_a_hook_in_one_compiled_layer_is_not_lost_to_the_graph_that_the_others_s
     model.encoder.layers[1].self_attention.dense.register_forward_hook(lambda module, inputs, output: 2 * output)
     with counted_graphs():
         assert_doubles_the_values(model, layers="layers.1.")
+
+
+@pytest.mark.parametrize("variant", [DoubledByHook, DoubledByWrapper])
+def test_a_users_own_torch_compile_calls_a_hooked_or_wrapped_attention(variant):
+    layer, expected = build(LLAMA, kind=variant), build(LLAMA, kind=DoubledInLastStep)
+    hidden = torch.randn(12, 2, 32, generator=torch.Generator().manual_seed(0))
+    context = context_for_hidden(layer, Call(None, None, None, get_present=False), hidden)
+    torch.compiler.reset()
+    assert_matches(torch.compile(layer, backend="eager")(hidden, context=context)[0], expected(hidden)[0])
 
 
 def test_fpdt_recomputes_the_keys_that_a_hook_on_the_attention_has_changed():
