@@ -28,8 +28,13 @@ FAMILY = Family(
         "resid_pdrop": "hidden_dropout",
         "embd_pdrop": "embedding_dropout",
     },
-    # The first changes only the rounding. The others are left from before transformers 3, and nothing reads them.
-    harmless=("reorder_and_upcast_attn", "n_special", "predict_special_tokens"),
+    harmless=(
+        "reorder_and_upcast_attn",  # it changes only the rounding
+        # transformers' GPT-2 reads none of the rest.
+        *("n_special", "predict_special_tokens"),  # left from before transformers 3
+        *("apply_query_key_layer_scaling", "normalize_attention_scores"),  # left by conversions from NeMo
+        *("hidden_act", "intermediate_size"),  # in transformers' tiny test models
+    ),
     read=_read,
     write=_write,
     base_model="transformer",

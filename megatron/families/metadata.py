@@ -6,9 +6,11 @@ _KEYS = {
     # Records of where the model came from, and of how it was saved or trained.
     *("model_type", "architectures", "dtype", "name_or_path", "transformers_weights", "tokenizer_class"),
     *("finetuning_task", "gradient_checkpointing", "transformers.js_config", "transformers_js_config"),
+    *("model_name", "author", "license", "created_date"),
     # The defaults of a call, of a pipeline or of a trainer's evaluation.
     *("use_cache", "return_dict", "output_hidden_states", "output_attentions", "output_past", "max_new_tokens"),
     *("task_specific_params", "prefix", "keys_to_ignore_at_inference", "cache_implementation"),
+    *("min_new_tokens", "min_p", "penalty_alpha", "max_time", "stop_strings"),
     # Ways to run the same model.
     *("chunk_size_feed_forward", "torchscript", "use_bfloat16", "xla_device", "tf_legacy_loss"),
     *("use_flash_attention", "use_flash_attention_2", "use_flash_attn"),
@@ -16,6 +18,7 @@ _KEYS = {
     *("n_ctx", "max_sequence_length", "max_seq_len", "seq_length", "model_max_length"),
     # transformers 4 saved these for every model, but used them only in an encoder-decoder.
     *("is_decoder", "tie_encoder_decoder", "cross_attention_hidden_size"),
+    "type_vocab_size",  # BERT's, which transformers' tiny test models of all families have
     # Settings of the classification heads.
     *("num_labels", "id2label", "label2id", "problem_type", "token_classification_bias"),
 }

@@ -111,6 +111,10 @@ SAVED_BY_TRANSFORMERS_4 = {
         ("llama", {"end_token_id": 2, "dropout": 0.0}),  # as DeepSpeed-Chat leaves them
         ("gpt2", {"n_ctx": 8, "_num_labels": 1, "id2label": {"0": "A"}, "task_specific_params": {"a": {}}}),
         ("gpt2", {"reorder_and_upcast_attn": True, "summary_first_dropout": 0.5, "use_cache": False}),
+        ("gpt2", {"author": "A", "created_date": "2021-04-28", "license": "MIT"}),
+        ("gpt2", {"apply_query_key_layer_scaling": True, "normalize_attention_scores": True}),
+        ("gpt2", {"hidden_act": "relu", "intermediate_size": 37, "type_vocab_size": 16, "hidden_dropout_prob": 0.1}),
+        ("llama", {"model_name": "a/b", "unsloth_fixed": True, "min_new_tokens": 1, "min_p": 0.1}),
         ("gpt-neo", {"gradient_checkpointing": False, "summary_type": "cls_index", "classifier_dropout": 0.5}),
         ("llama", {"is_llama_config": True, "rope_interleaved": False, "pretraining_tp": 8, "max_length": 4096}),
         ("llama", {"sliding_window": None, "_name_or_path": "a/b", "torch_dtype": "float16", "eos_token_id": [2, 3]}),
