@@ -1,10 +1,7 @@
-"""Where the fused kernels serve. They themselves run in processes of their own, as test_triton.py explains."""
+"""Where the fused kernels serve. They themselves run in processes of their own, as processes.py explains."""
 
 import json
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,20 +16,9 @@ from megatron.execution.hooks import is_watched
 from megatron.kernels import fused, loss
 from megatron.kernels.fused import toolchain
 from tests.kernels.compile_fused import KERNELS
+from tests.kernels.processes import output_of
 
 slow = pytest.mark.slow
-
-
-def output_of(*command, interprets=False):
-    finished = subprocess.run(
-        [sys.executable, "-m", *command],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": str(int(interprets))},
-        capture_output=True,
-        text=True,
-    )
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-    return finished.stdout.splitlines()
 
 
 @pytest.mark.timeout(600)

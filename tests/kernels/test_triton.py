@@ -1,11 +1,6 @@
-"""Triton reads TRITON_INTERPRET when a kernel is defined, so each way to run the kernels gets a process of its own."""
+"""The Triton attention kernels: compiled for GPUs that are not there, and run in the interpreter."""
 
 import json
-import os
-import subprocess
-import sys
-from contextlib import ExitStack
-from pathlib import Path
 
 import numpy
 import pytest
@@ -15,49 +10,26 @@ import triton
 from megatron.errors import UsageError
 from megatron.kernels import attention, backends
 from megatron.kernels.backends import triton_attention
+from tests.kernels.processes import output_of
 
 # Both half precisions share their configurations, so each GPU generation compiles one of them.
 COMPILED = {8: ["float16", "float32"], 9: ["bfloat16", "float32"]}
 SHARED_MEMORY = {8: 99 * 1024, 9: 227 * 1024}  # for one block, on the smallest GPU of the generation
-JOBS = {generation: ["tests.kernels.compile_triton", str(generation), *COMPILED[generation]] for generation in COMPILED}
-JOBS["cases"] = ["pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/triton_cases.py"]
-
-
-@pytest.fixture(scope="module")
-def output_of(tmp_path_factory):
-    """The jobs run side by side, since each keeps only one core busy."""
-    folder, processes = tmp_path_factory.mktemp("triton"), {}
-
-    def wait(job):
-        assert processes[job].wait() == 0, (folder / f"{job}.log").read_text()
-        return (folder / f"{job}.log").read_text()
-
-    with ExitStack() as stack:
-        for job, command in JOBS.items():
-            interprets = job == "cases" and not torch.cuda.is_available()
-            processes[job] = subprocess.Popen(
-                [sys.executable, "-m", *command],
-                cwd=Path(__file__).parents[2],
-                env=os.environ | {"TRITON_INTERPRET": str(int(interprets))},
-                stdout=stack.enter_context((folder / f"{job}.log").open("w")),
-                stderr=subprocess.STDOUT,
-            )
-            stack.enter_context(processes[job])
-            stack.callback(processes[job].kill)
-        yield wait
 
 
 @pytest.mark.timeout(450)
 @pytest.mark.slow
-def test_the_kernels_match_float64_on_the_gpu_or_in_the_interpreter(output_of):
-    summary = output_of("cases").splitlines()[-1]
+def test_the_kernels_match_float64_on_the_gpu_or_in_the_interpreter():
+    command = "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/triton_cases.py"
+    summary = output_of(*command, interprets=not torch.cuda.is_available())[-1]
     assert "passed" in summary
     assert torch.cuda.is_available() or "skipped" not in summary
 
 
 @pytest.mark.parametrize("generation", COMPILED, ids=lambda generation: f"sm_{generation}0")
-def test_every_configuration_compiles_to_matrix_instructions_and_fits_in_shared_memory(generation, output_of):
-    binaries = [json.loads(line) for line in output_of(generation).splitlines() if line.startswith('["')]
+def test_every_configuration_compiles_to_matrix_instructions_and_fits_in_shared_memory(generation):
+    lines = output_of("tests.kernels.compile_triton", str(generation), *COMPILED[generation])
+    binaries = [json.loads(line) for line in lines if line.startswith('["')]
     found = []
     for kernel, dtype, width, shared, used in binaries:
         size = getattr(torch, dtype.removeprefix("torch.")).itemsize
