@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -19,6 +20,13 @@ torch.set_num_threads(1)  # the tensors are tiny, and the ranks need the cores
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_idle_wide_pools():
+    """gloo keeps a polling thread for each group of each rank, so eight idle ranks slow every later test down."""
+    yield
+    ranks.close_pools(larger_than=4)
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
@@ -64,5 +72,16 @@ def saved(_two_saves, tmp_path):
     return shutil.copytree(_two_saves, tmp_path / "saved")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make a million objects that live to the end, and each full collection would walk through them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_sessionfinish():
-    ranks.close_all()
+    ranks.close_pools()

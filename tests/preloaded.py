@@ -2,22 +2,19 @@
 
 import gc
 from contextlib import suppress
+from importlib import import_module
 
-import megatron.core
-import pytest  # noqa: F401
-import transformers
-
-import megatron.inference.engine
-import megatron.inference.hybrid
-import megatron.training.loop  # noqa: F401
-
+gc.disable()  # imports leave little garbage, and looking for it takes a sixth of their time
+for name in ("core", "inference.engine", "inference.hybrid", "training.loop"):
+    import_module(f"megatron.{name}")
 for name in ("AutoModelForCausalLM", "GPT2Model", "GPTNeoModel", "LlamaModel", "MistralModel", "Qwen2Model"):
-    getattr(transformers, name)  # transformers imports a class when it is first asked for
-
+    getattr(import_module("transformers"), name)  # transformers imports a class when it is first asked for
+import_module("pytest")
 with suppress(ImportError):  # `make wheels` leaves it out
-    import torch.utils.tensorboard  # noqa: F401
+    import_module("torch.utils.tensorboard")
 
 with suppress(ImportError):  # only `make env` installs it
-    import peft  # noqa: F401
+    import_module("peft")
 
 gc.freeze()  # DeepSpeed collects garbage several times for each engine, which would walk through every module
+gc.enable()

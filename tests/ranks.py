@@ -3,9 +3,11 @@
 With a GPU for each they talk over NCCL. With fewer they share the GPUs, or use the CPU, and talk over gloo.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
@@ -30,9 +32,9 @@ def on_ranks(size, function, *args, timeout=120, **kwargs):
         raise
 
 
-def close_all():
-    while _pools:
-        _pools.popitem()[1].close()
+def close_pools(larger_than=0):
+    for size in [size for size in _pools if size > larger_than]:
+        _pools.pop(size).close()
 
 
 class _Pool:
@@ -84,8 +86,13 @@ def _serve(rank, size, address, gpus, pipe):
     else:
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
     dist.init_process_group("nccl" if gpus >= size else "gloo", address, timedelta(minutes=5), size, rank)
+    modules = 0
     while True:
         function, args, kwargs = pickle.loads(pipe.recv_bytes())
+        if len(sys.modules) > modules:  # as in preloaded.py, for what has been imported since
+            modules = len(sys.modules)
+            gc.collect()
+            gc.freeze()
         try:
             pipe.send_bytes(pickle.dumps((None, function(*args, **kwargs))))
         except BaseException:
