@@ -70,7 +70,12 @@ def assert_gradients_match(model, weights):
     grads = {name: weight.grad for name, weight in weights.items()}
     for parameter, layout in parameter_layouts(model):
         expected = layout.assemble(reader(grads), torch.float64)
-        assert_matches(parameter.grad, expected, name=f"the gradient of {layout.slices[0].name}")
+        name = layout.slices[0].name
+        if name.endswith("key_norm.bias") and expected.abs().max() < 1e-12:
+            # Without rotary it shifts all of a query's scores alike. A zero has no size, so the weight's stands in.
+            assert parameter.grad.abs().max() <= 1e-5 * grads[name.replace(".bias", ".weight")].abs().max(), name
+        else:
+            assert_matches(parameter.grad, expected, name=f"the gradient of {name}")
 
 
 def sample(batch=3, length=13, seed=0):

@@ -10,8 +10,7 @@ from safetensors.torch import load_file
 import megatron
 from tests.checkpointing.sources import assert_identical, convert, hf_tensors, load_hf
 from tests.ranks import on_ranks
-from tests.training.runs import PARKED, _pretrain, layout
-from tests.training.test_matrix import short
+from tests.training.runs import PARKED, _pretrain, layout, short
 
 UPSTREAM = Path(__file__).parents[3] / "shared/upstream"
 FAULTY = "head_llama_mha_tp1"
@@ -39,10 +38,18 @@ def test_the_checkpoint_with_the_faulty_rotary_warns():
         megatron.from_pretrained(UPSTREAM / "checkpoints" / FAULTY / "ckpt")
 
 
+# tests/compat/test_scripts.py takes the other model through each of these layouts.
 @pytest.mark.parametrize(
-    ("ranks", "flags"), [(1, ""), (2, layout(tp=2)), (2, layout(sp=2)), (2, f"{layout(sp=2)} {PARKED}")], ids=short
+    ("name", "ranks", "flags"),
+    [
+        ("gpt", 1, ""),
+        ("llama", 1, ""),
+        ("gpt", 2, layout(tp=2)),
+        ("llama", 2, layout(sp=2)),
+        ("gpt", 2, f"{layout(sp=2)} {PARKED}"),
+    ],
+    ids=short,
 )
-@pytest.mark.parametrize("name", ["gpt", "llama"])
 def test_a_training_curve_is_reproduced_step_for_step(name, ranks, flags):
     folder = UPSTREAM / "curves" / name
     curve = json.loads((folder / "curve.json").read_text())

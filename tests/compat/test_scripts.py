@@ -29,15 +29,17 @@ from tests.training.runs import (
     ADAM,
     INTERLEAVED,
     MODELS,
+    SEQUENCE,
     SGD,
     _pretrain,
+    assert_same_run,
     assert_same_tensors,
     latest,
     layout,
     saved_tensors,
+    short,
     words,
 )
-from tests.training.test_matrix import SEQUENCE, assert_same_run, short
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_script/pretrain.py"
 PIPE, CHUNKED = "--deepspeed", "--ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-chunk-size 8"
@@ -67,34 +69,43 @@ def run_example(argv):
 
 
 @pytest.mark.parametrize(
-    ("model", "ranks", "flags"),
+    ("model", "ranks", "replicas", "flags"),
     [
-        ("gpt", 1, ""),
-        ("llama", 2, "--use-flash-attn"),
-        ("gpt", 2, f"{layout(2)} {SEQUENCE}"),
-        ("llama", 4, f"{layout(2, pp=2)} {SEQUENCE} {INTERLEAVED}"),
-        ("gpt", 4, f"{layout(1, 2, 3, pp=2)} {PIPE} --no-pipeline-parallel"),
-        ("llama", 4, f"{layout(2, 2, 2)} {SEQUENCE} {CHUNKED} --use-flash-attn-v2"),
-        ("gpt", 4, f"{layout(pp=2, zero=3)} {PIPE} {INTERLEAVED}"),
-        ("llama", 4, f"{layout(2, 2, 1)} {PIPE} {SEQUENCE}"),
-        ("llama", 4, f"{layout(1, 2, 2, pp=2)} {PIPE} {CHUNKED}"),
+        ("gpt", 1, 1, ""),
+        ("llama", 2, 2, "--use-flash-attn"),
+        ("gpt", 2, 1, f"{layout(2)} {SEQUENCE}"),
+        ("llama", 4, 1, f"{layout(2, pp=2)} {SEQUENCE} {INTERLEAVED}"),
+        ("gpt", 4, 1, f"{layout(1, 2, 3, pp=2)} {PIPE} --no-pipeline-parallel"),
+        ("llama", 4, 1, f"{layout(2, 2, 2)} {SEQUENCE} {CHUNKED} --use-flash-attn-v2"),
+        ("gpt", 4, 2, f"{layout(pp=2, zero=3)} {PIPE} {INTERLEAVED}"),
+        ("llama", 4, 1, f"{layout(2, 2, 1)} {PIPE} {SEQUENCE}"),
+        ("llama", 4, 1, f"{layout(1, 2, 2, pp=2)} {PIPE} {CHUNKED}"),
     ],
     ids=short,
 )
-def test_a_script_trains_as_our_own_program_does(model, ranks, flags, corpus, one_process, tmp_path):
-    expected, folder = one_process(MODELS[model], SGD, EVEN)
-    argv = words(corpus, MODELS[model], SGD, EVEN, flags, f"--save {tmp_path}")
+def test_a_script_trains_as_our_own_program_does(model, ranks, replicas, flags, corpus, one_process, tmp_path):
+    # Each replica takes two micro-batches, and each interleaved stage needs a layer.
+    sizes = f"--seq-length 16 --global-batch-size {4 * replicas} --num-layers {4 if INTERLEAVED in flags else 2}"
+    expected, folder = one_process(MODELS[model], SGD, sizes)
+    argv = words(corpus, MODELS[model], SGD, sizes, flags, f"--save {tmp_path}")
     assert_same_run(on_ranks(ranks, run_example, argv)[-1], expected)
     assert_same_tensors(tmp_path, folder)
 
 
 @pytest.mark.skipif(not UPSTREAM.exists(), reason="needs files recorded from Megatron-DeepSpeed")
 @pytest.mark.parametrize(
-    "flags",
-    ["", layout(2), f"{layout(pp=2)} {PIPE}", layout(zero=3), layout(sp=2), f"{layout(sp=2)} {CHUNKED}"],
+    ("name", "flags"),
+    [
+        ("gpt", ""),
+        ("llama", ""),
+        ("llama", layout(2)),
+        ("gpt", f"{layout(pp=2)} {PIPE}"),
+        ("llama", layout(zero=3)),
+        ("gpt", layout(sp=2)),
+        ("llama", f"{layout(sp=2)} {CHUNKED}"),
+    ],
     ids=short,
 )
-@pytest.mark.parametrize("name", ["gpt", "llama"])
 def test_a_script_reproduces_upstreams_curves(name, flags):
     folder = UPSTREAM / "curves" / name
     curve = json.loads((folder / "curve.json").read_text())

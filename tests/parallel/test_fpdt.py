@@ -1,4 +1,4 @@
-"""FPDT against the float64 reference, which knows nothing of chunks."""
+"""FPDT against the float64 reference, which knows nothing of chunks. test_layouts.py has it in every layout."""
 
 import random
 from dataclasses import replace
@@ -41,22 +41,14 @@ def test_any_length_and_chunk_size_in_one_process(seed, device):
     check_training(replace(config, checkpoint_in_cpu=rng.random() < 0.3), Mesh.single(), length=rng.randint(6, 16))
 
 
-@pytest.mark.parametrize(
-    ("config", "tp", "sp", "sequence_parallel"),
-    [
-        (chunked(GPT, 4), 1, 2, False),
-        (chunked(with_heads(8, 2), 6, True, **FULL), 1, 2, False),
-        (chunked(LLAMA, 5, True), 1, 2, False),
-        (chunked(LLAMA, 3, **FULL), 1, 4, False),
-        (chunked(LLAMA, 5), 2, 1, False),
-        (chunked(GPT, 5, True), 2, 1, True),
-        (chunked(LLAMA, 6, True, **FULL), 4, 1, True),
-        (chunked(GPT, 5, **FULL, recompute_num_layers=2), 2, 2, True),
-    ],
-)
 @pytest.mark.parametrize("check", [check_training, check_stack, check_cache])
-def test_ranks_give_the_reference_results_gradients_and_cache(check, config, tp, sp, sequence_parallel):
-    in_layout(check, config, tp, sp, sequence_parallel)
+@pytest.mark.parametrize(
+    ("config", "tp", "sp"),
+    [(chunked(LLAMA, 3, **FULL), 1, 4), (chunked(LLAMA, 6, True, **FULL), 4, 1)],
+    ids=["sp4", "tp4"],
+)
+def test_a_chunk_may_be_shorter_than_the_number_of_ranks(check, config, tp, sp):
+    in_layout(check, config, tp, sp, sequence_parallel=tp > 1)
 
 
 @pytest.mark.parametrize("sp", [1, 2])

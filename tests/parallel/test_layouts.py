@@ -6,36 +6,36 @@ from itertools import pairwise
 import pytest
 import torch
 
+from megatron.config.arguments import parse_run
 from megatron.errors import UsageError
 from megatron.model import GPTModel, ParallelTransformer
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import parameter_layouts
 from tests import reference
+from tests.features import model_array
 from tests.model.test_cache import flat
 from tests.models import GPT, LLAMA, assert_gradients_match, assert_matches, build, expected_weights, sample, with_heads
 from tests.ranks import on_ranks
+from tests.training.runs import words
 
-MODELS = {"gpt": GPT, "llama 9/3": LLAMA, "8/2": with_heads(8, 2)}
-# TP, Ulysses, Megatron's sequence parallelism
-LAYOUTS = [
-    (2, 1, False),
-    (2, 1, True),
-    (1, 2, False),
-    (4, 1, False),
-    (4, 1, True),
-    (1, 4, False),
-    (2, 2, False),
-    (2, 2, True),
-]
+RECOMPUTATION = "recomputation", "recomputed layers", "layer inputs on the host"
 
 
 def in_layout(check, config, tp, sp, sequence_parallel=False, **options):
     return on_ranks(tp * sp, _on_device, check, replace(config, sequence_parallel=sequence_parallel), tp, sp, options)
 
 
-def _on_device(check, config, tp, sp, options):
+def _on_device(check, config, tp, sp, options, pp=1):
     with torch.device(launch.local_device()):
-        return check(config, Mesh(tp=tp, sp=sp), **options)
+        return check(config, Mesh(tp=tp, sp=sp, pp=pp), **options)
+
+
+def in_combination(check, row):
+    """On the model and the mesh that a row of a covering array describes."""
+    run = parse_run(words("unread", row.flags()), world_size=row.ranks)
+    config = replace(run.model, vocab_size=GPT.vocab_size, max_position_embeddings=GPT.max_position_embeddings)
+    tp, sp, pp = (row.choice(feature).ranks for feature in ("tensor parallel", "Ulysses", "pipeline"))
+    return on_ranks(row.ranks, _on_device, check, config, tp, sp, {}, pp)
 
 
 def check_training(config, mesh, length=13):
@@ -62,10 +62,9 @@ def check_training(config, mesh, length=13):
     assert_gradients_match(model, weights)
 
 
-@pytest.mark.parametrize("config", MODELS.values(), ids=MODELS)
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_logits_losses_and_gradients_do_not_depend_on_the_layout(config, layout):
-    in_layout(check_training, config, *layout)
+@pytest.mark.parametrize("row", model_array(*RECOMPUTATION), ids=str)
+def test_logits_losses_and_gradients_do_not_depend_on_the_layout(row):
+    in_combination(check_training, row)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +87,7 @@ def test_the_length_need_not_divide_or_even_reach_every_rank(tp, sp, length):
 
 
 @pytest.mark.parametrize("granularity", ["full", "selective"])
-def test_recomputation_works_across_ranks(granularity):
+def test_recomputation_works_on_ranks_that_share_a_head(granularity):
     in_layout(check_training, with_heads(4, 1, recompute_granularity=granularity), 2, 2, sequence_parallel=True)
 
 
@@ -110,9 +109,9 @@ def check_stack(config, mesh):
     assert_matches(mesh.sp_group.all_reduce(hidden.grad), exact.grad)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_the_stack_takes_strided_parts_and_a_mask_for_each_head(layout):
-    in_layout(check_stack, LLAMA, *layout)
+@pytest.mark.parametrize("row", model_array("pipeline"), ids=str)
+def test_the_stack_takes_strided_parts_and_a_mask_for_each_head(row):
+    in_combination(check_stack, row)
 
 
 def check_ignored_labels(config, mesh, ignored):
@@ -159,10 +158,9 @@ def check_cache(config, mesh):
     return past[0][0].size(2)
 
 
-@pytest.mark.parametrize("config", MODELS.values(), ids=MODELS)
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_decoding_through_the_cache_gives_the_reference_logits_keys_and_values(config, layout):
-    in_layout(check_cache, config, *layout)
+@pytest.mark.parametrize("row", model_array("pipeline", *RECOMPUTATION), ids=str)
+def test_decoding_through_the_cache_gives_the_reference_logits_keys_and_values(row):
+    in_combination(check_cache, row)
 
 
 def test_tp_deals_out_whole_groups_and_each_rank_caches_only_its_own():

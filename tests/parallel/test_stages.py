@@ -12,7 +12,6 @@ from megatron.parallel.slices import parameter_layouts
 from tests import reference
 from tests.model.test_cache import flat
 from tests.models import GPT, LLAMA, assert_gradients_match, assert_matches, build, expected_weights, sample
-from tests.parallel.test_fpdt import chunked
 from tests.parallel.test_layouts import check_training
 from tests.ranks import on_ranks
 
@@ -26,18 +25,8 @@ def _on_device(check, config, *sizes):
         return check(config, Mesh(*sizes))
 
 
-@pytest.mark.parametrize(
-    ("config", "sizes"),
-    [
-        (GPT, (1, 1, 2)),
-        (GPT, (1, 1, 4)),
-        (replace(GPT, sequence_parallel=True), (2, 1, 2)),
-        (LLAMA, (1, 2, 2)),
-        (chunked(LLAMA, 6), (1, 2, 2)),
-    ],
-)
-def test_every_stage_gets_the_logits_and_losses_and_its_own_gradients(config, sizes):
-    in_pipeline(check_training, config, *sizes)
+def test_tied_embeddings_get_their_gradient_across_stages_that_hold_none():
+    in_pipeline(check_training, GPT, pp=4)
 
 
 def check_stack(config, mesh):

@@ -34,14 +34,21 @@ SGD = "--optimizer sgd --lr 0.1 --clip-grad 0.5"
 ADAM = "--lr 0.01 --adam-eps 1e-3"
 FPDT = "--ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-chunk-size 6"
 PARKED = f"{FPDT} --ds-sequence-parallel-fpdt-offloading"
-
-
+SEQUENCE = "--sequence-parallel"
 INTERLEAVED = "--num-layers-per-virtual-pipeline-stage 1"
 
 
 def layout(tp=1, sp=1, zero=0, pp=1):
-    stages = f" --pipeline-model-parallel-size {pp}" * (pp > 1)
+    stages = f" --pipeline-model-parallel-size {pp}" if pp > 1 else ""
     return f"--tensor-model-parallel-size {tp} --ds-sequence-parallel-size {sp} --zero-stage {zero}{stages}"
+
+
+def short(value):
+    """A test's id from its flags."""
+    for long, brief in (("--tensor-model-parallel-size ", "tp"), ("--ds-sequence-parallel-size ", "sp")):
+        value = str(value).replace(long, brief).replace("--zero-stage ", "zero")
+    value = value.replace("--pipeline-model-parallel-size ", "pp").replace(INTERLEAVED, "interleaved")
+    return value.replace(PARKED, "fpdt offloading").replace(FPDT, "fpdt")
 
 
 @dataclass
@@ -114,6 +121,14 @@ def saved_tensors(root):
         for kind, entries in manifest["tensors"].items()
         for name, entry in entries.items()
     }
+
+
+def assert_same_run(result, expected, tolerance=1e-5):
+    assert len(result.steps) == 3
+    for name in ("loss", "grad_norm"):
+        assert_matches(result.column(name), expected.column(name), tolerance, name)
+    assert len(result.validation) == 3
+    assert_matches(result.validation, expected.validation, tolerance)
 
 
 def assert_same_tensors(root, expected):

@@ -45,6 +45,7 @@ def error_of_summing(flags):
     [
         "--bf16",
         "--fp16",
+        "--bf16 --zero-stage 1 --accumulate-allreduce-grads-in-fp32",
         "--bf16 --zero-stage 2",
         "--bf16 --zero-stage 3",
         "--bf16 --zero-stage 1 --cpu-optimizer",

@@ -8,11 +8,12 @@ import torch
 from megatron.config.run import OptimizerConfig
 from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
+from tests.features import Combination
 from tests.models import GPT, sample
 from tests.parallel.test_fpdt import chunked
 from tests.ranks import on_ranks
-from tests.training.runs import ADAM, FPDT, MODELS, SGD, assert_same_tensors, pretrain, refusal
-from tests.training.test_matrix import assert_same_run
+from tests.training.combined import check_run
+from tests.training.runs import ADAM, MODELS, refusal
 
 
 def check_skip(zero_stage, offload, precision, poison):
@@ -20,7 +21,7 @@ def check_skip(zero_stage, offload, precision, poison):
 
     from megatron.training.engine import Engine
 
-    mesh, model = Mesh(tp=2), replace(GPT, **{precision: True} if precision else {})
+    mesh, model = Mesh(tp=2), replace(GPT, num_layers=1, fp16=precision == "fp16", bf16=precision == "bf16")
     config = OptimizerConfig(zero_stage=zero_stage, cpu_optimizer=offload, initial_loss_scale=64)
     with mock.patch.object(get_accelerator(), "is_fp16_supported", return_value=True):
         engine = Engine(lambda: GPTModel(model, mesh=mesh), model, config, mesh)
@@ -54,11 +55,12 @@ def test_a_gradient_that_is_not_finite_on_one_rank_skips_the_step_on_all(zero_st
 
 
 @pytest.mark.parametrize(
-    ("stage", "path"), [(0, ""), (1, ""), (2, ""), (3, ""), (2, FPDT), pytest.param(3, FPDT, marks=pytest.mark.slow)]
+    ("stage", "path"),
+    [*((stage, "no fpdt") for stage in range(4)), (2, "fpdt"), pytest.param(3, "fpdt", marks=pytest.mark.slow)],
 )
 def test_the_jsons_tuning_keys_do_not_change_the_result(stage, path, corpus, tmp_path):
     tuning = f"""{{
-        "train_batch_size": 8, "gradient_clipping": 0.5, "steps_per_print": 1, "wall_clock_breakdown": true,
+        "train_batch_size": 4, "gradient_clipping": 0.5, "steps_per_print": 1, "wall_clock_breakdown": true,
         "prescale_gradients": {str(stage < 2).lower()},
         "zero_optimization": {{
             "stage": {stage}, "overlap_comm": true, "contiguous_gradients": {str(stage != 1).lower()},
@@ -68,11 +70,8 @@ def test_the_jsons_tuning_keys_do_not_change_the_result(stage, path, corpus, tmp
         }}
     }}"""
     (tmp_path / "ds.json").write_text(tuning)
-    flags = f"--deepspeed --deepspeed_config {tmp_path}/ds.json --ds-sequence-parallel-size 2"
-    flags += " --tensor-model-parallel-size 2 --sequence-parallel --checkpoint-activations"
-    plain, tuned = (f"{MODELS['gpt']} {SGD} --save {tmp_path}/{name}" for name in ("plain", "tuned"))
-    assert_same_run(pretrain(4, corpus, tuned, flags, path), pretrain(1, corpus, plain))
-    assert_same_tensors(tmp_path / "tuned", tmp_path / "plain")
+    row = Combination("grouped", "tp2", "sp2", "sequence-parallel", "full", path)
+    check_run(row, corpus, tmp_path, tuning=f"--deepspeed --deepspeed_config {tmp_path}/ds.json")
 
 
 @pytest.mark.parametrize("precision", ["", "--fp16 --initial-loss-scale 4"])

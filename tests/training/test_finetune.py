@@ -16,8 +16,7 @@ from tests.checkpointing.test_megatron import GROUPED
 from tests.checkpointing.upstream_format import write
 from tests.models import assert_matches
 from tests.ranks import on_ranks
-from tests.training.runs import ADAM, FPDT, MODELS, _pretrain, _refusal, assert_same_tensors, layout, pretrain
-from tests.training.test_matrix import short
+from tests.training.runs import ADAM, FPDT, MODELS, _pretrain, _refusal, assert_same_tensors, layout, pretrain, short
 
 NO_MODEL_FLAGS = f"""
     {ADAM} --seq-length 15 --micro-batch-size 2 --global-batch-size 4 --train-iters 3 --num-workers 0 --eval-iters 0

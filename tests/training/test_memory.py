@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tests.ranks import on_ranks
 from tests.training.runs import ADAM, _pretrain, words
@@ -32,11 +31,11 @@ BUFFERS = 0.5  # copies of the weights, for everything else
 class LiveTensors(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.live, self.peak, self.peaks = {}, 0, {}
+        self.live, self.bytes, self.peak, self.peaks = {}, 0, 0, {}
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
+        for tensor in result if isinstance(result, tuple | list) else [result]:
             if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
                 self._count(tensor.untyped_storage())
         return result
@@ -45,8 +44,13 @@ class LiveTensors(TorchDispatchMode):
         # A storage that cannot be resized is borrowed, as a mapped file is.
         if id(storage) not in self.live and storage.resizable():
             self.live[id(storage)] = storage.nbytes()
-            weakref.finalize(storage, self.live.pop, id(storage))
-            self.peak = max(self.peak, sum(self.live.values()))
+            self.bytes += storage.nbytes()
+            self.peak = max(self.peak, self.bytes)
+            weakref.finalize(storage, self._forget, id(storage))
+
+    def _forget(self, key):
+        size = self.live.pop(key)
+        self.bytes -= size
 
     @contextmanager
     def phase(self, name, owner, method):

@@ -22,15 +22,17 @@ from tests.training.runs import (
     ADAM,
     INTERLEAVED,
     MODELS,
+    SEQUENCE,
     SGD,
     _pretrain,
+    assert_same_run,
     assert_same_tensors,
     latest,
     layout,
     saved_tensors,
+    short,
     words,
 )
-from tests.training.test_matrix import SEQUENCE, assert_same_run, short
 
 SIZES = f"{MODELS['gpt']} --num-layers 4 --seq-length 16 --global-batch-size 4 --log-params-norm"
 PER_LAYER = "mlp.adapter.weight", "mlp.adapter.bias", "input_layernorm.gain", "self_attention.dense.gate"

@@ -1,4 +1,4 @@
-"""Pipelines train as one process does."""
+"""What is particular to pipelines. test_matrix.py trains them together with every other feature."""
 
 import math
 from collections import Counter, deque
@@ -20,52 +20,18 @@ from tests.models import GPT, LLAMA, assert_matches, reader, sample
 from tests.ranks import on_ranks
 from tests.training.runs import (
     ADAM,
-    FPDT,
     INTERLEAVED,
     MODELS,
-    PARKED,
     SGD,
+    assert_same_run,
     assert_same_tensors,
     layout,
     pretrain,
     refusal,
     saved_tensors,
 )
-from tests.training.test_matrix import FULL, OFFLOAD, SEQUENCE, assert_same_run, short, thinned
 
 DEEP = "--num-layers 5"
-MATRIX = [
-    *((4, layout(pp=2, zero=zero)) for zero in range(4)),
-    *((4, f"{layout(pp=2, zero=zero)} {INTERLEAVED}") for zero in range(4)),
-    *((4, layout(pp=4, zero=zero)) for zero in range(4)),
-    *((4, layout(2, 1, zero, pp=2)) for zero in (0, 3)),
-    *((4, f"{layout(2, 1, zero, pp=2)} {SEQUENCE}") for zero in (1, 2)),
-    *((4, layout(1, 2, zero, pp=2)) for zero in range(4)),
-    (4, f"{layout(1, 2, 3, pp=2)} {PARKED} {INTERLEAVED}"),
-    (4, f"{layout(1, 2, 2, pp=2)} {FPDT} {FULL}"),
-    (4, f"{layout(pp=4)} {FPDT}"),
-    (4, f"{layout(pp=2, zero=3)} {FULL} --recompute-num-layers 2 {OFFLOAD}"),
-    (4, f"{layout(pp=2, zero=2)} {FULL} --recompute-method block --checkpoint-in-cpu {OFFLOAD} {INTERLEAVED}"),
-    (4, f"{layout(2, 1, 1, pp=2)} {OFFLOAD} {INTERLEAVED}"),
-    (8, f"{layout(2, 2, 3, pp=2)} {SEQUENCE} {INTERLEAVED}"),
-    (8, layout(2, 2, 1, pp=2)),
-    (8, f"{layout(2, 1, 2, pp=4)} {SEQUENCE}"),
-    (8, layout(2, 1, 0, pp=4)),
-    (8, f"{layout(1, 2, 3, pp=4)} {FPDT}"),
-    (8, layout(1, 2, 1, pp=4)),
-    (8, layout(pp=4, zero=2)),
-]
-
-
-# The GPT has tied embeddings and learned positions; the Llama has documents, each with its own positions.
-@pytest.mark.parametrize(
-    ("model", "ranks", "flags"), thinned((list(MODELS)[i % 3 == 2], *case) for i, case in enumerate(MATRIX)), ids=short
-)
-def test_loss_gradient_norm_and_updated_weights_equal_one_process(model, ranks, flags, corpus, one_process, tmp_path):
-    expected, folder = one_process(MODELS[model], SGD, DEEP)
-    assert (expected.column("grad_norm") > 0.5).all(), "clipping must be active"
-    assert_same_run(pretrain(ranks, corpus, MODELS[model], SGD, DEEP, flags, f"--save {tmp_path}"), expected)
-    assert_same_tensors(tmp_path, folder)
 
 
 def test_the_batch_may_grow_and_need_not_fill_the_interleaved_pipeline(corpus, one_process, tmp_path):
@@ -79,13 +45,6 @@ def test_the_batch_may_grow_and_need_not_fill_the_interleaved_pipeline(corpus, o
     assert_same_tensors(tmp_path, folder)
 
 
-@pytest.mark.parametrize(("precision", "zero"), [("bf16", 1), ("bf16", 3), ("fp16", 2), ("fp16", 3)])
-def test_half_precision_follows_fp32_to_within_its_rounding(precision, zero, corpus, one_process):
-    flags = f"{layout(pp=2, zero=zero)} --{precision} --initial-loss-scale 1024"
-    tolerance = 2 * torch.finfo(torch.bfloat16 if precision == "bf16" else torch.float16).eps
-    assert_same_run(pretrain(4, corpus, MODELS["gpt"], SGD, flags), one_process(MODELS["gpt"], SGD)[0], tolerance)
-
-
 def test_the_loss_scale_falls_on_all_stages_together(corpus):
     flags = MODELS["gpt"], SGD, f"--fp16 --initial-loss-scale {2**21} --hysteresis 1 --train-iters 8 --eval-iters 0"
     expected, result = pretrain(1, corpus, *flags), pretrain(2, corpus, *flags, layout(pp=2))
@@ -95,7 +54,7 @@ def test_the_loss_scale_falls_on_all_stages_together(corpus):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_run_moves_out_of_a_pipeline_and_into_another(model, corpus, one_process, tmp_path):
-    flags = MODELS[model], ADAM, DEEP, "--train-iters 4"
+    flags = MODELS[model], ADAM, DEEP, "--train-iters 4 --global-batch-size 4 --eval-iters 0"
     expected, folder = one_process(*flags)
     layouts = [
         (4, layout(2, 1, 1, pp=2)),
@@ -113,9 +72,8 @@ def test_a_run_moves_out_of_a_pipeline_and_into_another(model, corpus, one_proce
 
 def test_a_pipeline_with_dropout_resumes_bit_for_bit(corpus, tmp_path):
     flags = MODELS["gpt"], ADAM, DEEP, layout(pp=2, zero=2), INTERLEAVED, "--hidden-dropout 0.1 --attention-dropout 0.1"
-    pretrain(4, corpus, *flags, f"--save {tmp_path}/whole")
-    for stop in (2, 9):
-        pretrain(4, corpus, *flags, f"--save {tmp_path}/parts --load {tmp_path}/parts --exit-interval {stop}")
+    pretrain(4, corpus, *flags, f"--save {tmp_path}/whole --save-interval 2")
+    pretrain(4, corpus, *flags, f"--save {tmp_path}/parts --load {tmp_path}/whole --load-tag iter_0000002")
     whole, parts = saved_tensors(tmp_path / "whole"), saved_tensors(tmp_path / "parts")
     assert all(torch.equal(whole[name], parts[name]) for name in whole)
 

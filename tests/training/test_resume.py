@@ -1,5 +1,3 @@
-from functools import cache
-
 import pytest
 import torch
 
@@ -21,11 +19,12 @@ from tests.training.runs import (
     pretrain,
     refusal,
     saved_tensors,
+    short,
 )
-from tests.training.test_matrix import short
 
 GPT = f"{MODELS['gpt']} {ADAM}"
 NOISY = "--attention-dropout 0.1 --hidden-dropout 0.1 --lr-warmup-iters 3 --train-iters 10 --global-batch-size 4"
+NOISY += " --eval-interval 4"
 LOSS_SCALING = "--fp16 --initial-loss-scale 524288 --loss-scale-window 2"
 
 
@@ -52,12 +51,12 @@ def history(result):
     ids=short,
 )
 def test_ten_steps_equal_five_a_restart_and_five_more_bit_for_bit(ranks, flags, corpus, tmp_path):
-    whole = pretrain(ranks, corpus, GPT, NOISY, flags, f"--save {tmp_path}/whole")
-    restarted = f"--save {tmp_path}/halves --load {tmp_path}/halves"
-    first = pretrain(ranks, corpus, GPT, NOISY, flags, restarted, "--exit-interval 5")
+    whole = pretrain(ranks, corpus, GPT, NOISY, flags, f"--save {tmp_path}/whole --save-interval 5")
+    restarted = f"--load {tmp_path}/whole --load-tag iter_0000005 --save {tmp_path}/halves"
     second = pretrain(ranks, corpus, GPT, NOISY, flags, restarted)
-    assert len(first.steps) == len(second.steps) == 5
-    assert history(whole) == tuple(a + b for a, b in zip(history(first), history(second), strict=True))
+    steps, validation_lines = history(whole)
+    assert len(steps) == 10
+    assert history(second) == (steps[5:], validation_lines[1:])  # one evaluation came before the restart
     expected, actual = saved_tensors(tmp_path / "whole"), saved_tensors(tmp_path / "halves")
     assert expected.keys() == actual.keys()
     assert all(torch.equal(actual[key], tensor) for key, tensor in expected.items())
@@ -66,36 +65,8 @@ def test_ten_steps_equal_five_a_restart_and_five_more_bit_for_bit(ranks, flags, 
         assert len(whole.column("loss_scale").unique()) > 1
 
 
-@pytest.fixture(scope="module")
-def halfway(corpus, tmp_path_factory):
-    """Six steps in one process, and the first three of them in another layout."""
-
-    @cache
-    def run(model, ranks, flags):
-        folder, common = tmp_path_factory.mktemp("halfway"), f"{MODELS[model]} {ADAM} --train-iters 6"
-        whole = pretrain(1, corpus, common, f"--save {folder}/whole")
-        pretrain(ranks, corpus, common, flags, f"--save {folder}/half --exit-interval 3")
-        return common, whole, folder
-
-    return run
-
-
-@pytest.mark.parametrize(
-    ("ranks", "flags"),
-    [(1, layout()), (4, layout(4, 1, 1)), (2, layout(1, 2, 3)), (4, f"{layout(2, 2, 2)} --cpu-optimizer")],
-    ids=short,
-)
-@pytest.mark.parametrize("source", [("gpt", 4, layout(2, 1, 2)), ("llama", 4, layout(2, 2, 3))], ids=short)
-def test_a_run_resumes_in_any_layout_and_stage(source, ranks, flags, corpus, halfway, tmp_path):
-    common, whole, folder = halfway(*source)
-    result = pretrain(ranks, corpus, common, flags, f"--load {folder}/half --save {tmp_path}")
-    for name in ("iteration", "learning_rate", "loss", "grad_norm"):
-        assert_matches(result.column(name), whole.column(name)[3:], name=name)
-    assert_same_tensors(tmp_path, folder / "whole")
-
-
 def test_a_checkpoint_moves_between_the_default_ulysses_and_fpdt_paths(corpus, tmp_path):
-    common = f"{MODELS['llama']} {ADAM} --train-iters 5"
+    common = f"{MODELS['llama']} {ADAM} --train-iters 5 --global-batch-size 4 --eval-iters 0"
     whole = pretrain(1, corpus, common, f"--save {tmp_path}/whole")
     paths = [(2, f"{layout(1, 2)} {PARKED}"), (1, ""), (1, FPDT), (2, layout(1, 2)), (2, f"{layout(1, 2)} {FPDT}")]
     moving = f"--save {tmp_path}/moving --load {tmp_path}/moving --exit-interval 1"

@@ -1,0 +1,251 @@
+"""The table of features, and the covering arrays that stand for all their combinations.
+
+A covering array is a short list of combinations in which every two choices that can go together do so at least once.
+To test a new feature with all the others, add a row to one of the three tables, such as
+
+    "QK norm": switch("--qk-layernorm"),
+
+If the feature changes what is computed, tests/reference.py must compute it too.
+"""
+
+import math
+import random
+from dataclasses import dataclass
+from functools import cache
+from itertools import combinations, product
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    name: str
+    flags: str = ""
+    ranks: int = 1  # multiplies the number of ranks
+    slowdown: float = 1  # multiplies each rank's time, roughly
+    needs: tuple[str, ...] = ()  # the names of other choices, one of which must be made too
+    is_exact: bool = True  # False if rounding would hide another feature's small error
+    first_step: str = ""  # the flags of another layout, on two ranks, whose checkpoint the run resumes
+
+
+def switch(flags, needs=()):
+    """Off or on, and named after its first flag."""
+    name = flags.split()[0].removeprefix("--")
+    return Choice(f"no {name}"), Choice(name, flags, needs=needs)
+
+
+def sizes(name, flag, *counts):
+    return tuple(Choice(f"{name}{count}", f"{flag} {count}", ranks=count) for count in counts)
+
+
+_ROTARY = "--use-rotary-position-embeddings"
+_LLAMA = f"{_ROTARY} --normalization rmsnorm --swiglu --disable-bias-linear --untie-embeddings-and-output-weights"
+_FPDT = "--ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-chunk-size"
+_REPLICAS = ("dp2", "sp2", "sp4")  # ZeRO has nothing to partition without them
+
+# A feature's first choice is its default, which takes one rank and needs nothing.
+# These decide what a model computes, and on which ranks.
+STRUCTURE_FEATURES = {
+    "variant": (
+        Choice("gpt", "--num-attention-heads 8"),
+        Choice("grouped", f"--num-attention-heads 8 --num-key-value-heads 2 {_ROTARY}"),
+        Choice("llama", f"--num-attention-heads 9 --num-key-value-heads 3 {_LLAMA}"),
+    ),
+    "QK norm": switch("--qk-layernorm"),
+    "tensor parallel": sizes("tp", "--tensor-model-parallel-size", 1, 2, 4),
+    "Megatron sequence parallel": switch("--sequence-parallel", needs=("tp2", "tp4")),
+    "Ulysses": sizes("sp", "--ds-sequence-parallel-size", 1, 2, 4),
+    "pipeline": sizes("pp", "--pipeline-model-parallel-size", 1, 2, 4),
+}
+# These decide when its steps are computed.
+EXECUTION_FEATURES = {
+    "FPDT": (
+        Choice("no fpdt"),
+        Choice("fpdt", f"{_FPDT} 5", slowdown=3),
+        Choice("fpdt offloading", f"{_FPDT} 6 --ds-sequence-parallel-fpdt-offloading", slowdown=3),
+    ),
+    "recomputation": (
+        Choice("no recomputation"),
+        Choice("selective", "--recompute-granularity selective"),
+        Choice("full", "--checkpoint-activations"),
+    ),
+    "recomputed layers": (
+        Choice("each layer"),
+        Choice("in pairs", "--recompute-num-layers 2", needs=("full",)),
+        Choice("first layer", "--recompute-method block", needs=("full",)),
+    ),
+    "layer inputs on the host": switch("--checkpoint-in-cpu", needs=("full",)),
+}
+MODEL_FEATURES = STRUCTURE_FEATURES | EXECUTION_FEATURES
+# These exist only in a training run.
+RUN_FEATURES = {
+    "interleaving": (
+        Choice("1f1b"),
+        Choice("interleaved", "--num-layers-per-virtual-pipeline-stage 1", slowdown=2, needs=("pp2",)),
+    ),
+    "data parallel": (Choice("dp1"), Choice("dp2", ranks=2)),
+    "ZeRO": (
+        Choice("zero0"),
+        Choice("zero1", "--zero-stage 1", needs=_REPLICAS),
+        Choice("zero2", "--zero-stage 2", needs=_REPLICAS),
+        Choice("zero3", "--zero-stage 3", slowdown=2, needs=_REPLICAS),
+    ),
+    "optimizer offload": switch("--cpu-optimizer", needs=("zero1", "zero2", "zero3")),
+    # Adam would hide a wrongly scaled gradient, and with a tiny epsilon it turns rounding noise into whole steps.
+    "optimizer": (
+        Choice("sgd", "--optimizer sgd --lr 0.1 --clip-grad 0.5"),
+        Choice("adam", "--lr 0.01 --adam-eps 1e-3 --clip-grad 0.5"),
+    ),
+    "packed documents": switch("--reset-attention-mask --reset-position-ids --eod-mask-loss"),
+    "per-token loss": switch("--calculate-per-token-loss", needs=("reset-attention-mask",)),
+    "precision": (
+        Choice("fp32"),
+        Choice("bf16", "--bf16", is_exact=False),
+        Choice("fp16", "--fp16 --initial-loss-scale 1024", is_exact=False),
+    ),
+    "resuming": (
+        Choice("from the start"),
+        Choice("after tp2", first_step="--tensor-model-parallel-size 2"),
+        Choice("after zero3", first_step="--ds-sequence-parallel-size 2 --zero-stage 3"),
+    ),
+}
+FEATURES = MODEL_FEATURES | RUN_FEATURES
+CHOICES = {choice.name: choice for choices in FEATURES.values() for choice in choices}
+FEATURE_OF = {choice.name: feature for feature, choices in FEATURES.items() for choice in choices}
+DEFAULTS = {feature: choices[0].name for feature, choices in FEATURES.items()}
+
+
+class Combination:
+    """One choice for each feature: those that are named, and the defaults of the rest."""
+
+    def __init__(self, *names):
+        self.names = tuple((DEFAULTS | _by_feature(names)).values())
+        self.ranks = _ranks(self.names)
+
+    def __str__(self):
+        return " ".join(name for name in self.names if name not in DEFAULTS.values()) or "defaults"
+
+    def choice(self, feature):
+        return CHOICES[_by_feature(self.names)[feature]]
+
+    def flags(self):
+        return self._flags_of(self.names)
+
+    def flags_without_layout(self):
+        """Those that one process can take, which compute the same."""
+        return self._flags_of(name for name in self.names if is_possible([name], most_ranks=1))
+
+    def _flags_of(self, names):
+        stages = self.choice("pipeline").ranks * (2 if "interleaved" in self.names else 1)
+        layers = stages + 1  # so that the stages differ in size
+        return " ".join([f"--num-layers {layers}", *(CHOICES[name].flags for name in names)])
+
+
+def _by_feature(names):
+    return {FEATURE_OF[name]: name for name in names}
+
+
+def _ranks(names):
+    return math.prod(CHOICES[name].ranks for name in names)
+
+
+def is_possible(names, most_ranks):
+    """Whether some combination on at most so many ranks makes all of these choices."""
+    taken = _by_feature(names)
+    if len(taken) < len(names) or _ranks(names) > most_ranks:
+        return False
+    for name in names:
+        needs = CHOICES[name].needs
+        if needs and not any(needed in names for needed in needs):
+            return any(is_possible([*names, needed], most_ranks) for needed in needs)
+    return True
+
+
+def allowed_pairs(features, most_ranks, without=()):
+    """Of these features' choices, but for those named in `without`."""
+    pairs = set()
+    for first, second in combinations(features, 2):
+        for one, other in product(FEATURES[first], FEATURES[second]):
+            if is_possible([one.name, other.name], most_ranks):
+                pairs.add(frozenset([one.name, other.name]))
+    return {pair for pair in pairs if pair.isdisjoint(without)}
+
+
+def checked_pairs(names):
+    """The pairs that a test of this combination vouches for. In half precision those are only the precision's own."""
+    pairs = {frozenset(pair) for pair in combinations(names, 2)}
+    inexact = {name for name in names if not CHOICES[name].is_exact}
+    return {pair for pair in pairs if pair & inexact} if inexact else pairs
+
+
+def covering_array(features, most_ranks=4, without=(), given=(), seed=0):
+    """The combinations that, with the `given` ones, check every allowed pair of these features' choices.
+
+    Each is the one, among a few random candidates, that checks the most missing pairs for its time.
+    """
+    rng, rows = random.Random(seed), []
+    pairs = allowed_pairs(features, most_ranks, without).difference(*(checked_pairs(row.names) for row in given))
+    # A pair is worth the time of a run of its own, so the dear ones are placed first, and together.
+    missing = {pair: _time(pair) for pair in pairs}
+    while missing:
+        dearest = max(missing.values())
+        starts = sorted(sorted(pair) for pair in missing if missing[pair] == dearest)
+        candidates = [_complete(start, features, missing, most_ranks, rng) for start in rng.choices(starts, k=8)]
+        best = max(candidates, key=lambda names: _worth(names, missing))
+        rows.append(Combination(*best))
+        for pair in checked_pairs(best):
+            missing.pop(pair, None)
+    return rows
+
+
+def _time(names):
+    """Of the cheapest run with these choices, if one with the defaults takes 1."""
+    for name in names:
+        needs = CHOICES[name].needs
+        if needs and not any(needed in names for needed in needs):
+            return min(_time([*names, needed]) for needed in needs)
+    return _ranks(names) * math.prod(CHOICES[name].slowdown for name in names)
+
+
+def _worth(names, missing):
+    overhead = 2  # the start of a run, and its reference
+    return sum(missing.get(pair, 0) for pair in checked_pairs(names)) / (_time(names) + overhead)
+
+
+def _complete(start, features, missing, most_ranks, rng):
+    """Takes the other features in a random order, and for each the choice that makes the combination worth most."""
+    names = list(start)
+    rest = [feature for feature in features if feature not in _by_feature(start)]
+    for feature in rng.sample(rest, len(rest)):
+        # An inexact choice would undo the pair that this combination is for.
+        longer = [[*names, choice.name] for choice in FEATURES[feature] if choice.is_exact]
+        possible = [each for each in longer if is_possible(each, most_ranks)]
+        names = max(possible, key=lambda each: _worth(each, missing))
+    return names
+
+
+FOUR_WAYS = [name for name, choice in CHOICES.items() if choice.ranks == 4]
+
+
+@cache
+def model_array(*left_out):
+    """Over the model's features, but for those that a check cannot see. A split four ways meets only the structure."""
+    features = [feature for feature in MODEL_FEATURES if feature not in left_out]
+    narrow = covering_array(features, without=FOUR_WAYS)
+    return narrow + covering_array([feature for feature in features if feature in STRUCTURE_FEATURES], given=narrow)
+
+
+# Each split four ways, the three splits at once, and ZeRO with a single replica.
+FIXED_RUNS = [
+    Combination("grouped", "tp4", "sequence-parallel", "full", "zero3", "cpu-optimizer"),
+    Combination("llama", "sp4", "zero1", "adam", "reset-attention-mask", "after tp2"),
+    Combination("pp4", "zero2"),
+    Combination("llama", "tp2", "sp2", "pp2", "sequence-parallel", "zero1"),
+    Combination("llama", "zero1"),
+]
+WIDEST_RUN = Combination("tp2", "sp2", "pp2", "sequence-parallel", "interleaved", "zero3")
+
+
+@cache
+def training_arrays():
+    """The runs of `make test`, and those that add the pairs which need eight ranks or a split four ways."""
+    narrow = FIXED_RUNS + covering_array(FEATURES, without=FOUR_WAYS, given=FIXED_RUNS)
+    return narrow, [WIDEST_RUN, *covering_array(FEATURES, most_ranks=8, given=[*narrow, WIDEST_RUN])]

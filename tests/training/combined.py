@@ -1,0 +1,35 @@
+"""Trains one combination of the features in tests/features.py, and holds it to the plain float64 loop."""
+
+import torch
+
+from tests.models import assert_matches
+from tests.ranks import on_ranks
+from tests.training import plain_loop
+from tests.training.runs import Result, assert_same_tensors, pretrain, words
+
+TOLERANCES = {"fp32": 1e-5, "bf16": 2 * torch.finfo(torch.bfloat16).eps, "fp16": 2 * torch.finfo(torch.float16).eps}
+
+
+def check_run(row, corpus, folder, schedule="", tuning=""):
+    """Three steps: their losses and gradient norms, the evaluations, and the weights and optimizer state saved.
+
+    The plain loop follows the flags in `schedule` too, but not those in `tuning`.
+    """
+    # One micro-batch more than stages, so that gradients accumulate and a pipeline fills.
+    samples = 2 * (row.choice("pipeline").ranks + 1) * row.choice("data parallel").ranks
+    common = f"--global-batch-size {samples} {schedule} --save {folder}/run --load {folder}/run"
+    (expected,) = on_ranks(1, plain_loop.train, words(corpus, row.flags_without_layout(), common))
+    assert (expected.grad_norms > 0.5).all(), "clipping must be active"
+
+    steps = []
+    if other_layout := row.choice("resuming").first_step:
+        steps = pretrain(2, corpus, row.flags_without_layout(), other_layout, common, "--exit-interval 1").steps
+    rest = pretrain(row.ranks, corpus, row.flags(), common, tuning)
+    result = Result(steps + rest.steps, rest.output)
+
+    tolerance = TOLERANCES[row.choice("precision").name]
+    assert_matches(result.column("loss"), expected.losses, tolerance, "the loss")
+    assert_matches(result.column("grad_norm"), expected.grad_norms, tolerance, "the gradient norm")
+    assert_matches(result.validation, expected.validation, tolerance, "the validation loss")
+    if row.choice("precision").is_exact:
+        assert_same_tensors(folder / "run", expected.tensors)
