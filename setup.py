@@ -48,7 +48,7 @@ class BuildOps(build_ext):
 
 ops = Extension(
     "megatron._ops",
-    ["ops/module.cpp", "ops/cpu/dispatch.cpp"],
+    ["ops/module.cpp", *sorted(str(path) for path in Path("ops/cpu").glob("*.cpp"))],
     depends=sorted(str(path) for pattern in ("*.h", "*.cu") for path in Path("ops").rglob(pattern)),
     include_dirs=[pybind11.get_include()],
     # OpenMP, because torch has loaded the same library: one pool of threads serves both.

@@ -38,6 +38,30 @@ Linear linear(const py::kwargs& fields) {
   return problem;
 }
 
+template <class Problem>
+Problem flash(const py::kwargs& fields) {
+  Problem problem;
+  NUMBER(dtype), NUMBER(queries), NUMBER(keys), NUMBER(batch), NUMBER(heads), NUMBER(key_value_heads), NUMBER(size);
+  NUMBER(scale), NUMBER(causal), NUMBER(query_offset), NUMBER(window);
+  ARRAY(query_segments), ARRAY(key_segments), ARRAY(query), ARRAY(key), ARRAY(value), ARRAY(output), ARRAY(lse);
+  return problem;
+}
+
+FlashBackward flash_backward(const py::kwargs& fields) {
+  auto problem = flash<FlashBackward>(fields);
+  NUMBER(splits), ARRAY(grad), ARRAY(grad_query), ARRAY(grad_key), ARRAY(grad_value);
+  return problem;
+}
+
+// A class that `read` builds from keyword arguments, and whose `run_on_cpu` takes the threads and the instruction set.
+template <class Problem>
+py::class_<Problem> bind(py::module_& module, const char* name, Problem (*read)(const py::kwargs&)) {
+  void (*run)(const Problem&, int, int) = &run_on_cpu;
+  return py::class_<Problem>(module, name, py::module_local())
+      .def(py::init(read))
+      .def("run_on_cpu", run, py::call_guard<py::gil_scoped_release>());
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_ops, module) {
@@ -53,15 +77,12 @@ PYBIND11_MODULE(_ops, module) {
       .value("gelu_tanh", Prologue::gelu_tanh)
       .value("swiglu", Prologue::swiglu);
 
-  const py::call_guard<py::gil_scoped_release> unlocked;
   module.def("instruction_sets", &instruction_sets);
-  py::class_<Linear>(module, "Linear", py::module_local())
-      .def(py::init(&linear))
-      .def("run_on_cpu", py::overload_cast<const Linear&, int, int>(&run_on_cpu), unlocked);
-  py::class_<Attention>(module, "Attention", py::module_local())
-      .def(py::init(&attention))
+  bind(module, "FlashForward", &flash<FlashForward>);
+  bind(module, "FlashBackward", &flash_backward);
+  bind(module, "Linear", &linear);
+  [[maybe_unused]] auto decode_attention = bind(module, "Attention", &attention);
 #ifdef LOCKSTEP_CUDA
-      .def("run_on_cuda", &run_on_cuda, unlocked)
+  decode_attention.def("run_on_cuda", &run_on_cuda, py::call_guard<py::gil_scoped_release>());
 #endif
-      .def("run_on_cpu", py::overload_cast<const Attention&, int, int>(&run_on_cpu), unlocked);
 }

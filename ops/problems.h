@@ -1,4 +1,4 @@
-// What the ops compute, as plain addresses and sizes. megatron/kernels/decoding checks them and keeps them alive.
+// What the ops compute, as plain addresses and sizes. megatron/kernels checks them and keeps them alive.
 #pragma once
 
 #include <cstdint>
@@ -54,8 +54,33 @@ struct Linear {
   bool accumulates;
 };
 
+// Attention of many queries under a mask, whose fields are those of megatron.kernels.Mask.
+struct Flash {
+  Dtype dtype;
+  Index queries, keys, batch, heads, key_value_heads, size;
+  float scale;
+  bool causal;
+  Index query_offset, window;
+  Array query_segments, key_segments;  // int64, [batch, queries or keys]; without them, one document
+  Array query, output;                 // [queries, batch, heads, size]
+  Array key, value;                    // [keys, batch, K/V heads, size]
+  Array lse;                           // fp32, [queries, batch, heads]
+};
+
+// Writes `output` and `lse`.
+struct FlashForward : Flash {};
+
+// Reads them, for all of a query's keys. The caller sums the keys' and values' gradients over the splits.
+struct FlashBackward : Flash {
+  Index splits;
+  Array grad, grad_query;      // as `query`
+  Array grad_key, grad_value;  // fp32, [splits x keys, batch, K/V heads, size]
+};
+
 // The instruction sets that this processor has, the widest first. `set` below indexes this list.
-std::vector<std::string> instruction_sets();
+const std::vector<std::string>& instruction_sets();
+void run_on_cpu(const FlashForward& problem, int threads, int set);
+void run_on_cpu(const FlashBackward& problem, int threads, int set);
 void run_on_cpu(const Attention& problem, int threads, int set);
 void run_on_cpu(const Linear& problem, int threads, int set);
 void run_on_cuda(const Attention& problem, std::uintptr_t stream);

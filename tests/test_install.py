@@ -54,8 +54,8 @@ def test_the_wheel_trains_resumes_converts_and_generates(has_compiler, tmp_path)
     installed = sorted(site.rglob("*"))
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"dependencies.pth", "megatron", "megatron_lockstep"}
     assert not (site / "megatron/core").exists()
-    where = python("-c", "from megatron.kernels.decoding import native; print(native.__file__, native.ops is not None)")
-    assert where.split() == [str(site / "megatron/kernels/decoding/native.py"), str(has_compiler)]
+    where = python("-c", "from megatron.kernels import native; print(native.__file__, native.ops is not None)")
+    assert where.split() == [str(site / "megatron/kernels/native.py"), str(has_compiler)]
 
     def megatron(command):
         return python("-m", "megatron", *command.split())

@@ -11,8 +11,7 @@ import megatron
 from megatron.config.run import OptimizerConfig
 from megatron.errors import Parser, UsageError
 from megatron.execution.compiled import require_compiler
-from megatron.kernels import backends, checks, decoding, fused
-from megatron.kernels.decoding import native
+from megatron.kernels import backends, checks, decoding, fused, native
 from megatron.parallel import launch
 from megatron.training.optimizers import check_optimizer
 

@@ -51,7 +51,7 @@ def attention_forward(
     _check(query, key, value, mask)
     request = _request(query, mask, scale, dropout, backend)
     with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
-        if whole := backends.choose_whole(query, key, mask, backend):
+        if whole := backends.choose_whole(query, key, mask, backend, dropout is not None):
             usage.record("attention", whole.name)
             return whole.forward(request, query, key, value)
 
@@ -91,7 +91,7 @@ def attention_backward(
     with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
         # A row that sees nothing has only hidden scores, so any finite value gives it weights of zero.
         lse = lse.masked_fill(lse == -torch.inf, 0)
-        if whole := backends.choose_whole(query, key, mask, backend):
+        if whole := backends.choose_whole(query, key, mask, backend, dropout is not None):
             return whole.backward(request, grad, query, key, value, output, lse)
 
         work, grads = _TileCalls(query, key, request, backend), []

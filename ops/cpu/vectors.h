@@ -1,9 +1,11 @@
 // Vectors of WIDTH floats, in the notation that GCC and Clang share, and the three types that are stored.
 
 #define INLINE inline __attribute__((always_inline))
+#define OUT_OF_LINE __attribute__((noinline))  // for code whose copies would only slow the build
 
 typedef float Floats __attribute__((vector_size(4 * WIDTH)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * WIDTH)));
+typedef std::uint32_t Bits __attribute__((vector_size(4 * WIDTH)));
 typedef std::uint16_t Shorts __attribute__((vector_size(2 * WIDTH)));
 
 struct Half {
@@ -41,13 +43,17 @@ INLINE Floats load(const Half* from) {
   return (Floats)(size | (half & 0x8000) << 16);
 }
 
+template <class T>
+OUT_OF_LINE Floats load_tail(const T* from, Index count) {
+  T some[WIDTH] = {};
+  std::memcpy(some, from, count * sizeof(T));
+  return load(some);
+}
+
 // Reads no further than `count` elements, and gives zeros for the rest.
 template <class T>
 INLINE Floats load(const T* from, Index count) {
-  if (__builtin_expect(count >= WIDTH, 1)) return load(from);
-  T some[WIDTH] = {};
-  for (Index i = 0; i < count; ++i) some[i] = from[i];
-  return load(some);
+  return __builtin_expect(count >= WIDTH, 1) ? load(from) : load_tail(from, count);
 }
 
 INLINE void store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
@@ -79,6 +85,29 @@ INLINE void narrow(Half* to, float value) {
   if (size < (113 << 23)) half = read_as<std::uint32_t>(&shifted) - (126 << 23);
   if (size >= (143 << 23)) half = value != value ? 0x7e00 : 0x7c00;
   to->bits = half | (bits >> 16 & 0x8000);
+}
+
+INLINE void store(Brain* to, Floats values) {
+  const Bits bits = (Bits)values, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const Shorts halves = __builtin_convertvector(values != values ? Bits{} + 0x7fc0 : rounded, Shorts);
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+OUT_OF_LINE inline void store(Half* to, Floats values) {
+  for (int i = 0; i < WIDTH; ++i) narrow(to + i, values[i]);
+}
+
+template <class T>
+OUT_OF_LINE void store_tail(T* to, Floats values, Index count) {
+  T all[WIDTH];
+  store(all, values);
+  std::memcpy(to, all, count * sizeof(T));
+}
+
+// Writes no further than `count` elements.
+template <class T>
+INLINE void store(T* to, Floats values, Index count) {
+  __builtin_expect(count >= WIDTH, 1) ? store(to, values) : store_tail(to, values, count);
 }
 
 // Every second lane of `a` and then of `b`, from lane FIRST.

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatron.execution import graphs
-from megatron.kernels.decoding import native
+from megatron.kernels import native
 
 
 def _by_address(tensor):

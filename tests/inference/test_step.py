@@ -10,7 +10,7 @@ import torch
 import megatron
 from megatron.config import ModelConfig
 from megatron.execution import decode_step
-from megatron.kernels.decoding import native
+from megatron.kernels import native
 from megatron.model import ParallelTransformer
 from megatron.model.decoding import describe_stack
 from tests.checkpointing.sources import VARIANTS

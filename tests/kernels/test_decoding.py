@@ -41,7 +41,7 @@ def emulated_ops(tmp_path_factory):
     target = tmp_path_factory.mktemp("emulated") / "_ops.so"
     includes = [Path(__file__).parent / "cuda_on_cpu", pybind11.get_include(), sysconfig.get_path("include")]
     command = ["g++", "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-w", "-DLOCKSTEP_CUDA", "-o", target]
-    sources = ["ops/module.cpp", "ops/cpu/dispatch.cpp", "-xc++", "ops/cuda/attention.cu"]
+    sources = ["ops/module.cpp", *ROOT.glob("ops/cpu/*.cpp"), "-xc++", "ops/cuda/attention.cu"]
     subprocess.run([*command, *(f"-I{path}" for path in includes), *sources], cwd=ROOT, check=True)
     return importlib.util.module_from_spec(importlib.util.spec_from_file_location("emulated._ops", target))
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from megatron.errors import UsageError
 from megatron.kernels import tiles
 from megatron.kernels.backends.base import Backend, Options, Request, WholeBackend
+from megatron.kernels.backends.cpp import FEWEST_QUERIES, Cpp
 from megatron.kernels.backends.cpu import CpuFlash
 from megatron.kernels.backends.cuda import CudaFlash, Cudnn
 from megatron.kernels.backends.efficient import Efficient
@@ -18,10 +19,10 @@ from megatron.kernels.tiles import Tile
 __all__ = ["BACKENDS", "Backend", "Options", "Request", "availability", "choose", "choose_whole", "require"]
 
 BACKENDS: tuple[Backend, ...] = (Cudnn(), CudaFlash(), Efficient(), CpuFlash(), Reference())  # the fastest first
-_TRITON, _VARLEN = Triton(), VarlenFlash()
-_NAMED: dict[str, Backend | WholeBackend] = {_TRITON.name: _TRITON, _VARLEN.name: _VARLEN}
+_TRITON, _VARLEN, _CPP = Triton(), VarlenFlash(), Cpp()
+_NAMED: dict[str, Backend | WholeBackend] = {_TRITON.name: _TRITON, _VARLEN.name: _VARLEN, _CPP.name: _CPP}
 _NAMED |= {backend.name: backend for backend in BACKENDS}
-_AUTOMATIC = ("auto", "torch")  # the same until a kernel of ours has been measured faster on a GPU
+_AUTOMATIC = ("auto", "torch")  # "torch" leaves our own kernels out, and so does "auto" on a GPU
 
 
 def availability(device: torch.device | str) -> dict[str, str | None]:
@@ -44,10 +45,15 @@ def require(
         raise UsageError(f"--attention-backend {name} cannot run: {reason}; use --attention-backend auto")
 
 
-def choose_whole(query: Tensor, key: Tensor, mask: Mask, name: str = "auto") -> WholeBackend | None:
+def choose_whole(
+    query: Tensor, key: Tensor, mask: Mask, name: str = "auto", dropout: bool = False
+) -> WholeBackend | None:
     """The back end that takes the whole mask at once, or None if it is to be cut into tiles."""
     if not (query.numel() and key.numel()):
         return None
+    prefers_cpp = name == _CPP.name or (name == "auto" and len(query) >= FEWEST_QUERIES)
+    if prefers_cpp and not dropout and _CPP.supports(query, key, mask):
+        return _CPP
     for backend in (_TRITON, _VARLEN):
         if name == backend.name and backend.supports(query, key, mask):
             return backend

@@ -8,11 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.errors import UsageError
-from megatron.kernels import usage
-from megatron.kernels.decoding import native
+from megatron.kernels import native, usage
 from megatron.kernels.decoding.mask import StepMask
-from megatron.kernels.decoding.native import Bound
 from megatron.kernels.elementwise import rotate_both
+from megatron.kernels.native import Bound
 
 # What --attention-backend means here. The CUDA op has not been measured, so "auto" leaves a GPU to torch.
 _VERSIONS = {

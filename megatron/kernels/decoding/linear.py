@@ -7,10 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.errors import UsageError
-from megatron.kernels import usage
-from megatron.kernels.decoding import native
-from megatron.kernels.decoding.native import Bound
+from megatron.kernels import native, usage
 from megatron.kernels.elementwise import normalize, swiglu
+from megatron.kernels.native import Bound
 
 MAX_ROWS = 32  # beyond this the product is bound by arithmetic, which is BLAS's trade
 

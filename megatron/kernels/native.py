@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 Bound = Callable[[], object]
-_DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 ops: Any  # the compiled module, which has no stubs, or None
 try:
     # After torch, so that it finds torch's OpenMP library loaded.
-    ops, _MISSING = importlib.import_module("megatron._ops"), None
+    ops, MISSING = importlib.import_module("megatron._ops"), None
 except ModuleNotFoundError:
-    ops, _MISSING = None, "Lockstep was installed without a C++ compiler that has OpenMP; install it again with one"
+    ops, MISSING = None, "Lockstep was installed without a C++ compiler that has OpenMP; install it again with one"
 except ImportError as error:
-    ops, _MISSING = None, f"megatron._ops does not load ({error}); install Lockstep again"
+    ops, MISSING = None, f"megatron._ops does not load ({error}); install Lockstep again"
 
 instruction_set = 0  # an index into ops.instruction_sets(), whose first is the widest
 
@@ -26,8 +26,8 @@ def availability(device: torch.device) -> dict[str, str | None]:
     """For each version of decode attention, None or why it cannot run on this device."""
     no_cuda_op = None if ops and hasattr(ops.Attention, "run_on_cuda") else "Lockstep was installed without nvcc"
     return {
-        "cpp": _MISSING or (None if device.type == "cpu" else "it runs on the CPU"),
-        "cuda": _MISSING or no_cuda_op or (None if device.type == "cuda" else "it needs a GPU"),
+        "cpp": MISSING or (None if device.type == "cpu" else "it runs on the CPU"),
+        "cuda": MISSING or no_cuda_op or (None if device.type == "cuda" else "it needs a GPU"),
         "torch": None,
     }
 
@@ -37,14 +37,14 @@ def reads(*tensors: Tensor | None) -> bool:
     given = [tensor for tensor in tensors if tensor is not None]
     kind = given[0].dtype, given[0].device
     is_plain = all((each.dtype, each.device) == kind and each.stride(-1) == 1 and each.numel() for each in given)
-    return ops is not None and kind[0] in _DTYPES and is_plain
+    return ops is not None and kind[0] in DTYPES and is_plain
 
 
 class Call:
     """One op with its addresses fixed. It holds the tensors, so that their memory stays."""
 
     def __init__(self, op: str, like: Tensor, **fields: Any) -> None:
-        self._problem = getattr(ops, op)(dtype=getattr(ops.Dtype, _DTYPES[like.dtype]), **fields)
+        self._problem = getattr(ops, op)(dtype=getattr(ops.Dtype, DTYPES[like.dtype]), **fields)
         self._fields, self._device = fields, like.device
 
     def on_cpu(self) -> None:

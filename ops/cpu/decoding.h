@@ -1,6 +1,4 @@
-// Everything that depends on WIDTH. dispatch.cpp includes it once for each.
-#include "vectors.h"
-// The order matters.
+// The kernels of a decoding step.
 #include "attention.h"
 #include "linear.h"
 

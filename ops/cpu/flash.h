@@ -1,0 +1,95 @@
+// Flash attention: the scores exist for one panel of queries and one block of keys at a time. Sums are in fp32.
+//
+// Scores are held as [keys, queries], with a query in each lane. A softmax then needs no sum across lanes, and keys and
+// values are multiplied as they lie, so only the queries have to be transposed.
+#include "blocks.h"
+#include "flash_plan.h"
+
+// While it lives, this thread takes subnormal numbers for zero. They are many times slower, and softmax makes many.
+struct FlushSubnormals {
+#ifdef __x86_64__
+  const unsigned before = _mm_getcsr();
+  FlushSubnormals() { _mm_setcsr(before | 0x8040); }
+  ~FlushSubnormals() { _mm_setcsr(before); }
+#endif
+};
+
+// For x below 88, to about two units in the last place where x is small. It is 0 from -88 down, and keeps a NaN.
+inline Floats softmax_weight(Floats x) {
+  constexpr float LOG2_E = 1.44269504f, ROUNDER = 0x1.8p23f + 127;  // leaves a float's biased exponent in the low bits
+  x = larger(splat(-88.f), x);
+  const Floats shifted = x * LOG2_E + ROUNDER, fraction = x * LOG2_E - (shifted - ROUNDER);
+  Floats power = splat(0.00132647273f);  // a minimax fit of 2^fraction
+  for (const float term : {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.f}) power = power * fraction + term;
+  return power * (Floats)((Ints)shifted << 23);
+}
+
+// One head's tokens in a [tokens, batch, heads, size] tensor.
+template <class T>
+struct Tokens {
+  T* first;
+  Index stride, count, size;
+
+  Tokens(const Array& array, Span tokens, Index row, Index head, Index head_size)
+      : first(at<T>(array, tokens.start, row, head)), stride(array.strides[0]), count(tokens.size()), size(head_size) {}
+
+  T* operator[](Index token) const { return first + token * stride; }
+
+  OUT_OF_LINE void read(Rows to, float factor = 1) const {
+    for (Index token = 0; token < count; ++token)
+      for (Index i = 0; i < size; i += WIDTH) store(to[token] + i, load((*this)[token] + i, size - i) * factor);
+  }
+
+  // Fills `rows`, up to a whole vector of tokens, and its transpose.
+  void read_both_ways(Rows rows, Rows columns, float factor = 1) const {
+    read(rows, factor);
+    std::fill(rows[count], rows[padded(count)], 0.f);
+    transpose(columns, rows, padded(count), padded(size));
+  }
+
+  OUT_OF_LINE void write(Rows from, float factor = 1) const {
+    for (Index token = 0; token < count; ++token)
+      for (Index i = 0; i < size; i += WIDTH) store((*this)[token] + i, load(from[token] + i) * factor, size - i);
+  }
+
+  OUT_OF_LINE void add(Rows from) const {
+    for (Index token = 0; token < count; ++token)
+      for (Index i = 0; i < size; i += WIDTH)
+        store((*this)[token] + i, load((*this)[token] + i, size - i) + load(from[token] + i), size - i);
+  }
+
+  // Tokens lie too far apart for the processor to fetch them ahead by itself.
+  OUT_OF_LINE void prefetch(Index part, Index parts) const {
+    for (Index token = count * part / parts; token < count * (part + 1) / parts; ++token)
+      for (Index i = 0; i < size; i += 64 / sizeof(T)) __builtin_prefetch((*this)[token] + i, 0, 2);
+  }
+};
+
+// The scores of `keys`, whose rows are in `key_rows`, with -inf where causality or the window hides a key.
+OUT_OF_LINE void compute_scores(Rows scores, const Flash& p, Span queries, Rows query_columns, Span keys, Rows key_rows) {
+  multiply(scores, Result::replaces, key_rows.elements(), query_columns, keys.size(), p.size, padded(queries.size()));
+  const Index first = queries.start + p.query_offset, last = first + queries.size() - 1;
+  const bool hides_none = !(p.causal && keys.stop - 1 > first) && keys.start > last - p.window;
+  if (hides_none) return;
+  Ints lanes;
+  for (int lane = 0; lane < WIDTH; ++lane) lanes[lane] = lane;
+  for (Index key = keys.start; key < keys.stop; ++key) {
+    const int from = p.causal ? std::clamp<Index>(key - first, 0, PANEL) : 0;
+    const int to = std::clamp<Index>(key + p.window - first, 0, PANEL);
+    float* row = scores[key - keys.start];
+    for (int i = 0; i < queries.size(); i += WIDTH) {
+      const Floats after_start = lanes + i >= from ? load(row + i) : splat(-INFINITY);
+      store(row + i, lanes + i < to ? after_start : splat(-INFINITY));
+    }
+  }
+}
+
+#include "flash_backward.h"
+#include "flash_forward.h"
+
+template <class Problem>
+void run(const Problem& problem, int threads) {
+  if (problem.dtype == Dtype::float32) compute<float>(problem, threads);
+  if (problem.dtype == Dtype::float16) compute<Half>(problem, threads);
+  if (problem.dtype == Dtype::bfloat16) compute<Brain>(problem, threads);
+}
