@@ -53,6 +53,42 @@ FlashBackward flash_backward(const py::kwargs& fields) {
   return problem;
 }
 
+NormForward norm_forward(const py::kwargs& fields) {
+  NormForward problem;
+  NUMBER(dtype), NUMBER(rows), NUMBER(width), NUMBER(epsilon);
+  ARRAY(hidden), ARRAY(update), ARRAY(stream), ARRAY(normed), ARRAY(weight), ARRAY(bias), ARRAY(statistics);
+  return problem;
+}
+
+NormBackward norm_backward(const py::kwargs& fields) {
+  NormBackward problem;
+  NUMBER(dtype), NUMBER(rows), NUMBER(width), NUMBER(parts), NUMBER(has_bias);
+  ARRAY(stream), ARRAY(weight), ARRAY(statistics);
+  ARRAY(grad_normed), ARRAY(grad_stream), ARRAY(grad_hidden), ARRAY(partial_sums);
+  return problem;
+}
+
+SwiGLU swiglu(const py::kwargs& fields) {
+  SwiGLU problem;
+  NUMBER(dtype), NUMBER(rows), NUMBER(width);
+  ARRAY(features), ARRAY(grad), ARRAY(output);
+  return problem;
+}
+
+Rotary rotary(const py::kwargs& fields) {
+  Rotary problem;
+  NUMBER(dtype), NUMBER(tokens), NUMBER(batch), NUMBER(heads), NUMBER(size), NUMBER(turned), NUMBER(direction);
+  ARRAY(input), ARRAY(output), ARRAY(cos), ARRAY(sin);
+  return problem;
+}
+
+CrossEntropy cross_entropy(const py::kwargs& fields) {
+  CrossEntropy problem;
+  NUMBER(dtype), NUMBER(rows), NUMBER(columns), NUMBER(first_word), NUMBER(words);
+  ARRAY(logits), ARRAY(labels), ARRAY(lse), ARRAY(target), ARRAY(factors);
+  return problem;
+}
+
 // A class that `read` builds from keyword arguments, and whose `run_on_cpu` takes the threads and the instruction set.
 template <class Problem>
 py::class_<Problem> bind(py::module_& module, const char* name, Problem (*read)(const py::kwargs&)) {
@@ -78,6 +114,11 @@ PYBIND11_MODULE(_ops, module) {
       .value("swiglu", Prologue::swiglu);
 
   module.def("instruction_sets", &instruction_sets);
+  bind(module, "NormForward", &norm_forward);
+  bind(module, "NormBackward", &norm_backward);
+  bind(module, "SwiGLU", &swiglu);
+  bind(module, "Rotary", &rotary);
+  bind(module, "CrossEntropy", &cross_entropy);
   bind(module, "FlashForward", &flash<FlashForward>);
   bind(module, "FlashBackward", &flash_backward);
   bind(module, "Linear", &linear);

@@ -77,8 +77,59 @@ struct FlashBackward : Flash {
   Array grad_key, grad_value;  // fp32, [splits x keys, batch, K/V heads, size]
 };
 
+// stream = hidden + update, and normed = its LayerNorm, or its RMSNorm if there is no bias.
+struct NormForward {
+  Dtype dtype;
+  Index rows, width;
+  float epsilon;
+  Array hidden, update, stream, normed;  // [rows, width]; without an update, the stream is not written
+  Array weight, bias;
+  Array statistics;  // fp32, [rows, 2]: the mean, and the inverse of the deviation
+};
+
+// grad_hidden = the gradient through the norm + grad_stream, if there is one.
+struct NormBackward {
+  Dtype dtype;
+  Index rows, width, parts;
+  bool has_bias;
+  Array stream, weight, statistics, grad_normed, grad_stream, grad_hidden;
+  Array partial_sums;  // fp32, [parts, 2, width]: the weight's and the bias's gradients over each part of the rows
+};
+
+// output = silu(gate) x up, or with `grad` the gradient of `features`.
+struct SwiGLU {
+  Dtype dtype;
+  Index rows, width;
+  Array features;  // [rows, 2 x width]: the gate, and then up
+  Array grad, output;
+};
+
+struct Rotary {
+  Dtype dtype;
+  Index tokens, batch, heads, size;
+  Index turned;         // channel i < turned turns with channel i + turned
+  float direction;      // 1, or -1 for the inverse
+  Array input, output;  // [tokens, batch, heads, size]
+  Array cos, sin;       // fp32, [tokens, batch, 1, turned]
+};
+
+// Writes `lse` and `target`. With `factors` it reads `lse` instead, and overwrites the logits with their gradient.
+struct CrossEntropy {
+  Dtype dtype;
+  Index rows, columns;
+  Index first_word, words;     // the words of the first columns; the other columns are padding
+  Array logits;                // [rows, columns]
+  Array labels;                // int64, [rows]
+  Array lse, target, factors;  // fp32, [rows]
+};
+
 // The instruction sets that this processor has, the widest first. `set` below indexes this list.
 const std::vector<std::string>& instruction_sets();
+void run_on_cpu(const NormForward& problem, int threads, int set);
+void run_on_cpu(const NormBackward& problem, int threads, int set);
+void run_on_cpu(const SwiGLU& problem, int threads, int set);
+void run_on_cpu(const Rotary& problem, int threads, int set);
+void run_on_cpu(const CrossEntropy& problem, int threads, int set);
 void run_on_cpu(const FlashForward& problem, int threads, int set);
 void run_on_cpu(const FlashBackward& problem, int threads, int set);
 void run_on_cpu(const Attention& problem, int threads, int set);

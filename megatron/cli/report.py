@@ -26,7 +26,7 @@ def main(argv: Sequence[str]) -> None:
         _print_row(name, fact)
 
     failed = []
-    fused_reasons = dict.fromkeys(checks.FUSED, fused.unavailable(device))
+    fused_reasons = dict.fromkeys(checks.FUSED, native.MISSING if device.type == "cpu" else fused.unavailable(device))
     for title, reasons, checks_of in (
         ("Attention, forward and backward", backends.availability(device), checks.attention_checks),
         ("Decode attention", decoding.availability(device), checks.decode_checks),

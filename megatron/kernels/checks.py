@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron.errors import UsageError
-from megatron.kernels import Mask, attention, backends, fused, loss, tiles
+from megatron.kernels import Mask, attention, backends, cpp_elementwise, elementwise, fused, loss, tiles
 from megatron.kernels.decoding import decode_attention
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -50,8 +50,9 @@ def decode_checks(name: str, device: torch.device) -> Iterator[Check]:
 
 def fused_checks(name: str, device: torch.device) -> Iterator[Check]:
     """The outputs and all gradients of one of `FUSED`, at sizes that are not powers of two."""
+    serves = cpp_elementwise.serves if fused.unavailable(device) else fused.serves
     for dtype in _DTYPES:
-        if fused.serves(torch.empty(0, device=device, dtype=dtype)):
+        if serves(torch.empty(1, device=device, dtype=dtype)):
             for label, case in FUSED[name](device, dtype).items():
                 yield Check(f"{_name(dtype)}, {label}", partial(fused_error, case))
 
@@ -81,8 +82,8 @@ def _norm_cases(device: torch.device, dtype: torch.dtype) -> dict[str, FusedCase
     inputs = _random(device, dtype, (9, _BATCH, width), (9, _BATCH, width), (width,), (width,))
 
     def ours(hidden: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None = None) -> Sequence[Tensor]:
-        stream, normed = fused.add_and_normalize(hidden, update, weight, bias, epsilon)
-        return stream, normed, fused.normalize(update, weight, bias, epsilon)
+        stream, normed = elementwise.add_and_normalize(hidden, update, weight, bias, epsilon)
+        return stream, normed, elementwise.normalize(update, weight, bias, epsilon)
 
     def plain(hidden: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None = None) -> Sequence[Tensor]:
         norm = F.rms_norm if bias is None else partial(F.layer_norm, bias=bias)
@@ -102,7 +103,7 @@ def _rotary_cases(device: torch.device, dtype: torch.dtype) -> dict[str, FusedCa
             return torch.cat([x * own_cos - y * own_sin, y * own_cos + x * own_sin, still], 3)
 
         def ours(product: Tensor) -> Sequence[Tensor]:
-            return fused.rotate(product[:, :, :9], product[:, :, 9:12], cos, sin)
+            return elementwise.rotate_both(product[:, :, :9], product[:, :, 9:12], cos, sin)
 
         def plain(product: Tensor) -> Sequence[Tensor]:
             return turn(product[:, :, :9]), turn(product[:, :, 9:12])
@@ -119,7 +120,7 @@ def _swiglu_cases(device: torch.device, dtype: torch.dtype) -> dict[str, FusedCa
         return [F.silu(features[..., :width]) * features[..., width:]]
 
     inputs = _random(device, dtype, (9, _BATCH, 2 * width))
-    return {"gate and up": FusedCase(lambda features: [fused.swiglu(features)], plain, inputs)}
+    return {"gate and up": FusedCase(lambda features: [elementwise.swiglu(features)], plain, inputs)}
 
 
 def _loss_cases(device: torch.device, dtype: torch.dtype) -> dict[str, FusedCase]:

@@ -1,8 +1,8 @@
 """The steps between a layer's matrix products: the activation, the norms and rotary positions.
 
-The Triton kernels of `fused` serve where they can. Elsewhere torch's operators do, with the derivatives written out,
-since autograd's own would keep more tensors and pass over memory about twice as often. A compiler does better with the
-plain formulas, which it can fuse with their neighbours.
+The Triton kernels of `fused` and the C++ ones of `cpp_elementwise` serve where they can. Elsewhere torch's operators
+do, with the derivatives written out, since autograd's own would keep more tensors and pass over memory about twice as
+often. A compiler does better with the plain formulas, which it can fuse with their neighbours.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron.kernels import fused, usage
+from megatron.kernels import cpp_elementwise, fused, usage
 from megatron.kernels.backends.base import accumulation_dtype
 
 
@@ -24,6 +24,9 @@ def swiglu(features: Tensor, fused_kernels: bool = True) -> Tensor:
     if fused_kernels and fused.serves(features) and features.size(-1) % 2 == 0:
         usage.record("swiglu", "triton")
         return fused.swiglu(features)
+    if fused_kernels and cpp_elementwise.serves(features) and features.size(-1) % 2 == 0:
+        usage.record("swiglu", "cpp")
+        return cpp_elementwise.swiglu(features)
     usage.record("swiglu", "torch")
     return _SwiGLU.apply(features)
 
@@ -35,6 +38,9 @@ def normalize(
     if fused_kernels and _suits_fused_norm(hidden, None, weight, bias):
         usage.record("norm", "triton")
         return fused.normalize(hidden, weight, bias, epsilon)
+    if fused_kernels and _suits_cpp_norm(hidden, None, weight, bias):
+        usage.record("norm", "cpp")
+        return cpp_elementwise.normalize(hidden, weight, bias, epsilon)
     if not torch.compiler.is_compiling():
         usage.record("norm", "torch")
     if bias is None:
@@ -49,16 +55,31 @@ def add_and_normalize(
     if _suits_fused_norm(hidden, update, weight, bias):
         usage.record("norm", "triton")
         return fused.add_and_normalize(hidden, update, weight, bias, epsilon)
+    if _suits_cpp_norm(hidden, update, weight, bias):
+        usage.record("norm", "cpp")
+        return cpp_elementwise.add_and_normalize(hidden, update, weight, bias, epsilon)
     stream = hidden if update is None else hidden + update
     return stream, normalize(stream, weight, bias, epsilon)
 
 
+def has_fused_norm(hidden: Tensor) -> bool:
+    """Whether `add_and_normalize` may be one kernel for this tensor."""
+    return fused.serves(hidden) or cpp_elementwise.serves(hidden)
+
+
 def _suits_fused_norm(hidden: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None) -> bool:
-    """Shapes that do not match go to torch, which broadcasts or complains where the kernel would read out of bounds."""
+    is_served = fused.serves(hidden, update, weight, bias) and hidden.size(-1) <= fused.WIDEST_NORM
+    return is_served and _norm_shapes_match(hidden, update, weight, bias)
+
+
+def _suits_cpp_norm(hidden: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None) -> bool:
+    return cpp_elementwise.serves(hidden, update, weight, bias) and _norm_shapes_match(hidden, update, weight, bias)
+
+
+def _norm_shapes_match(hidden: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None) -> bool:
+    """Shapes that do not match go to torch, which broadcasts or complains where a kernel would read out of bounds."""
     return (
-        fused.serves(hidden, update, weight, bias)
-        and hidden.size(-1) <= fused.WIDEST_NORM
-        and weight.shape == hidden.shape[-1:]
+        weight.shape == hidden.shape[-1:]
         and (bias is None or bias.shape == weight.shape)
         and (update is None or update.shape == hidden.shape)
     )
@@ -80,6 +101,10 @@ def rotate_both(
     if fused_kernels and fused.serves(query, key, cos, sin) and 2 * cos.size(-1) <= query.size(-1):
         usage.record("rotary", "triton")
         return fused.rotate(query, key, cos, sin)
+    fits = 2 * cos.size(-1) <= query.size(-1) and cos.shape == sin.shape and cos.dtype == torch.float32
+    if fused_kernels and cpp_elementwise.serves(query, key) and cpp_elementwise.serves(cos, sin) and fits:
+        usage.record("rotary", "cpp")
+        return cpp_elementwise.rotate(query, cos, sin), cpp_elementwise.rotate(key, cos, sin)
     if not torch.compiler.is_compiling():
         usage.record("rotary", "torch")
     return rotate(query, cos, sin), rotate(key, cos, sin)

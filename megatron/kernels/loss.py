@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron.kernels import fused, usage
+from megatron.kernels import cpp_elementwise, fused, usage
 from megatron.kernels.backends.base import accumulation_dtype
 from megatron.kernels.linear import linear, suits_onednn, weight_gradient
 
@@ -71,12 +71,36 @@ class _TorchChunk:
         factors = factors * self.live
         grad = self.exponentials.mul_(((self.peak - self.lse).exp_() * factors)[:, None])
         grad = grad.scatter_add_(1, self.column, -(factors * self.is_here)[:, None]).to(self.hidden.dtype)
-        grad_hidden.copy_(linear(grad, self.weight.T))
-        if grad_weight is None:
-            grad_weight = _zero_gradient(self.weight)
-        if grad.dtype == grad_weight.dtype and not suits_onednn(grad, self.weight.T):
-            return grad_weight.addmm_(grad.T, self.hidden)
-        return grad_weight.add_(weight_gradient(grad, self.hidden))
+        return _through_product(grad, self.hidden, self.weight, grad_hidden, grad_weight)
+
+
+class _CppChunk:
+    """The same by the C++ ops. Outside the products a logit is read twice and written once, as it is."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary) -> None:
+        self.hidden, self.weight, self.labels = hidden, weight, labels
+        self.words = vocabulary.words.start, len(vocabulary.words)
+        self.logits = linear(hidden, weight).contiguous()
+        self.live = labels != IGNORED
+        lse, target = cpp_elementwise.logsumexp_and_target(self.logits, labels, *self.words)
+        self.lse, target = _over_ranks(lse, target, vocabulary)
+        self.losses = (self.lse - target).where(self.live, 0)
+
+    def backward(self, factors: Tensor, grad_hidden: Tensor, grad_weight: Tensor | None) -> Tensor:
+        cpp_elementwise.logits_to_gradient(self.logits, self.labels, self.lse, factors * self.live, *self.words)
+        return _through_product(self.logits.to(self.hidden.dtype), self.hidden, self.weight, grad_hidden, grad_weight)
+
+
+def _through_product(
+    grad: Tensor, hidden: Tensor, weight: Tensor, grad_hidden: Tensor, grad_weight: Tensor | None
+) -> Tensor:
+    """From the logits' gradient: fills `grad_hidden`, and gives the weight's gradient so far plus this chunk's."""
+    grad_hidden.copy_(linear(grad, weight.T))
+    if grad_weight is None:
+        grad_weight = _zero_gradient(weight)
+    if grad.dtype == grad_weight.dtype and not suits_onednn(grad, weight.T):
+        return grad_weight.addmm_(grad.T, hidden)
+    return grad_weight.add_(weight_gradient(grad, hidden))
 
 
 class _FusedChunk:
@@ -100,22 +124,31 @@ class _FusedChunk:
         return total
 
 
+_ChunkClass = type[_TorchChunk] | type[_CppChunk] | type[_FusedChunk]
+_CHUNKS: dict[str, _ChunkClass] = {"torch": _TorchChunk, "cpp": _CppChunk, "triton": _FusedChunk}
+
+
 class _Plan(NamedTuple):
-    chunk: type[_TorchChunk] | type[_FusedChunk]
+    chunk: _ChunkClass
     spans: list[slice]  # the tokens of each chunk
 
 
 def _plan(hidden: Tensor, weight: Tensor, fused_kernels: bool, chunk_tokens: int | None = None) -> _Plan:
     is_fused = fused_kernels and fused.serves(hidden, weight) and hidden.dtype == weight.dtype
+    version = "torch"
+    if is_fused:
+        version = "triton"
+    elif fused_kernels and cpp_elementwise.serves(hidden, weight):
+        version = "cpp"
     if not torch.compiler.is_compiling():
-        usage.record("loss", "triton" if is_fused else "torch")
+        usage.record("loss", version)
     # Ranks must cut alike, and they do: all hold the same number of rows.
     fitting = CHUNK_LOGITS.get("fused" if is_fused else hidden.device.type, 0) // len(weight)
     if is_fused:
         fitting -= fitting % _MIN_CHUNK_TOKENS  # whole tiles of the matrix products
     size = chunk_tokens or max(_MIN_CHUNK_TOKENS, fitting)
     spans = [slice(start, start + size) for start in range(0, len(hidden), size)]
-    return _Plan(_FusedChunk if is_fused else _TorchChunk, spans)
+    return _Plan(_CHUNKS[version], spans)
 
 
 def _over_ranks(lse: Tensor, target: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:

@@ -40,6 +40,17 @@ def reads(*tensors: Tensor | None) -> bool:
     return ops is not None and kind[0] in DTYPES and is_plain
 
 
+def takes_on_cpu(tensor: Tensor) -> bool:
+    """Whether the ops can compute with it, in some layout. A subclass, such as a fake tensor, may have no memory."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu
+    return ops is not None and is_plain and tensor.dtype in DTYPES and tensor.numel() > 0
+
+
+def with_unit_stride(tensor: Tensor) -> Tensor:
+    """The ops take any strides but the last."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
 class Call:
     """One op with its addresses fixed. It holds the tensors, so that their memory stays."""
 

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from megatron.config import ModelConfig
 from megatron.execution.hooks import is_watched
-from megatron.kernels import elementwise, fused
+from megatron.kernels import elementwise
 from megatron.parallel.collectives import fan_out
 from megatron.parallel.initialization import constant
 from megatron.parallel.layers import Lengths, replicated
@@ -52,7 +52,7 @@ def add_and_normalize(
     One kernel does both, within the module's call, since that is when ZeRO-3 has the weights gathered. A norm that a
     user has hooked, wrapped or replaced is given the sum, and returns one tensor.
     """
-    if fused.serves(hidden) and type(norm) is Norm and norm.fused_kernels and not is_watched(norm):
+    if elementwise.has_fused_norm(hidden) and type(norm) is Norm and norm.fused_kernels and not is_watched(norm):
         return norm(hidden, lengths, update=update, with_stream=True)
     stream = hidden if update is None else hidden + update
     return stream, norm(stream, lengths)

@@ -1,10 +1,3 @@
 // The kernels of a decoding step.
 #include "attention.h"
 #include "linear.h"
-
-template <class Problem>
-void run(const Problem& problem, int threads) {
-  if (problem.dtype == Dtype::float32) compute<float>(problem, threads);
-  if (problem.dtype == Dtype::float16) compute<Half>(problem, threads);
-  if (problem.dtype == Dtype::bfloat16) compute<Brain>(problem, threads);
-}

@@ -1,5 +1,5 @@
 // Compiles the header that KERNELS names once for each width of vector, and chooses between the copies at run time.
-// The header defines `run(problem, threads)`.
+// The header defines `compute<T>(problem, threads)`.
 //
 // The system's headers come first, so that none of their inline functions is compiled for a wide instruction set.
 #include <algorithm>
@@ -36,6 +36,7 @@ namespace avx512 {
 constexpr int WIDTH = 16;
 #include "vectors.h"
 #include KERNELS
+#include "each_dtype.h"
 }
 END_TARGET
 
@@ -44,6 +45,7 @@ namespace avx2 {
 constexpr int WIDTH = 8;
 #include "vectors.h"
 #include KERNELS
+#include "each_dtype.h"
 }
 END_TARGET
 #endif
@@ -52,6 +54,7 @@ namespace baseline {
 constexpr int WIDTH = 4;
 #include "vectors.h"
 #include KERNELS
+#include "each_dtype.h"
 }
 
 // `set` indexes `instruction_sets()`.

@@ -5,25 +5,6 @@
 #include "blocks.h"
 #include "flash_plan.h"
 
-// While it lives, this thread takes subnormal numbers for zero. They are many times slower, and softmax makes many.
-struct FlushSubnormals {
-#ifdef __x86_64__
-  const unsigned before = _mm_getcsr();
-  FlushSubnormals() { _mm_setcsr(before | 0x8040); }
-  ~FlushSubnormals() { _mm_setcsr(before); }
-#endif
-};
-
-// For x below 88, to about two units in the last place where x is small. It is 0 from -88 down, and keeps a NaN.
-inline Floats softmax_weight(Floats x) {
-  constexpr float LOG2_E = 1.44269504f, ROUNDER = 0x1.8p23f + 127;  // leaves a float's biased exponent in the low bits
-  x = larger(splat(-88.f), x);
-  const Floats shifted = x * LOG2_E + ROUNDER, fraction = x * LOG2_E - (shifted - ROUNDER);
-  Floats power = splat(0.00132647273f);  // a minimax fit of 2^fraction
-  for (const float term : {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.f}) power = power * fraction + term;
-  return power * (Floats)((Ints)shifted << 23);
-}
-
 // One head's tokens in a [tokens, batch, heads, size] tensor.
 template <class T>
 struct Tokens {
@@ -71,8 +52,7 @@ OUT_OF_LINE void compute_scores(Rows scores, const Flash& p, Span queries, Rows 
   const Index first = queries.start + p.query_offset, last = first + queries.size() - 1;
   const bool hides_none = !(p.causal && keys.stop - 1 > first) && keys.start > last - p.window;
   if (hides_none) return;
-  Ints lanes;
-  for (int lane = 0; lane < WIDTH; ++lane) lanes[lane] = lane;
+  const Ints lanes = lane_numbers();
   for (Index key = keys.start; key < keys.stop; ++key) {
     const int from = p.causal ? std::clamp<Index>(key - first, 0, PANEL) : 0;
     const int to = std::clamp<Index>(key + p.window - first, 0, PANEL);
@@ -86,10 +66,3 @@ OUT_OF_LINE void compute_scores(Rows scores, const Flash& p, Span queries, Rows 
 
 #include "flash_backward.h"
 #include "flash_forward.h"
-
-template <class Problem>
-void run(const Problem& problem, int threads) {
-  if (problem.dtype == Dtype::float32) compute<float>(problem, threads);
-  if (problem.dtype == Dtype::float16) compute<Half>(problem, threads);
-  if (problem.dtype == Dtype::bfloat16) compute<Brain>(problem, threads);
-}

@@ -161,4 +161,29 @@ INLINE Floats exponential(Floats x) {
   return vanishes ? Floats{} : series * (Floats)(((Ints)shifted + 127) << 23);
 }
 
+// While it lives, this thread takes subnormal numbers for zero. They are many times slower, and softmax makes many.
+struct FlushSubnormals {
+#ifdef __x86_64__
+  const unsigned before = _mm_getcsr();
+  FlushSubnormals() { _mm_setcsr(before | 0x8040); }
+  ~FlushSubnormals() { _mm_setcsr(before); }
+#endif
+};
+
+// For x below 88, to about two units in the last place where x is small. It is 0 from -88 down, and keeps a NaN.
+INLINE Floats softmax_weight(Floats x) {
+  constexpr float LOG2_E = 1.44269504f, ROUNDER = 0x1.8p23f + 127;  // leaves a float's biased exponent in the low bits
+  x = larger(splat(-88.f), x);
+  const Floats shifted = x * LOG2_E + ROUNDER, fraction = x * LOG2_E - (shifted - ROUNDER);
+  Floats power = splat(0.00132647273f);  // a minimax fit of 2^fraction
+  for (const float term : {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.f}) power = power * fraction + term;
+  return power * (Floats)((Ints)shifted << 23);
+}
+
+INLINE Ints lane_numbers() {
+  Ints lanes = {};
+  for (int lane = 0; lane < WIDTH; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
 #undef INLINE

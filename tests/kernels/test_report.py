@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from megatron import cli
-from megatron.kernels import backends, checks, decoding, fused
+from megatron.kernels import backends, checks, decoding, fused, native
 from megatron.kernels.backends.reference import Reference
 from megatron.kernels.decoding.attention import _Problem
 from megatron.parallel import launch
@@ -19,7 +19,7 @@ def test_each_kernel_is_checked_or_has_its_reason(capsys):
     for name, reason in (backends.availability(device) | decoding.availability(device)).items():
         assert lines[name] == f"not available: {reason}" if reason else "cases match" in lines[name]
     for name in checks.FUSED:
-        reason = fused.unavailable(device)
+        reason = native.MISSING if device.type == "cpu" else fused.unavailable(device)
         assert lines[name] == f"not available: {reason}" if reason else "cases match" in lines[name]
     assert {"device", "Python", "deepspeed", "apex", "--compile"} <= set(lines)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron.kernels import native
 from megatron.kernels.backends.base import Gradients, Request
 from megatron.kernels.mask import Mask
+from megatron.kernels.native import with_unit_stride
 
 FEWEST_QUERIES = 8  # each lane of a vector holds a query, so torch's kernel is faster for fewer
 _NO_WINDOW = 2**60
@@ -24,7 +25,7 @@ class Cpp:
         return native.MISSING
 
     def supports(self, query: Tensor, key: Tensor, mask: Mask) -> bool:
-        return native.ops is not None and query.is_cpu and query.dtype in native.DTYPES and mask.explicit is None
+        return native.takes_on_cpu(query) and mask.explicit is None
 
     def forward(self, request: Request, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         output, lse = query.new_empty(query.shape), query.new_empty(query.shape[:3], dtype=torch.float32)
@@ -40,7 +41,7 @@ class Cpp:
         fields = _fields(request, query, key, value, output.to(query.dtype), lse.float())
         grads = {"grad_query": grad_query, "grad_key": grad_key, "grad_value": grad_value}
         native.Call(
-            "FlashBackward", query, grad=_readable(grad.to(query.dtype)), splits=splits, **grads, **fields
+            "FlashBackward", query, grad=with_unit_stride(grad.to(query.dtype)), splits=splits, **grads, **fields
         ).on_cpu()
         if splits > 1:
             grad_key, grad_value = (parts.view(splits, *key.shape).sum(0) for parts in (grad_key, grad_value))
@@ -72,11 +73,9 @@ def _fields(request: Request, query: Tensor, key: Tensor, value: Tensor, output:
         "causal": mask.causal,
         "query_offset": mask.query_offset,
         "window": _NO_WINDOW if mask.window is None else min(mask.window, _NO_WINDOW),
-        **{name: _readable(tensor) for name, tensor in tensors.items()},
-        **{name: None if ids is None else _readable(ids.to("cpu", torch.int64)) for name, ids in segments.items()},
+        **{name: with_unit_stride(tensor) for name, tensor in tensors.items()},
+        **{
+            name: None if ids is None else with_unit_stride(ids.to("cpu", torch.int64))
+            for name, ids in segments.items()
+        },
     }
-
-
-def _readable(tensor: Tensor) -> Tensor:
-    """The op takes any strides but the last."""
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
