@@ -19,9 +19,8 @@ from megatron.kernels import backends
 from megatron.model.transformer import ParallelTransformerLayer
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import Reader
-from megatron.training import zero
+from megatron.training import memory, zero
 from megatron.training.gradient_norm import gradient_norm
-from megatron.training.memory import is_large, release_freed_memory, zero_buffer_sizes
 from megatron.training.model_tensors import ModelTensors, cast_own_parameters
 from megatron.training.optimizer_state import OptimizerState
 from megatron.training.optimizers import build_optimizer, check_optimizer, parameter_groups
@@ -76,13 +75,18 @@ class Engine:
             parameter.tensor_model_parallel = layout.sharded or mesh.tp_rank == 0  # type: ignore[attr-defined]
 
         self._optimizer = build_optimizer(parameter_groups(self.model, self.tensors.parameters()), config)
-        options["zero_optimization"] = zero_buffer_sizes(self.model) | options["zero_optimization"]
+        options["zero_optimization"] = memory.zero_buffer_sizes(self.model) | options["zero_optimization"]
         self._engine = zero.initialize(self.model, self._optimizer, options, mesh)
         self._partitions = zero.Partitions(self._engine, mesh)
-        release_freed_memory()  # of the weights as they were before DeepSpeed partitioned or flattened them
+        memory.release_freed_memory()  # of the weights as they were before DeepSpeed partitioned or flattened them
         # Taking the pages anew costs time in every step, so only a run that partitions to save memory does it.
         is_partitioned = stage > 0 and mesh.replica_group.size > 1
-        self._releases_memory = is_partitioned and launch.local_device().type == "cpu" and is_large(self.model)
+        is_on_cpu = launch.local_device().type == "cpu"
+        self._releases_memory = is_partitioned and is_on_cpu and memory.is_large(self.model)
+        saves_activations = model_config.ds_sequence_parallel_fpdt or model_config.recompute_granularity == "full"
+        self._keeps_memory = is_on_cpu and not self._releases_memory and not saves_activations
+        if self._keeps_memory:
+            memory.keep_freed_memory()
         self.state = OptimizerState(self.tensors, self._optimizer, self._partitions, mesh)
         self._plain_norm = math.nan
         if stage == 0:
@@ -115,7 +119,7 @@ class Engine:
         self._tied.send_gradient()
         self._own_gradients.before_step(self._backward_unscaled)
         if self._releases_memory:
-            release_freed_memory()  # of the activations and the gathered weights
+            memory.release_freed_memory()  # of the activations and the gathered weights
         self._engine.step()
         if not self._tied.is_frozen:
             self._tied.update_copy()
@@ -133,6 +137,8 @@ class Engine:
 
     def close(self) -> None:
         self._engine.destroy()
+        if self._keeps_memory:
+            memory.stop_keeping_freed_memory()
 
     def _clip_or_skip(self, *hook_arguments: object) -> None:
         """At stage 0 DeepSpeed reports no norm and applies gradients that are not finite."""

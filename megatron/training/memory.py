@@ -16,6 +16,7 @@ from megatron.training.logs import flops_per_token
 
 SMALLEST_BUFFER = 2**18  # elements; a smaller one would only add messages and files
 _C_LIBRARY = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # glibc's names for the settings of `mallopt`
 
 
 def zero_buffer_sizes(model: nn.Module) -> dict[str, int]:
@@ -50,6 +51,23 @@ def release_freed_memory() -> None:
     """glibc keeps the pages of freed tensors below 32 MiB, and cannot use them for larger ones. Give them back."""
     if trim := getattr(_C_LIBRARY, "malloc_trim", None):
         trim(0)
+
+
+def keep_freed_memory() -> None:
+    """Let a step use the last one's pages. glibc would return large tensors' pages, and fault on each one again."""
+    _set_allocator({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
+
+
+def stop_keeping_freed_memory() -> None:
+    """These are the values that glibc reaches by itself in a program with large tensors."""
+    _set_allocator({_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20})
+    release_freed_memory()
+
+
+def _set_allocator(settings: dict[int, int]) -> None:
+    if mallopt := getattr(_C_LIBRARY, "mallopt", None):
+        for setting, value in settings.items():
+            mallopt(setting, value)
 
 
 def check_weights_fit(run: RunConfig, mesh: Mesh) -> None:
