@@ -1,4 +1,4 @@
-// megatron._ops. It includes no header of torch's, so it builds in seconds and outlives an upgrade of torch.
+// megatron._ops. It includes no header of torch's, so it builds quickly and outlives an upgrade of torch.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

@@ -6,15 +6,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megatron.errors import UsageError
-from megatron.kernels import Dropout, Mask, attention, attention_backward, attention_forward, backends, tiles
+from megatron.kernels import Dropout, Mask, attention, attention_backward, attention_forward, backends, native, tiles
 from megatron.kernels.attention import merge
 from megatron.kernels.backends import Options
 from tests import reference
 from tests.models import assert_matches
 
 
-@pytest.fixture(params=["fused", "reference"])
+@pytest.fixture(params=["fused", "torch", "reference"])
 def backend(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr(native, "ops", None)
     if request.param == "reference":
         monkeypatch.setattr(backends, "BACKENDS", backends.BACKENDS[-1:])
         monkeypatch.setattr(backends, "choose_whole", lambda *arguments: None)
