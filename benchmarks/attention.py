@@ -2,10 +2,12 @@
 
 usage: python benchmarks/attention.py [--masks causal documents padding] [--backends auto triton] [--length 16384]
 
-FlexAttention has no backward pass on the CPU, so there the masked peer is SDPA with a dense mask.
+FlexAttention has no backward pass on the CPU, so there the masked peer is SDPA with a dense mask. Each side's inputs
+are contiguous in the layout that it prefers.
 """
 
 import argparse
+import operator
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +23,8 @@ from megatron.kernels import Mask, attention, backends
 from megatron.parallel import launch
 
 MASKS = ("causal", "documents", "padding")
-CALLS = 5  # between two readings of the clock, so that a GPU is not timed while it waits for Python
+# Between two readings of the clock, so that a GPU is not timed while it waits for Python.
+CALLS = 5 if torch.cuda.is_available() else 1
 Attend = Callable[..., Tensor]
 
 
@@ -100,8 +103,10 @@ def compare(kind: str, names: list[str], args: argparse.Namespace) -> list[dict[
     seconds = take_turns([step for side in sides.values() for step in (side.forward, side.backward)], args.rounds)
     # Only visible pairs count. Forward has two matrix products, and backward five.
     pairs = sum(row[row != 0].bincount().square().sum().item() for row in ids) / 2
+    forward, backward = seconds[::2], seconds[1::2]
+    both = [list(map(operator.add, *halves)) for halves in zip(forward, backward, strict=True)]
     rows = []
-    for direction, products, found in (("forward", 2, seconds[::2]), ("backward", 5, seconds[1::2])):
+    for direction, products, found in (("forward", 2, forward), ("backward", 5, backward), ("both", 7, both)):
         times, work = dict(zip(sides, found, strict=True)), CALLS * products * 2 * pairs * args.heads * args.size
         speeds = {name: work / statistics.median(each) for name, each in times.items()}
         peer = max(peers, key=speeds.__getitem__)

@@ -1,5 +1,6 @@
 """The models, the timing and the tables that the benchmarks share."""
 
+import copy
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,8 @@ from megatron.config import ModelConfig
 from megatron.kernels.linear import linear
 from megatron.parallel import launch
 from megatron.parallel.slices import Reader, Slice
+
+FAR_BEHIND = 1.25  # times the fastest way's seconds
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ Shape.NAMED = {
     "tiny": Shape(1, 64, 4, 2, 128, 1024),
     "small": Shape(4, 256, 4, 4, 640, 8192),
     "124m": Shape(12, 768, 12, 12, 2048, 50257),
+    "135m": Shape(30, 576, 9, 3, 1536, 49152),  # SmolLM2-135M
     "1b": Shape(16, 2048, 32, 8, 8192, 128256),
     "8b": Shape(32, 4096, 32, 8, 14336, 128256),
 }
@@ -71,6 +75,7 @@ def peer_model(config: ModelConfig) -> Any:
         settings |= {"num_key_value_heads": config.num_key_value_heads, "intermediate_size": config.ffn_hidden_size}
         theirs = transformers.LlamaConfig(**settings, rms_norm_eps=config.layernorm_epsilon)
     else:
+        settings["activation_function"] = "gelu_pytorch_tanh"  # what the default, gelu_new, computes, in one kernel
         theirs = transformers.GPT2Config(**settings, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
     with launch.local_device():
         model = transformers.AutoModelForCausalLM.from_config(
@@ -79,6 +84,20 @@ def peer_model(config: ModelConfig) -> Any:
     if config.recompute_granularity:
         model.gradient_checkpointing_enable()
     return model
+
+
+def compiled_copy(peer: Any, *, dynamic: bool = False) -> Any:
+    """A copy with its layers, its final norm and its loss under `torch.compile`.
+
+    Compiled whole, the model cannot look at its positions to rule out packed documents. It then gives SDPA a dense
+    mask, which doubles the work of attention.
+    """
+    peer = copy.deepcopy(peer)
+    body = peer.base_model
+    for module in (*body.h, body.ln_f) if peer.config.model_type == "gpt2" else (*body.layers, body.norm):
+        module.forward = torch.compile(module.forward, dynamic=dynamic)
+    peer.loss_function = torch.compile(peer.loss_function, dynamic=dynamic)
+    return peer
 
 
 def weights_of(peer: Any) -> Reader:
@@ -124,6 +143,19 @@ def take_turns(functions: Sequence[Callable[[], object]], rounds: int) -> list[l
     return seconds
 
 
+def race(
+    ours: Callable[[], object], peers: Mapping[str, Callable[[], object]], rounds: int
+) -> tuple[list[float], dict[str, list[float]]]:
+    """Our times, and those of each way to run the peer. A way that is far behind in the first round runs no other."""
+    our_seconds, *first = take_turns([ours, *peers.values()], 1)
+    seconds = dict(zip(peers, first, strict=True))
+    close = [way for way in peers if seconds[way][0] <= FAR_BEHIND * min(first)[0]]
+    later = take_turns([ours, *(peers[way] for way in close)], rounds - 1)
+    for times, more in zip([our_seconds, *(seconds[way] for way in close)], later, strict=True):
+        times.extend(more)
+    return our_seconds, seconds
+
+
 def matmul_ceiling(dtype: torch.dtype, device: torch.device) -> float:
     """FLOP/s of a large matrix product, by the faster of the libraries that either side uses."""
     size = 8192 if device.type == "cuda" else 2048
@@ -145,7 +177,7 @@ def bandwidth_ceiling(device: torch.device) -> float:
 
 def ratio_cell(ours: Sequence[float], theirs: Sequence[float]) -> str:
     """How many times as fast we are, from each side's seconds: at the medians, and the range over the rounds."""
-    ratios = [peer / own for own, peer in zip(ours, theirs, strict=True)]
+    ratios = [peer / own for own, peer in zip(ours, theirs, strict=False)]  # see `race`
     return f"{statistics.median(theirs) / statistics.median(ours):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 

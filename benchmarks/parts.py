@@ -37,9 +37,29 @@ ANY_MACHINE = {
     "initialization": Part("the time to draw a model's initial weights", "benchmarks/initialization.py --skip-plain"),
 }
 
+_TRAIN_LLAMA = "benchmarks/train.py --models llama --no-recompute --compile-peer"
+_TRAINING_TARGET = "target: 1.35x transformers, compiled if that is faster; 70% of the ceiling"
 CPU_ROWS = {
-    "cpu-train": cpu_row("target: 1.15x transformers", "benchmarks/train.py --workloads 4x1024 --rounds 9"),
-    "cpu-train-long": cpu_row("target: 1.0x transformers", "benchmarks/train.py --workloads 1x8192 --rounds 3"),
+    "cpu-train": cpu_row(_TRAINING_TARGET, f"{_TRAIN_LLAMA} --workloads 4x1024 --rounds 7"),
+    "cpu-train-long": cpu_row(_TRAINING_TARGET, f"{_TRAIN_LLAMA} --workloads 1x8192 --rounds 3"),
+    "cpu-ulysses": cpu_row(
+        "target: 1.4x DeepSpeed's Ulysses for transformers",
+        "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/ulysses.py",
+    ),
+    "cpu-train-packed": cpu_row(
+        "target: 2x transformers", f"{_TRAIN_LLAMA} --workloads 1x8192 --documents 1000 --rounds 3"
+    ),
+    "cpu-train-135m": cpu_row(
+        "target: 1.25x transformers", f"{_TRAIN_LLAMA} --size 135m --workloads 1x2048 --rounds 3"
+    ),
+    "cpu-train-gpt2": cpu_row(
+        "GPT-2's layer beside transformers",
+        "benchmarks/train.py --models gpt2 --compile-peer --workloads 4x1024 --rounds 5",
+    ),
+    "cpu-attention": cpu_row(
+        "target: 1.3x torch's SDPA",
+        "benchmarks/attention.py --masks causal --backends auto --batch 1 --length 8192 --heads 4 --size 64 --rounds 5",
+    ),
     "cpu-fpdt": cpu_row(
         "target: a quarter of transformers' memory for each added token, within 15% of the default path's speed",
         "benchmarks/long_sequences.py",
