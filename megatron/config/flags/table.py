@@ -73,7 +73,7 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         built("--init-method-std", "Standard deviation of the initial weights"),
         built("--attention-backend", "The fastest kernels that have been measured; or only torch's; or "
               "Lockstep's own on a GPU; or plain matrix products"),
-        built("--no-fused-kernels", "On a GPU, use torch's operators for norms, rotary, SwiGLU and the loss"),
+        built("--no-fused-kernels", "Use torch's operators for norms, rotary, SwiGLU and the loss"),
         built("--compile", "Compile each layer with torch.compile"),
         no_op("--disable-mem-efficient-ln", True, _FUSION, dest="mem_efficient_ln"),
         no_op("--no-masked-softmax-fusion", True, _FUSION),
