@@ -5,8 +5,8 @@ usage: python benchmarks/train.py [--models gpt2 llama] [--workloads 4x1024 1x81
 The ratio is to the fastest way to run transformers. Packed documents can be given to it as one row, for which it builds
 a dense mask, or one document at a time with the gradients added up.
 
-Both sides run in one process. What Lockstep's engine sets for the whole process, such as the allocator's thresholds,
-therefore holds for transformers too. parts.py has the commands for each target.
+Both sides run in one process. Unless a run recomputes, Lockstep's engine on the CPU has glibc keep freed pages for the
+whole process, so transformers gains from that too. parts.py has the commands for each target.
 """
 
 import argparse
@@ -88,6 +88,16 @@ def our_step(
     return step
 
 
+def clip_gradients(parameters: Sequence[Tensor]) -> Tensor:
+    """Returns their norm. On the CPU, torch's norm of a whole large tensor is too inexact, so this goes by rows."""
+    if parameters[0].is_cuda:
+        return torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+    rows = [each.grad.norm(dim=-1).flatten() for each in parameters if each.grad is not None]
+    norm = torch.cat(rows).double().norm().float()
+    torch.nn.utils.clip_grads_with_norm_(parameters, 1.0, norm)
+    return norm
+
+
 def bare_step(model: torch.nn.Module, losses: Sequence[Callable[[], Tensor]]) -> Step:
     """A step without an engine, on the sum of these micro-batches' losses."""
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0.0, fused=True)
@@ -98,7 +108,7 @@ def bare_step(model: torch.nn.Module, losses: Sequence[Callable[[], Tensor]]) ->
             loss = compute()
             loss.backward()
             parts.append(loss.detach())
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norm = clip_gradients(list(model.parameters()))
         optimizer.step()
         optimizer.zero_grad()
         return sum(part.item() for part in parts), norm.item()

@@ -6,7 +6,7 @@ The ratio is to the faster of the eager and the compiled peer. The ranks' sum is
 each trains Lockstep's model on a whole sequence of its own, with no engine and no messages.
 
 Both sides run in the same processes, on one machine. What Lockstep's engine sets for a whole process therefore holds
-for the peer too: the allocator's thresholds, and ZeRO's sharing of new weights by broadcasts, which spare gloo a copy.
+for the peer too: glibc keeps freed pages, and ZeRO shares new weights by broadcasts, which spare gloo a copy.
 """
 
 import argparse
