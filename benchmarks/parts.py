@@ -35,6 +35,7 @@ MAIN_JOB = {
 ANY_MACHINE = {
     "budgets": Part("what a step of an 8B Llama launches, moves and waits for", "benchmarks/budgets.py"),
     "initialization": Part("the time to draw a model's initial weights", "benchmarks/initialization.py --skip-plain"),
+    "startup": Part("target: --help and a mistyped flag within a second", "benchmarks/startup.py"),
 }
 
 _TRAIN_LLAMA = "benchmarks/train.py --models llama --no-recompute --compile-peer"

@@ -17,11 +17,11 @@ from megatron.checkpointing.lock import locked
 from megatron.checkpointing.megads import writer as megads
 from megatron.checkpointing.source import Source, file_bytes, logical_tensors, some
 from megatron.config import precision_fields
+from megatron.config.conversion import Target
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
 from megatron.parallel.slices import Slice
 
-FORMATS = ("native", "hf", "megatron")
 # These files make a folder look like a checkpoint, so they are removed first and written last.
 _MARKERS = (folders.TRACKER, "latest", "config.json", native.MANIFEST)
 
@@ -32,7 +32,7 @@ def convert(
     to: str,
     *,
     dtype: torch.dtype | None = None,
-    target: megads.Target = megads.Target(),  # noqa: B008
+    target: Target = Target(),  # noqa: B008
     overwrite: bool = False,
 ) -> list[str]:
     """The weights keep their dtype unless one is given. Returns notes for the user."""

@@ -4,28 +4,20 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron.checkpointing.convert import FORMATS, convert
-from megatron.checkpointing.formats import open_checkpoint
-from megatron.checkpointing.megads.writer import Target
-from megatron.checkpointing.source import DTYPES
+from megatron.cli.startup import importing
+from megatron.config.conversion import DTYPE_NAMES, FORMATS, Target
 from megatron.config.run import QKV_LAYOUTS
 from megatron.errors import Parser, UsageError
 
 
-def input_parser() -> argparse.ArgumentParser:
-    """The flags that say what is read, and how."""
+def build_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="python -m megatron convert", description=__doc__, allow_abbrev=False)
     parser.add_argument("--input", required=True, metavar="SOURCE", help="a folder in any format, or a hub name")
     parser.add_argument("--input-qkv-layout", choices=QKV_LAYOUTS, help="a Megatron-DeepSpeed input's")
     parser.add_argument("--true-vocab-size", type=int, help="such an input's vocabulary without its padding")
-    return parser
-
-
-def main(argv: Sequence[str]) -> None:
-    parser = input_parser()
     parser.add_argument("--output", required=True, type=Path, metavar="FOLDER")
     parser.add_argument("--to", required=True, choices=FORMATS)
-    parser.add_argument("--dtype", choices=DTYPES, help="without it, the weights stay as they are")
+    parser.add_argument("--dtype", choices=DTYPE_NAMES, help="without it, the weights stay as they are")
     parser.add_argument("--overwrite", action="store_true", help="replace the checkpoint that --output holds")
     group = parser.add_argument_group("Megatron-DeepSpeed")
     group.add_argument("--qkv-layout", choices=QKV_LAYOUTS, help="the output's with --to megatron, else the input's")
@@ -33,13 +25,21 @@ def main(argv: Sequence[str]) -> None:
     group.add_argument("--target-pp", type=int, default=Target.pp)
     group.add_argument("--make-vocab-size-divisible-by", type=int, help="pads each output rank's embedding rows")
     group.add_argument("--keep-iteration", action="store_true", help="write iter_N, not release")
-    args = parser.parse_args(argv)
+    return parser
 
+
+def main(argv: Sequence[str]) -> None:
+    args = build_parser().parse_args(argv)
     if args.to == "megatron":
         layout = args.input_qkv_layout
     else:
         _refuse_megatron_options(args)
         layout = args.input_qkv_layout or args.qkv_layout
+    with importing():
+        from megatron.checkpointing.convert import convert
+        from megatron.checkpointing.formats import open_checkpoint
+        from megatron.checkpointing.source import DTYPES
+
     source = open_checkpoint(args.input, qkv_layout=layout, true_vocab_size=args.true_vocab_size)
     print(f"reading {source.folder}: {source.format}", *source.notes, sep="\n  ", flush=True)
     iteration = None

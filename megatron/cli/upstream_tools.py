@@ -8,15 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from megatron.checkpointing.formats import open_checkpoint
-from megatron.checkpointing.hf_files import read_json
-from megatron.checkpointing.megads.reader import MegatronCheckpoint
-from megatron.checkpointing.megads.saved_args import NEUTRAL
-from megatron.checkpointing.megads.writer import Target
-from megatron.checkpointing.source import differences
 from megatron.cli import convert
+from megatron.cli.startup import importing
 from megatron.config import ARCHITECTURE_FIELDS, flag
 from megatron.config.arguments import SYNONYMS
+from megatron.config.conversion import Target
 from megatron.config.flags import FLAGS
 from megatron.config.flags.parser import build_parser
 from megatron.errors import Parser, UsageError
@@ -88,6 +84,11 @@ def _hf2megads(words: Sequence[str]) -> list[str]:
 
 def _check_architecture(typed: dict[str, Any], source: str) -> None:
     """Refuses the typed flags that describe another model than the source's."""
+    with importing():
+        from megatron.checkpointing.formats import open_checkpoint
+        from megatron.checkpointing.megads.saved_args import NEUTRAL
+        from megatron.checkpointing.source import differences
+
     config = open_checkpoint(source).config
 
     def change_the_model(*names: str) -> bool:
@@ -127,6 +128,9 @@ def _checkpoint_util(words: Sequence[str]) -> list[str]:
     args, rest = parser.parse_known_args(words)
     size = args.true_vocab_size
     if args.vocab_file:
+        with importing():
+            from megatron.checkpointing.hf_files import read_json
+
         counted = len(read_json(Path(args.vocab_file)))
         if size not in (None, counted):
             raise UsageError(f"--true-vocab-size {size} contradicts --vocab-file, which has {counted} words")
@@ -155,7 +159,11 @@ def _from_deepspeed(words: Sequence[str], to: str) -> list[str]:
 
 def _megatron_target(words: list[str], tp: int | None, pp: int | None) -> list[str]:
     """These tools keep what they are not asked to change, so the result loads in the release that wrote the input."""
-    args, _ = convert.input_parser().parse_known_args(words)
+    args = convert.build_parser().parse_args(["--to", "megatron", *words])
+    with importing():
+        from megatron.checkpointing.formats import open_checkpoint
+        from megatron.checkpointing.megads.reader import MegatronCheckpoint
+
     source = open_checkpoint(args.input, qkv_layout=args.input_qkv_layout, true_vocab_size=args.true_vocab_size)
     stored = source.target if isinstance(source, MegatronCheckpoint) else Target()
     return _options(

@@ -1,27 +1,15 @@
 """Train a few steps in the layout that the flags give and in one process, and compare the two."""
 
 import argparse
-import shutil
-import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
 
-import torch
-
-from megatron.config import arguments, precision_fields
+from megatron.cli.startup import importing, world_size
+from megatron.config import arguments
 from megatron.config.flags.parser import build_parser, show_only
-from megatron.config.run import DEFAULT_TOKENIZER, RunConfig
+from megatron.config.limits import ROUNDING_MARGIN
+from megatron.config.run import DEFAULT_TOKENIZER
 from megatron.errors import UsageError
-from megatron.parallel import launch
-from megatron.verification.compare import differences
-from megatron.verification.floor import MARGIN, Limits, measure_floors
-from megatron.verification.runs import in_one_process, short_run
-from megatron.verification.shrink import shrink
-from megatron.verification.summary import describe_run, print_differences, print_verdict
-from megatron.verification.trial import run_trial
 
 _MOST_REPLICAS = 64  # the largest data-parallel size that is tried against a DeepSpeed JSON
 
@@ -34,47 +22,23 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--shrink", action="store_true", help="Scale the model down, keeping its heads, remainders and features")
     add("--data-parallel-size", type=int, dest="replicas", metavar="N", help="(default: 1, or 2 if ZeRO needs them)")
     add("--steps", type=int, default=3, help="(default: %(default)s)")
-    add("--tolerance", type=float, help=f"Of relative differences in fp32 (default: {MARGIN} x the rounding floor)")
+    add(
+        "--tolerance",
+        type=float,
+        help=f"Of relative differences in fp32 (default: {ROUNDING_MARGIN} x the rounding floor)",
+    )
 
 
 def main(argv: Sequence[str]) -> None:
-    if launch.world_size() > 1:
+    if world_size() > 1:
         raise UsageError("verify starts its own ranks; run it with python, not with a launcher")
     args = _parse(argv)
     is_valid_tolerance = args.tolerance is None or args.tolerance >= 0
     if args.steps < 1 or not is_valid_tolerance:
         raise UsageError(f"--steps {args.steps} must be positive, and --tolerance {args.tolerance} not negative")
-    run = short_run(args, args.steps, loads_weights=not args.shrink)
-    if args.shrink:
-        run = shrink(run)
-    print(describe_run(run), flush=True)
-
-    in_fp32 = replace(run, model=replace(run.model, **precision_fields(torch.float32)))
-    if not _matches_one_process(in_fp32, args.tolerance):
-        sys.exit(1)
-    if run.model.params_dtype != torch.float32 and not _matches_one_process(run, tolerance=None):
-        sys.exit(1)
-
-
-def _matches_one_process(run: RunConfig, tolerance: float | None) -> bool:
-    """Trains both and prints their differences. Without a tolerance, the limits follow from the rounding floor."""
-    reference = in_one_process(run)
-    with tempfile.TemporaryDirectory() as folder:
-        actual = run_trial(run, Path(folder, "layout"))
-        expected = run_trial(reference, Path(folder, "one"))
-        found = differences(actual, expected)
-        shutil.rmtree(Path(folder, "layout"))
-        if tolerance is None:
-            floors = measure_floors(reference, expected, found, Path(folder, "floor"))
-            listed = ", ".join(f"{quantity} {floor:.1e}" for quantity, floor in floors.items())
-            print(f"\nThe rounding floor of this model in one process: {listed}")
-            limits = Limits.above(floors)
-        else:
-            limits = Limits.fixed(tolerance)
-    print_differences(found, limits, run.model.params_dtype)
-    too_large = [difference for difference in found if limits.exceeded_by(difference)]
-    print_verdict(too_large, limits)
-    return not too_large
+    with importing():
+        from megatron.cli.work.verify import verify
+    verify(args)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -87,8 +51,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
     def parse(replicas: int) -> argparse.Namespace:
         defaults = {"micro_batch_size": 2, "tokenizer_type": DEFAULT_TOKENIZER}
-        world_size = replica_size * replicas
-        return arguments.parse_args(argv, world_size, extra_args_provider=_add_flags, args_defaults=defaults)
+        return arguments.parse_args(
+            argv, replica_size * replicas, extra_args_provider=_add_flags, args_defaults=defaults
+        )
 
     if typed.replicas is not None:
         if typed.replicas < 1:

@@ -22,6 +22,7 @@ LIMITS = {
     "num_workers": 256,  # of the data loader
     "workers": 1024,  # of preprocessing
 }
+ROUNDING_MARGIN = 3  # to `verify`, a difference of more than this many rounding floors is a fault
 
 
 def check(name: str, value: int | None) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from megatron.data.cache import IndexCache
-from megatron.data.core import core_datasets
+from megatron.data.core import index_builders
 from megatron.data.windows import GPTDataset, Sample
 
 
@@ -32,5 +32,5 @@ def _interleave(shares: Sequence[float], size: int) -> tuple[np.ndarray, np.ndar
     parts, positions = np.zeros(size, np.int16), np.zeros(size, np.int64)
     # Normalised a second time, as Megatron-DeepSpeed does: the last bit decides ties.
     weights = np.array(shares) / np.sum(shares)
-    core_datasets("helpers").build_blending_indices(parts, positions, weights, len(shares), size, False)
+    index_builders().build_blending_indices(parts, positions, weights, len(shares), size, False)
     return parts, positions

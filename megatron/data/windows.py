@@ -5,7 +5,7 @@ import psutil
 from torch.utils.data import Dataset
 
 from megatron.data.cache import IndexCache
-from megatron.data.core import core_datasets
+from megatron.data.core import window_starts
 from megatron.data.corpus import Corpus
 from megatron.errors import UsageError
 
@@ -96,6 +96,6 @@ def _sample_order(
 
     one_epoch = np.arange(sequences.start, sequences.stop, dtype=np.int32)
     doc_idx = shuffle(np.tile(one_epoch, epochs), (epochs - 1) * len(sequences))
-    sample_idx = core_datasets("helpers").build_sample_idx(lengths, doc_idx, seq_length, epochs, tokens)
+    sample_idx = window_starts(lengths, doc_idx, seq_length, epochs, tokens)
     windows = np.arange(windows_in(epochs), dtype=np.uint32 if windows_in(epochs) < 2**32 else np.int64)
     return doc_idx, sample_idx, shuffle(windows, windows_in(epochs - 1))

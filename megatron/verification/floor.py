@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron.config import ModelConfig
+from megatron.config.limits import ROUNDING_MARGIN
 from megatron.config.run import RunConfig
 from megatron.data.tokenizer import Tokenizer
 from megatron.errors import UsageError
@@ -20,7 +21,6 @@ from megatron.training.timers import Timers
 from megatron.verification.compare import STEP_QUANTITIES, TENSOR_QUANTITIES, Difference, differences
 from megatron.verification.trial import RandomTask, Trial, run_trial
 
-MARGIN = 3  # a difference of more than this many floors is a fault
 _MOST_TRIALS = 3
 _QUANTITIES = (*STEP_QUANTITIES, *TENSOR_QUANTITIES)
 
@@ -55,8 +55,8 @@ class Limits:
 
     @classmethod
     def above(cls, floors: dict[str, float]) -> "Limits":
-        by_quantity = {quantity: MARGIN * floor for quantity, floor in floors.items()}
-        return cls(by_quantity, f"{MARGIN} times the rounding floor")
+        by_quantity = {quantity: ROUNDING_MARGIN * floor for quantity, floor in floors.items()}
+        return cls(by_quantity, f"{ROUNDING_MARGIN} times the rounding floor")
 
     def exceeded_by(self, difference: Difference) -> bool:
         return difference.value > self.by_quantity[difference.quantity]

@@ -1,11 +1,10 @@
 """Dataset files written and read without the product's code."""
 
 import struct
+import warnings
 from pathlib import Path
 
 import numpy as np
-
-from megatron.data.core import core_datasets
 
 TYPE_CODES = {"uint16": 8, "int32": 4}
 
@@ -37,7 +36,11 @@ def write_legacy(prefix, sequences):
 
 def read(prefix):
     """Each document's sequences, as megatron-core sees them."""
-    dataset = core_datasets("indexed_dataset").IndexedDataset(str(prefix))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about apex and Transformer Engine
+        from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    dataset = IndexedDataset(str(prefix))
     marks = dataset.document_indices.tolist()
     return [[dataset[i].tolist() for i in range(marks[d], marks[d + 1])] for d in range(len(marks) - 1)]
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import megatron
 from megatron.cli import generate
+from megatron.cli.work import generate as work
 from megatron.data.tokenizer import ByteTokenizer
 from megatron.errors import UsageError
 from megatron.inference.completion import Transcript
@@ -142,6 +143,6 @@ def test_the_first_row_streams_in_whole_characters_and_the_next_waits_its_turn()
 
 
 def test_no_fused_kernels_reaches_the_model(trained):
-    with mock.patch.object(generate, "from_pretrained", side_effect=generate.from_pretrained) as load:
+    with mock.patch.object(work, "from_pretrained", side_effect=work.from_pretrained) as load:
         run("--load", trained, "--prompt", "5", "--max-new-tokens", 1, "--no-fused-kernels")
     assert load.call_args.kwargs["fused_kernels"] is False

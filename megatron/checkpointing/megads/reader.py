@@ -10,9 +10,9 @@ from megatron.checkpointing import hf_files
 from megatron.checkpointing.megads import saved_args
 from megatron.checkpointing.megads.files import Save, find_save
 from megatron.checkpointing.megads.places import LAYOUTS, SEPARATE, Sharding
-from megatron.checkpointing.megads.writer import Target
 from megatron.checkpointing.source import EMBEDDING, Source, logical_tensors, some
 from megatron.config import precision_fields
+from megatron.config.conversion import Target
 from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
 from megatron.parallel.group import Group

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -16,18 +16,10 @@ from megatron.checkpointing.megads import saved_args
 from megatron.checkpointing.megads.places import LAYOUTS, Sharding
 from megatron.checkpointing.source import EMBEDDING, logical_tensors
 from megatron.config import ModelConfig
+from megatron.config.conversion import Target
 from megatron.config.run import TokenizerConfig
 from megatron.errors import UsageError
 from megatron.parallel.slices import Reader, Slice
-
-
-@dataclass(frozen=True)
-class Target:
-    tp: int = 1
-    pp: int = 1
-    qkv_layout: str | None = None
-    iteration: int | None = None  # None: a release, which upstream loads without looking for an optimizer
-    make_vocab_size_divisible_by: int | None = None  # None: the model's
 
 
 def write(

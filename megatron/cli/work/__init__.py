@@ -1,0 +1,1 @@
+"""What the commands do once their flags have parsed. Unlike the commands' own modules, these import torch."""
