@@ -9,7 +9,7 @@ import torch
 from tqdm import tqdm
 
 from megatron.checkpointing.formats import open_checkpoint
-from megatron.checkpointing.source import DTYPES
+from megatron.checkpointing.source import DTYPES, Source
 from megatron.config import RUN_FIELDS, precision_fields
 from megatron.errors import UsageError
 from megatron.model import GPTModel
@@ -34,6 +34,11 @@ def from_pretrained(
         raise UsageError(f"from_pretrained cannot set {', '.join(refused)}; it can set {', '.join(RUN_FIELDS)}")
     mesh = mesh or Mesh.default()
     checkpoint = open_checkpoint(source, qkv_layout=qkv_layout, true_vocab_size=true_vocab_size)
+    return load_model(checkpoint, dtype, mesh, **settings)
+
+
+def load_model(checkpoint: Source, dtype: torch.dtype, mesh: Mesh, **settings: Any) -> GPTModel:
+    """As `from_pretrained`, from a checkpoint that is open already."""
     is_printer = mesh.world.rank == 0
     if is_printer and checkpoint.notes:
         print(f"reading {checkpoint.folder}: {checkpoint.format}", *checkpoint.notes, sep="\n  ", file=sys.stderr)

@@ -90,7 +90,8 @@ def run_trial(run: RunConfig, folder: Path, make_task: MakeTask | None = None) -
 def _run_ranks(run: RunConfig, folder: Path, make_task: MakeTask) -> None:
     gpus = torch.cuda.device_count()
     # A fork server imports once for all ranks, but DeepSpeed looks for GPUs as it is imported.
-    multiprocessing.set_forkserver_preload(["megatron.training.loop"])
+    # Each rank's optimizer would import torch's compiler.
+    multiprocessing.set_forkserver_preload(["megatron.training.loop", "torch._dynamo"])
     start_method = "spawn" if gpus else "forkserver"
     try:
         torch.multiprocessing.start_processes(

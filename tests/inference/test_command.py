@@ -143,6 +143,6 @@ def test_the_first_row_streams_in_whole_characters_and_the_next_waits_its_turn()
 
 
 def test_no_fused_kernels_reaches_the_model(trained):
-    with mock.patch.object(work, "from_pretrained", side_effect=work.from_pretrained) as load:
+    with mock.patch.object(work, "load_model", side_effect=work.load_model) as load:
         run("--load", trained, "--prompt", "5", "--max-new-tokens", 1, "--no-fused-kernels")
     assert load.call_args.kwargs["fused_kernels"] is False

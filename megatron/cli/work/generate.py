@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from megatron.checkpointing.formats import open_checkpoint
 from megatron.checkpointing.hf_files import read_json
-from megatron.checkpointing.pretrained import from_pretrained
+from megatron.checkpointing.pretrained import load_model
 from megatron.checkpointing.source import Source, differences
 from megatron.cli.startup import importing
 from megatron.config import ModelConfig, arguments
@@ -50,8 +50,8 @@ def generate(args: argparse.Namespace, prompts: list[str]) -> None:
     settings = _generation_settings(args, source, tokenizer)
     with closing(_Output(args.sample_output_file, is_silent=mesh.world.rank != 0)) as output:
         with torch.device(launch.local_device()):
-            options = {name: getattr(args, name) for name in ("qkv_layout", "attention_backend", "fused_kernels")}
-            model = Generator(from_pretrained(path, dtype, mesh=mesh, **options))
+            options = {"attention_backend": args.attention_backend, "fused_kernels": args.fused_kernels}
+            model = Generator(load_model(source, dtype, mesh, **options))
         torch.manual_seed(args.seed)
         usage.take()  # forgets the kernels that this process ran before
         for batch in _batches(args, prompts, mesh):
