@@ -157,10 +157,16 @@ def race(
 
 
 def matmul_ceiling(dtype: torch.dtype, device: torch.device) -> float:
-    """FLOP/s of a large matrix product, by the faster of the libraries that either side uses."""
+    """FLOP/s of a large matrix product, by the fastest way that either side has. On AMX that is Lockstep's own."""
     size = 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(size, size, dtype=dtype, device=device)
-    return 2 * size**3 / min(map(min, take_turns([lambda: matrix @ matrix, lambda: linear(matrix, matrix)], 5)))
+    turns = take_turns([lambda: matrix @ matrix, lambda: linear(matrix, matrix)], 5)
+    torchs, ours = (2 * size**3 / min(seconds) for seconds in turns)
+    if device.type == "cpu":
+        print(
+            f"A large product runs at {torchs / 1e9:,.0f} GFLOP/s by torch's default, {ours / 1e9:,.0f} by Lockstep's"
+        )
+    return max(torchs, ours)
 
 
 def print_table(rows: Sequence[dict[str, str]]) -> None:

@@ -89,6 +89,14 @@ CrossEntropy cross_entropy(const py::kwargs& fields) {
   return problem;
 }
 
+Matmul matmul(const py::kwargs& fields) {
+  Matmul problem;
+  NUMBER(rows), NUMBER(columns), NUMBER(depth), NUMBER(accumulates);
+  NUMBER(left_depth_stride), NUMBER(right_depth_stride);
+  ARRAY(left), ARRAY(right), ARRAY(bias), ARRAY(output);
+  return problem;
+}
+
 // A class that `read` builds from keyword arguments, and whose `run_on_cpu` takes the threads and the instruction set.
 template <class Problem>
 py::class_<Problem> bind(py::module_& module, const char* name, Problem (*read)(const py::kwargs&)) {
@@ -119,6 +127,7 @@ PYBIND11_MODULE(_ops, module) {
   bind(module, "SwiGLU", &swiglu);
   bind(module, "Rotary", &rotary);
   bind(module, "CrossEntropy", &cross_entropy);
+  bind(module, "Matmul", &matmul);
   bind(module, "FlashForward", &flash<FlashForward>);
   bind(module, "FlashBackward", &flash_backward);
   bind(module, "Linear", &linear);

@@ -5,6 +5,11 @@
 #include <string>
 #include <vector>
 
+// Whether the compiler and the system can use Intel's matrix unit.
+#if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define LOCKSTEP_AMX
+#endif
+
 namespace lockstep {
 
 using Index = std::int64_t;
@@ -123,6 +128,15 @@ struct CrossEntropy {
   Array lse, target, factors;  // fp32, [rows]
 };
 
+// output (+)= left @ right.T + bias, in fp32. One of each operand's two strides is 1.
+struct Matmul {
+  Index rows, columns, depth;
+  Array left, right;  // [rows or columns, depth]
+  Index left_depth_stride, right_depth_stride;
+  Array bias, output;
+  bool accumulates;  // not with a bias
+};
+
 // The instruction sets that this processor has, the widest first. `set` below indexes this list.
 const std::vector<std::string>& instruction_sets();
 void run_on_cpu(const NormForward& problem, int threads, int set);
@@ -130,6 +144,7 @@ void run_on_cpu(const NormBackward& problem, int threads, int set);
 void run_on_cpu(const SwiGLU& problem, int threads, int set);
 void run_on_cpu(const Rotary& problem, int threads, int set);
 void run_on_cpu(const CrossEntropy& problem, int threads, int set);
+void run_on_cpu(const Matmul& problem, int threads, int set);
 void run_on_cpu(const FlashForward& problem, int threads, int set);
 void run_on_cpu(const FlashBackward& problem, int threads, int set);
 void run_on_cpu(const Attention& problem, int threads, int set);

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron.kernels import amx
+
 _SMALLEST_SIDE = 64  # below this, oneDNN's preparations cost more than it saves
 
 
@@ -28,7 +30,7 @@ PREFERS_ONEDNN = _is_mkl_slow()
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """What `F.linear` gives."""
-    if suits_onednn(inputs, weight):
+    if suits_onednn(inputs, weight) or suits_amx(inputs, weight):
         return _Linear.apply(inputs, weight, bias)
     if torch.compiler.is_compiling():
         return torch.ops.aten.linear(inputs, weight, bias)  # ZeRO-3 replaces F.linear with code that cannot be traced
@@ -41,6 +43,8 @@ def linear_into(output: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | N
         return
     if suits_onednn(inputs, weight):
         output.copy_(_product(inputs, weight, bias))  # oneDNN cannot be told where to write
+    elif suits_amx(inputs, weight):
+        amx.product_into(output.flatten(0, -2), inputs.flatten(0, -2), weight, bias)
     elif bias is None:
         torch.mm(inputs.flatten(0, -2), weight.T, out=output.flatten(0, -2))
     else:
@@ -49,15 +53,22 @@ def linear_into(output: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | N
 
 def batched_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """`linear` for [blocks, rows, features] with gaps between the blocks, which `F.linear` may first copy together."""
-    if suits_onednn(inputs, weight):
+    if suits_onednn(inputs, weight) or suits_amx(inputs, weight):
         return linear(inputs, weight)
     return torch.bmm(inputs, weight.T.expand(len(inputs), -1, -1))
 
 
 def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    return PREFERS_ONEDNN and _is_large_fp32_product(inputs, weight)
+
+
+def suits_amx(inputs: Tensor, weight: Tensor) -> bool:
+    return not PREFERS_ONEDNN and amx.takes(inputs, weight) and _is_large_fp32_product(inputs, weight)
+
+
+def _is_large_fp32_product(inputs: Tensor, weight: Tensor) -> bool:
     return (
-        PREFERS_ONEDNN
-        and inputs.device.type == "cpu"
+        inputs.device.type == "cpu"
         and inputs.dtype == weight.dtype == torch.float32
         and min(weight.shape) >= _SMALLEST_SIDE
         and inputs.numel() >= _SMALLEST_SIDE * weight.size(1)
@@ -65,7 +76,7 @@ def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
     )
 
 
-@torch.library.custom_op("lockstep::onednn_linear", mutates_args=())
+@torch.library.custom_op("lockstep::cpu_linear", mutates_args=())
 def _opaque_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return _product(inputs, weight, bias)
 
@@ -76,6 +87,10 @@ def _(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if suits_amx(inputs, weight):
+        output = inputs.new_empty(*inputs.shape[:-1], len(weight))
+        amx.product_into(output.flatten(0, -2), inputs.flatten(0, -2), weight, bias)
+        return output
     # The operator is private; tests/kernels/test_linear.py fails if it moves. It is fast on a weight that is dense in
     # either order, and ignores the stride of a bias.
     weight = weight if weight.T.is_contiguous() else weight.contiguous()
@@ -103,4 +118,15 @@ class _Linear(torch.autograd.Function):
 
 def weight_gradient(grad: Tensor, inputs: Tensor) -> Tensor:
     """`grad.T @ inputs`. oneDNN needs its first operand transposed in memory, so that is the narrower of the two."""
-    return linear(grad.T, inputs.T) if grad.size(1) <= inputs.size(1) else linear(inputs.T, grad.T).T
+    if grad.size(1) <= inputs.size(1) or suits_amx(grad.T, inputs.T):
+        return linear(grad.T, inputs.T)
+    return linear(inputs.T, grad.T).T
+
+
+def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor) -> Tensor:
+    """Adds `grad.T @ inputs` to a contiguous `total`, within the product where that is possible."""
+    if grad.dtype != total.dtype or suits_onednn(grad.T, inputs.T):
+        return total.add_(weight_gradient(grad, inputs))
+    if suits_amx(grad.T, inputs.T):
+        return amx.product_into(total, grad.T, inputs.T, accumulates=True)
+    return total.addmm_(grad.T, inputs)

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from megatron.kernels import cpp_elementwise, fused, usage
 from megatron.kernels.backends.base import accumulation_dtype
-from megatron.kernels.linear import linear, suits_onednn, weight_gradient
+from megatron.kernels.linear import add_weight_gradient, linear
 
 IGNORED = -100
 # Logits in one chunk. The CPU wants them to stay in its cache; a GPU wants few, large products. The fused kernels make
@@ -96,11 +96,7 @@ def _through_product(
 ) -> Tensor:
     """From the logits' gradient: fills `grad_hidden`, and gives the weight's gradient so far plus this chunk's."""
     grad_hidden.copy_(linear(grad, weight.T))
-    if grad_weight is None:
-        grad_weight = _zero_gradient(weight)
-    if grad.dtype == grad_weight.dtype and not suits_onednn(grad, weight.T):
-        return grad_weight.addmm_(grad.T, hidden)
-    return grad_weight.add_(weight_gradient(grad, hidden))
+    return add_weight_gradient(_zero_gradient(weight) if grad_weight is None else grad_weight, grad, hidden)
 
 
 class _FusedChunk:

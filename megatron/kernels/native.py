@@ -1,6 +1,7 @@
 """The compiled module of ops/, which an install without a compiler lacks."""
 
 import importlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,15 @@ except ModuleNotFoundError:
 except ImportError as error:
     ops, MISSING = None, f"megatron._ops does not load ({error}); install Lockstep again"
 
-instruction_set = 0  # an index into ops.instruction_sets(), whose first is the widest
+
+def _best_instruction_set() -> int:
+    """A limit that keeps torch from the matrix unit keeps our ops from it too."""
+    limit = os.getenv("ONEDNN_MAX_CPU_ISA", "").upper()
+    allows_amx = limit in ("", "ALL", "DEFAULT") or "AMX" in limit
+    return 1 if ops and ops.instruction_sets()[0] == "amx" and not allows_amx else 0
+
+
+instruction_set = _best_instruction_set()  # an index into ops.instruction_sets(), whose first is the fastest
 
 
 def availability(device: torch.device) -> dict[str, str | None]:

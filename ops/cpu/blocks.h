@@ -1,11 +1,13 @@
-// Products and transposes of small fp32 matrices that lie in the cache.
-
-constexpr int STRIP = WIDTH == 16 ? 4 : 2;  // six rows of this many vectors fill three quarters of the registers
+// Small fp32 matrices that lie in the cache.
 
 // A matrix that is read one element at a time, so that either of its strides may be the small one.
 struct Elements {
   const float* data;
   Index row_stride, column_stride;
+
+  Elements starting_at(Index row, Index column) const {
+    return {data + row * row_stride + column * column_stride, row_stride, column_stride};
+  }
 };
 
 // A matrix whose rows are whole vectors.
@@ -19,56 +21,6 @@ struct Rows {
 };
 
 enum class Result { replaces, adds };
-
-template <int ROWS, int VECTORS>
-OUT_OF_LINE void multiply_in_registers(Rows result, Result mode, Elements left, Rows right, Index depth) {
-  Floats totals[ROWS][VECTORS] = {};
-  const float *column = left.data, *row = right.data;
-#pragma GCC unroll 2
-  for (Index i = 0; i < depth; ++i, column += left.column_stride, row += right.stride) {
-    Floats vectors[VECTORS];
-    for (int v = 0; v < VECTORS; ++v) vectors[v] = load(row + v * WIDTH);
-#pragma GCC unroll 6
-    for (int r = 0; r < ROWS; ++r) {
-      const Floats element = splat(column[r * left.row_stride]);
-      for (int v = 0; v < VECTORS; ++v) totals[r][v] += element * vectors[v];
-    }
-  }
-  // Adding at the end, rather than starting from the old value, keeps a long sum's rounding small.
-#pragma GCC unroll 6
-  for (int r = 0; r < ROWS; ++r)
-#pragma GCC unroll 4
-    for (int v = 0; v < VECTORS; ++v) {
-      float* target = result[r] + v * WIDTH;
-      store(target, mode == Result::adds ? load(target) + totals[r][v] : totals[r][v]);
-    }
-}
-
-template <int VECTORS>
-OUT_OF_LINE void multiply_strip(Rows result, Result mode, Elements left, Rows right, Index rows, Index depth) {
-  while (rows > 0) {
-    Index done = 1;
-    if (rows >= 6 && rows != 8) {
-      multiply_in_registers<6, VECTORS>(result, mode, left, right, depth), done = 6;
-    } else if (rows >= 4) {
-      multiply_in_registers<4, VECTORS>(result, mode, left, right, depth), done = 4;
-    } else {
-      multiply_in_registers<1, VECTORS>(result, mode, left, right, depth);
-    }
-    rows -= done, result.data += done * result.stride, left.data += done * left.row_stride;
-  }
-}
-
-// result[rows, columns] becomes, or grows by, left[rows, depth] @ right[depth, columns]. `columns` is whole vectors.
-template <int VECTORS = STRIP>
-void multiply(Rows result, Result mode, Elements left, Rows right, Index rows, Index depth, Index columns) {
-  for (; columns >= VECTORS * WIDTH; columns -= VECTORS * WIDTH) {
-    multiply_strip<VECTORS>(result, mode, left, right, rows, depth);
-    result.data += VECTORS * WIDTH, right.data += VECTORS * WIDTH;
-  }
-  if constexpr (VECTORS > 1)
-    if (columns) multiply<VECTORS - 1>(result, mode, left, right, rows, depth, columns);
-}
 
 // `from` is [rows, columns], and both sizes are whole vectors.
 OUT_OF_LINE void transpose(Rows to, Rows from, Index rows, Index columns) {
@@ -99,7 +51,8 @@ class Workspace {
     next_ = memory.data() + -reinterpret_cast<std::uintptr_t>(memory.data()) / sizeof(float) % LINE;
   }
 
-  Rows take(Index rows, Index columns) { return {std::exchange(next_, next_ + rows * columns), columns}; }
+  float* take(Index floats) { return std::exchange(next_, next_ + floats); }
+  Rows take(Index rows, Index columns) { return {take(rows * columns), columns}; }
 
  private:
   static constexpr Index LINE = 16;

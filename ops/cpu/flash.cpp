@@ -1,4 +1,5 @@
 // Attention over many queries on the CPU, forward and backward.
+#define USES_PRODUCTS
 #define KERNELS "flash.h"
 #include "each_instruction_set.h"
 

@@ -3,6 +3,8 @@
 // Scores are held as [keys, queries], with a query in each lane. A softmax then needs no sum across lanes, and keys and
 // values are multiplied as they lie, so only the queries have to be transposed.
 #include "blocks.h"
+#include PRODUCTS
+// The order matters.
 #include "flash_plan.h"
 
 // One head's tokens in a [tokens, batch, heads, size] tensor.
@@ -47,15 +49,16 @@ struct Tokens {
 };
 
 // The scores of `keys`, whose rows are in `key_rows`, with -inf where causality or the window hides a key.
-OUT_OF_LINE void compute_scores(Rows scores, const Flash& p, Span queries, Rows query_columns, Span keys, Rows key_rows) {
-  multiply(scores, Result::replaces, key_rows.elements(), query_columns, keys.size(), p.size, padded(queries.size()));
+OUT_OF_LINE void compute_scores(Rows scores, const Flash& p, Span queries, Right query_columns, Span keys,
+                                Left key_rows) {
+  multiply(scores, Result::replaces, key_rows, query_columns, keys.size(), p.size, padded(queries.size()));
   const Index first = queries.start + p.query_offset, last = first + queries.size() - 1;
   const bool hides_none = !(p.causal && keys.stop - 1 > first) && keys.start > last - p.window;
   if (hides_none) return;
   const Ints lanes = lane_numbers();
   for (Index key = keys.start; key < keys.stop; ++key) {
-    const int from = p.causal ? std::clamp<Index>(key - first, 0, PANEL) : 0;
-    const int to = std::clamp<Index>(key + p.window - first, 0, PANEL);
+    const int from = p.causal ? std::clamp<Index>(key - first, 0, BLOCK) : 0;
+    const int to = std::clamp<Index>(key + p.window - first, 0, BLOCK);
     float* row = scores[key - keys.start];
     for (int i = 0; i < queries.size(); i += WIDTH) {
       const Floats after_start = lanes + i >= from ? load(row + i) : splat(-INFINITY);

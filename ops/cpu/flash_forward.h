@@ -2,8 +2,8 @@
 
 // A panel's softmax over the keys so far. Each matrix has a column for each query.
 struct PanelSoftmax {
-  Rows queries;   // [size, PANEL], scaled
-  Rows weighted;  // [size, PANEL]: the sum of exp(score - peak) x value
+  Right queries;  // [size, BLOCK], scaled
+  Rows weighted;  // [size, BLOCK]: the sum of exp(score - peak) x value
   float *peak, *total;
 
   // Turns the scores into exp(score - peak), and brings the earlier sums to the new peak.
@@ -28,7 +28,8 @@ struct PanelSoftmax {
       store(peak + i, highest);
       store(total + i, load(total + i) * kept + added);
       if (largest(highest - before) == 0) continue;
-      for (Index channel = 0; channel < size; ++channel) store(weighted[channel] + i, load(weighted[channel] + i) * kept);
+      for (Index channel = 0; channel < size; ++channel)
+        store(weighted[channel] + i, load(weighted[channel] + i) * kept);
     }
   }
 
@@ -36,43 +37,52 @@ struct PanelSoftmax {
   OUT_OF_LINE void normalize(Index columns, Index size) {
     for (Index i = 0; i < columns; i += WIDTH) {
       const Floats totals = load(total + i), factor = totals == 0 ? Floats{} : 1 / totals;
-      for (Index channel = 0; channel < size; ++channel) store(weighted[channel] + i, load(weighted[channel] + i) * factor);
+      for (Index channel = 0; channel < size; ++channel)
+        store(weighted[channel] + i, load(weighted[channel] + i) * factor);
     }
   }
 };
 
 template <class T>
 void forward_band(const FlashForward& p, const Band& band, const std::vector<Span>& blocks, Index key_head) {
-  const Index width = padded(p.size), panels = band.panels.size(), first_head = key_head * (p.heads / p.key_value_heads);
-  Workspace memory(MOST_PANELS * (2 * width + 2) * PANEL + (2 * KEY_BLOCK + PANEL) * width + KEY_BLOCK * PANEL);
-  const Rows keys = memory.take(KEY_BLOCK, width), values = memory.take(KEY_BLOCK, width);
-  const Rows scores = memory.take(KEY_BLOCK, PANEL), rows = memory.take(PANEL, width);
+  const Index width = padded(p.size), panels = band.panels.size(),
+              first_head = key_head * (p.heads / p.key_value_heads);
+  const Index room = operand_room(BLOCK, width), score_room = operand_room(BLOCK, BLOCK);
+  Workspace memory((MOST_PANELS + 2) * (room + (2 * width + 2) * BLOCK) + score_room + BLOCK * BLOCK);
+  const Rows keys = memory.take(BLOCK, width), values = memory.take(BLOCK, width);
+  const Rows scores = memory.take(BLOCK, BLOCK), rows = memory.take(BLOCK, width);
+  float *key_room = memory.take(room), *value_room = memory.take(room), *weight_room = memory.take(score_room);
 
   PanelSoftmax softmaxes[MOST_PANELS];
   for (Index n = 0; n < panels; ++n) {
     const Panel& panel = band.panels[n];
+    const Rows columns = memory.take(width, BLOCK);
+    Tokens<T>(p.query, panel.queries, band.row, first_head + panel.member, p.size)
+        .read_both_ways(rows, columns, p.scale);
     PanelSoftmax& softmax = softmaxes[n];
-    softmax = {memory.take(width, PANEL), memory.take(width, PANEL), memory.take(1, PANEL)[0], memory.take(1, PANEL)[0]};
-    Tokens<T>(p.query, panel.queries, band.row, first_head + panel.member, p.size).read_both_ways(rows, softmax.queries, p.scale);
-    std::fill_n(softmax.weighted.data, width * PANEL, 0.f);
-    std::fill_n(softmax.peak, PANEL, std::numeric_limits<float>::lowest());  // -inf minus -inf would be NaN
-    std::fill_n(softmax.total, PANEL, 0.f);
+    softmax = {as_right(memory.take(room), columns, p.size, padded(panel.queries.size())), memory.take(width, BLOCK),
+               memory.take(BLOCK), memory.take(BLOCK)};
+    std::fill_n(softmax.weighted.data, width * BLOCK, 0.f);
+    std::fill_n(softmax.peak, BLOCK, std::numeric_limits<float>::lowest());  // -inf minus -inf would be NaN
+    std::fill_n(softmax.total, BLOCK, 0.f);
   }
 
   for (std::size_t index = 0; index < blocks.size(); ++index) {
     const Span block = blocks[index], next = blocks[std::min(index + 1, blocks.size() - 1)];
     Tokens<T>(p.key, block, band.row, key_head, p.size).read(keys);
     Tokens<T>(p.value, block, band.row, key_head, p.size).read(values);
+    const Left key_rows = as_left(key_room, keys.elements(), block.size(), p.size);
+    const Left value_columns = as_left(value_room, values.transposed(), p.size, block.size());
     for (Index n = 0; n < panels; ++n) {
-      const Span queries = band.panels[n].queries, seen = visible_keys(p, queries, block);
-      if (seen.size() <= 0) continue;
-      const Index skipped = seen.start - block.start, columns = padded(queries.size());
+      const Span queries = band.panels[n].queries, met = keys_to_meet(p, queries, block);
+      const Index columns = padded(queries.size());
+      if (!met.size()) continue;
       Tokens<T>(p.key, next, band.row, key_head, p.size).prefetch(n, panels);
-      compute_scores(scores, p, queries, softmaxes[n].queries, seen, {keys[skipped], width});
-      softmaxes[n].weigh(scores, seen.size(), columns, p.size);
+      compute_scores(scores, p, queries, softmaxes[n].queries, met, key_rows);
+      softmaxes[n].weigh(scores, met.size(), columns, p.size);
       Tokens<T>(p.value, next, band.row, key_head, p.size).prefetch(n, panels);
-      const Rows seen_values = {values[skipped], width};
-      multiply(softmaxes[n].weighted, Result::adds, seen_values.transposed(), scores, p.size, seen.size(), columns);
+      const Right weights = as_right(weight_room, scores, met.size(), columns);
+      multiply(softmaxes[n].weighted, Result::adds, value_columns, weights, p.size, met.size(), columns);
     }
   }
 
@@ -95,6 +105,7 @@ void compute(const FlashForward& p, int threads) {
 #pragma omp parallel for num_threads(threads) schedule(dynamic) if (plan.threads > 1)
   for (Index task = 0; task < tasks; ++task) {
     [[maybe_unused]] const FlushSubnormals flush;
+    [[maybe_unused]] const ProductUnit unit;
     const Band& band = plan.bands[task / p.key_value_heads];
     forward_band<T>(p, band, plan.key_blocks(band), task % p.key_value_heads);
   }

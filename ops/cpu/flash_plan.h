@@ -1,9 +1,7 @@
 // Which queries meet which keys. Work is cut at the documents' ends, so another document's keys are never read.
 
-constexpr Index PANEL = 64;          // queries of one head that go through the products together
-constexpr Index KEY_BLOCK = 64;      // keys that they meet at a time
-constexpr Index MOST_PANELS = 8;     // that share one copy of a block of keys
-constexpr Index CACHED_FLOATS = 96 << 10;  // what a band's panels may take of the second-level cache
+constexpr Index BLOCK = 64;       // the queries of one head in a panel, and the keys that they meet at a time
+constexpr Index MOST_PANELS = 8;  // that share one copy of a block of keys
 constexpr Index MIN_THREADED_PRODUCTS = 1 << 18;
 
 struct Span {
@@ -36,6 +34,12 @@ inline Span visible_keys(const Flash& p, Span queries, Span keys) {
   return keys;
 }
 
+// The start of a block, up to the last key that one of these queries sees. It is empty if they see none.
+inline Span keys_to_meet(const Flash& p, Span queries, Span block) {
+  const Span visible = visible_keys(p, queries, block);
+  return {block.start, visible.size() > 0 ? visible.stop : block.start};
+}
+
 struct Panel {
   Index member;  // which of the query heads that read one K/V head
   Span queries;
@@ -55,10 +59,10 @@ class Plan {
   std::vector<Band> bands;  // the longest first, so that the threads end together
   int threads;
 
-  // `matrices` says how many [PANEL, head size] matrices a panel keeps.
+  // `matrices` says how many [BLOCK, head size] matrices a panel keeps.
   OUT_OF_LINE Plan(const Flash& p, int most_threads, Index matrices) : p_(p) {
-    const Index panels = p.batch * p.heads * ((p.queries + PANEL - 1) / PANEL);
-    const Index fitting = CACHED_FLOATS / (matrices * PANEL * padded(p.size));
+    const Index panels = p.batch * p.heads * ((p.queries + BLOCK - 1) / BLOCK);
+    const Index fitting = CACHED_OPERANDS / (matrices * BLOCK * padded(p.size));
     const Index band_size = std::clamp<Index>(std::min(fitting, panels / (4 * most_threads)), 1, MOST_PANELS);
     for (Index row = 0; row < p.batch; ++row) {
       key_runs_.push_back(runs_of(p.key_segments, row, p.keys));
@@ -68,7 +72,7 @@ class Plan {
     for (Band& band : bands) {
       for (const Span block : key_blocks(band))
         for (const Panel& panel : band.panels)
-          band.pairs += panel.queries.size() * std::max<Index>(0, visible_keys(p, panel.queries, block).size());
+          band.pairs += panel.queries.size() * keys_to_meet(p, panel.queries, block).size();
       pairs += band.pairs;
     }
     std::stable_sort(bands.begin(), bands.end(), is_longer);
@@ -81,8 +85,9 @@ class Plan {
     for (const Run& run : key_runs_[band.row]) {
       if (run.segment != band.segment || run.segment == 0) continue;
       const Span keys = visible_keys(p_, band.queries(), run.tokens);
-      for (Index start = keys.start; start < keys.stop; start = blocks.back().stop)
-        blocks.push_back({start, std::min(keys.stop, start + KEY_BLOCK - (start - run.tokens.start) % KEY_BLOCK)});
+      if (keys.size() <= 0) continue;
+      for (Index start = keys.start - (keys.start - run.tokens.start) % BLOCK; start < keys.stop; start += BLOCK)
+        blocks.push_back({start, std::min(keys.stop, start + BLOCK)});
     }
     return blocks;
   }
@@ -92,10 +97,10 @@ class Plan {
 
   void add_bands(Index row, const Run& run, Index band_size) {
     Index count = 0;
-    for (Index start = run.tokens.start; start < run.tokens.stop; start += PANEL)
+    for (Index start = run.tokens.start; start < run.tokens.stop; start += BLOCK)
       for (Index member = 0; member < p_.heads / p_.key_value_heads; ++member) {
         if (count++ % band_size == 0) bands.push_back({row, run.segment, {}});
-        bands.back().panels.push_back({member, {start, std::min(start + PANEL, run.tokens.stop)}});
+        bands.back().panels.push_back({member, {start, std::min(start + BLOCK, run.tokens.stop)}});
       }
   }
 

@@ -146,7 +146,8 @@ INLINE float sum(Floats values) { return sums<1>(&values)[0]; }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
 INLINE float largest(Floats values) {
-  for (int lanes = WIDTH; lanes > 1; lanes /= 2) values = larger(alternate<0>(values, values), alternate<1>(values, values));
+  for (int lanes = WIDTH; lanes > 1; lanes /= 2)
+    values = larger(alternate<0>(values, values), alternate<1>(values, values));
   return values[0];
 }
 
@@ -170,13 +171,14 @@ struct FlushSubnormals {
 #endif
 };
 
-// For x below 88, to about two units in the last place where x is small. It is 0 from -88 down, and keeps a NaN.
+// exp(x) for x below 88, to two units in the last place where x is small. It is 0 from -88 down, and keeps a NaN.
 INLINE Floats softmax_weight(Floats x) {
-  constexpr float LOG2_E = 1.44269504f, ROUNDER = 0x1.8p23f + 127;  // leaves a float's biased exponent in the low bits
+  constexpr float LOG2_E = 1.44269504f, ROUNDER = 0x1.8p23f + 127;  // leaves a biased exponent in the low bits
   x = larger(splat(-88.f), x);
   const Floats shifted = x * LOG2_E + ROUNDER, fraction = x * LOG2_E - (shifted - ROUNDER);
   Floats power = splat(0.00132647273f);  // a minimax fit of 2^fraction
-  for (const float term : {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.f}) power = power * fraction + term;
+  for (const float term : {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.f})
+    power = power * fraction + term;
   return power * (Floats)((Ints)shifted << 23);
 }
 

@@ -15,7 +15,7 @@ def onednn_on_any_processor(monkeypatch):
 
 
 def assert_same_both_ways(ours, reference, *tensors):
-    assert products.suits_onednn(*tensors[:2])
+    assert products.suits_onednn(*tensors[:2]) or products.suits_amx(*tensors[:2])
     exact = [tensor.detach().double().requires_grad_(tensor.requires_grad) for tensor in tensors]
     actual, expected = ours(*tensors), reference(*exact)
     assert_matches(actual, expected)
