@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from common import print_table
@@ -25,8 +26,9 @@ from tracing.fake_tensors import GPU, Tracer
 from megatron.config.arguments import parse_run
 from megatron.config.run import RunConfig
 from megatron.data.tokenizer import build_tokenizer
+from megatron.execution.chunks import Chunks
 from megatron.kernels import loss
-from megatron.model import GPTModel
+from megatron.model import GPTModel, ParallelTransformerLayer
 from megatron.parallel import Mesh
 from megatron.parallel.initialization import UNINITIALIZED
 from megatron.training.timers import Timers
@@ -101,13 +103,17 @@ def marks(tracer: Tracer, layer: nn.Module) -> Iterator[dict[str, Counts]]:
     def on_gradient(grad: Tensor) -> None:
         found["backward"] = tracer.counts.copy()
 
-    def on_input(module: nn.Module, args: tuple[Any, ...]) -> None:
-        is_recomputation = torch._C._current_graph_task_id() != -1
-        if not is_recomputation:
-            found["forward"] = tracer.counts.copy()
-            args[0].register_hook(on_gradient)
+    # A hook would make FPDT join the layer's chunks.
+    forward = ParallelTransformerLayer.forward
 
-    with layer.register_forward_pre_hook(on_input):
+    def marked_forward(module: ParallelTransformerLayer, hidden: Tensor | Chunks, **named: Any) -> Any:
+        is_recomputation = torch._C._current_graph_task_id() != -1
+        if module is layer and not is_recomputation:
+            found["forward"] = tracer.counts.copy()
+            (hidden.link if isinstance(hidden, Chunks) else hidden).register_hook(on_gradient)
+        return forward(module, hidden, **named)
+
+    with mock.patch.object(ParallelTransformerLayer, "forward", marked_forward):
         yield found
 
 

@@ -7,8 +7,9 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from megatron.execution import cache, fpdt
+from megatron.execution import cache, fpdt, replay
 from megatron.execution.chunked_attention import Pattern, visible_chunks
+from megatron.execution.chunks import Chunks, as_chunks, as_tensor
 from megatron.execution.context import Context, Past
 from megatron.execution.steps import Block, Execution, run_plainly
 from megatron.kernels import backends
@@ -22,7 +23,11 @@ class RunInChunks:
     keeps_attention: bool  # keep the keys, values and attention outputs for backward, rather than compute them again
 
     def __call__(self, block: Block, hidden: Tensor, context: Context, past: Past | None) -> tuple[Tensor, Past]:
-        config, batch, device = context.config, hidden.size(1), hidden.device
+        output, present = self.on_chunks(block, as_chunks(hidden, context), context, past)
+        return as_tensor(output), present
+
+    def on_chunks(self, block: Block, hidden: Chunks, context: Context, past: Past | None) -> tuple[Chunks, Past]:
+        config, batch, device = context.config, hidden.contents().values.stored[0].size(1), hidden.link.device
         backends.require(config.attention_backend, device, head_size=config.kv_channels)
         pattern = _attention_pattern(block, context, batch, device)
         token_shape = batch, len(pattern.heads.key_values), config.kv_channels
@@ -45,17 +50,14 @@ class RunInChunks:
         plan = fpdt.Plan(
             run=run,
             keys_and_values=keys_and_values,
-            # Asking for each by name is what makes ZeRO-3 hold them for the whole module, in both directions.
-            parameters=[block.get_parameter(name) for name, found in block.named_parameters() if found.requires_grad],
-            lengths=context.own_chunk_lengths,
+            parameters=replay.trained_parameters(block),
             pattern=pattern,
             looks_ahead=not context.mask.causal,
             keeps_attention=self.keeps_attention,
             returns_cache=context.get_present or context.inference_params is not None,
-            offloads_inputs=config.offloads_layer_inputs,
-            offloads_chunks=config.ds_sequence_parallel_fpdt_offloading,
+            offloads_attention=config.ds_sequence_parallel_fpdt_offloading,
         )
-        output, *new = fpdt.run_in_chunks(plan, hidden, [tensor.to(device) for tensor in earlier])
+        output, new = fpdt.run_in_chunks(plan, hidden, [tensor.to(device) for tensor in earlier])
         if not plan.returns_cache:
             return output, ()
         present = cache.append(past, new[0], new[1], context, block.layer_number)

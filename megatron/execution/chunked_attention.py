@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron.execution.heap import release_freed_memory
 from megatron.execution.offload import Storage, Tensors
 from megatron.kernels import Dropout, Mask, attention_backward, attention_forward, tiles
 from megatron.kernels.attention import merge
@@ -16,6 +17,9 @@ from megatron.parallel.group import spans
 from megatron.parallel.heads import Heads, Run
 
 PAST = -1  # the cache counts as one more chunk of keys
+# On the CPU, each pair of chunks leaves holes in the heap that stay resident. Pages that are given back have to be
+# faulted in again, which costs little beside attention over this many pairs of a query and a key.
+PAIRS_BETWEEN_RELEASES = 2**26
 
 
 def visible_chunks(
@@ -59,6 +63,7 @@ class ChunkedAttention:
         self.grads: dict[int, Tensors] = {}  # their gradients so far, in fp32, stored
         self.past_grads: Tensors = ()
         self.outputs: list[Tensors] = []  # with `keeps_outputs`, each chunk's output and logsumexp, stored
+        self._pairs = 0  # since memory was last released
 
     def attend(self, index: int, known: Tensors, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Differentiable attention for one chunk. `known` is its output and logsumexp if they were kept, else empty."""
@@ -70,6 +75,10 @@ class ChunkedAttention:
     def _keys_for(self, index: int, own: Tensors, with_grads: bool) -> Iterable[tuple[int, Tensors]]:
         """The chunks that are on the device come first, which gives the first stored one time to arrive."""
         visible = self.pattern.visible[index]
+        self._pairs += len(visible) * own[0].size(0) ** 2 * own[0].size(1)
+        if own[0].is_cpu and self._pairs >= PAIRS_BETWEEN_RELEASES:
+            release_freed_memory()
+            self._pairs = 0
         past = [tensor.to(own[0].dtype) for tensor in self.past]
         here = {other: tensors for other, tensors in ((index, own), (PAST, past)) if other in visible}
         away = [other for other in visible if other not in here]
@@ -87,12 +96,17 @@ class ChunkedAttention:
         if index not in self.keys:
             self.store(index, key, value)
         query = _by_head(query)
-        (output,) = zero_sums(query)
-        lse = output.new_full(query.shape[:3], -torch.inf)
+        merged: dict[int, tuple[Tensor, Tensor]] = {}  # the output and logsumexp so far, by each run's first head
         for other, (keys, values) in self._keys_for(index, (key, value), with_grads=False):
             for run, options in self._calls(index, other):
-                part = attention_forward(query[run.queries], keys[run.key_values], values[run.key_values], **options)
-                merge(output[run.queries], lse[run.queries], *part)
+                part, lse = attention_forward(
+                    query[run.queries], keys[run.key_values], values[run.key_values], **options
+                )
+                if run.heads.start in merged:
+                    merge(*merged[run.heads.start], part, lse)
+                else:
+                    merged[run.heads.start] = part.to(accumulation_dtype(part)), lse
+        output, lse = _join_runs(query, list(merged.values()))
         output = output.to(query.dtype, memory_format=torch.contiguous_format, copy=True)
         if self.keeps_outputs:
             self.outputs.append(self.storage.store(output, lse))
@@ -130,6 +144,15 @@ class _Chunk(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, lse = ctx.saved_tensors
         return None, None, None, *ctx.owner.backward(ctx.index, grad, query, (key, value), output, lse)
+
+
+def _join_runs(query: Tensor, runs: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The output and logsumexp of all heads. There are no runs if the queries see nothing."""
+    if not runs:
+        (output,) = zero_sums(query)
+        return output, output.new_full(query.shape[:3], -torch.inf)
+    outputs, lses = zip(*runs, strict=True)
+    return runs[0] if len(runs) == 1 else (torch.cat(outputs, 2), torch.cat(lses, 2))
 
 
 def zero_sums(*tensors: Tensor) -> Tensors:

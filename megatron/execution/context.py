@@ -24,6 +24,9 @@ class Rotation(NamedTuple):
     cos: Tensor  # [s, b or 1, 1, rotating channels / 2], fp32
     sin: Tensor
 
+    def rows(self, tokens: slice, device: torch.device) -> "Rotation":
+        return Rotation(*(table[tokens].to(device, non_blocking=True) for table in self))
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Context:
@@ -35,7 +38,7 @@ class Context:
 
     mask: Mask  # over the whole sequence, on all ranks
     positions: Tensor  # [b or 1, this rank's tokens]
-    rotation: Rotation | None
+    rotation: Rotation | None  # on the host if FPDT offloads it; `chunk` then fetches a chunk's rows
     seed: int | None  # every dropout mask derives from it, so that a recomputed layer draws the same masks
 
     # How the new tokens are cut over the sequence-parallel ranks, and how many each rank holds.
@@ -67,6 +70,13 @@ class Context:
             return self.tp_cut.held_by(self.mesh.tp_rank)
         return self.sp_cut.held_by(self.mesh.sp_rank)
 
+    @property
+    def chunk_count(self) -> int:
+        return len(self.sp_cut.pieces)
+
+    def chunk_tp_lengths(self, index: int) -> list[int] | None:
+        return list(self.tp_cut.pieces[index]) if self.tp_cut else None
+
     def by_tp_rank(self, tokens: Tensor) -> Tensor:
         """This rank's tokens in the order in which gathering the TP ranks' hidden states gives them."""
         return self.tp_cut.by_rank(tokens) if self.tp_cut else tokens
@@ -83,10 +93,10 @@ class Context:
             self,
             is_chunk=True,
             positions=self.positions[:, tokens],
-            rotation=Rotation(self.rotation.cos[tokens], self.rotation.sin[tokens]) if self.rotation else None,
+            rotation=self.rotation.rows(tokens, self.device) if self.rotation else None,
             seed=None if self.seed is None else derive_seed(self.seed, "chunk", index),
             sp_lengths=list(self.sp_cut.pieces[index]),
-            tp_lengths=list(self.tp_cut.pieces[index]) if self.tp_cut else None,
+            tp_lengths=self.chunk_tp_lengths(index),
             get_present=False,
         )
 

@@ -5,7 +5,6 @@ Forward keeps no graph. Backward runs the block's own code again on each chunk, 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +13,9 @@ from torch.autograd.function import once_differentiable
 
 from megatron.execution import offload, replay
 from megatron.execution.chunked_attention import ChunkedAttention, Pattern, zero_sums
+from megatron.execution.chunks import Chunks, Contents, Pieces, new_link
 from megatron.execution.offload import Tensors
 from megatron.kernels.backends.base import accumulation_dtype
-from megatron.parallel.group import spans
 
 
 class ChunkKernel(NamedTuple):
@@ -44,144 +43,136 @@ class Plan:
     run: Callable[[int, Tensor, ChunkKernel], Tensor]
     keys_and_values: Callable[[int, Tensor], Tensors]
     parameters: Sequence[Tensor]  # those that need a gradient
-    lengths: Sequence[int]  # of this rank's piece of each chunk
     pattern: Pattern
     looks_ahead: bool  # whether the mask may let a chunk see a later one; it must be the same on every rank
     keeps_attention: bool  # keep keys, values and outputs for backward, rather than compute them again
     returns_cache: bool
-    offloads_inputs: bool
-    offloads_chunks: bool
+    offloads_attention: bool  # the keys, values and outputs, and their gradients
 
 
-def run_in_chunks(plan: Plan, hidden: Tensor, past: Tensors) -> Tensors:
+def run_in_chunks(plan: Plan, hidden: Chunks, past: Tensors) -> tuple[Chunks, Tensors]:
     """The block's output and, with `returns_cache`, the new keys and values. `past` is a key and a value, or empty."""
     if torch.is_grad_enabled():
         past = [tensor.clone() if tensor.is_inference() else tensor for tensor in past]
-    inputs = hidden, *past, *plan.parameters
+    inputs = hidden.link, *past, *plan.parameters
     needs_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    return _Chunks.apply(plan, needs_backward, len(past), *inputs)
+    source = hidden.contents()
+    target = Contents(source.values.like(), source.grads.like())
+    link, *new = _Block.apply(plan, source, target, needs_backward, len(past), *inputs)
+    return Chunks(link, lambda: target), new
 
 
-class _Chunks(torch.autograd.Function):
+class _Block(torch.autograd.Function):
     """It saves the past, and then for each chunk its input and, if those are kept, its key, value, output and lse."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Plan, needs_backward: bool, past_count: int, hidden: Tensor, *rest: Tensor) -> Tensors:
+    def forward(
+        ctx: Any,
+        plan: Plan,
+        source: Contents,
+        target: Contents,
+        needs_backward: bool,
+        past_count: int,
+        link: Tensor,
+        *rest: Tensor,
+    ) -> Tensors:
         past, keeps_attention = rest[:past_count], needs_backward and plan.keeps_attention
-        input_storage, storage = _storages(plan, hidden.device)
+        storage = offload.choose_storage(link.device, plan.offloads_attention)
         attention = ChunkedAttention(plan.pattern, storage, past, keeps_outputs=keeps_attention)
-        chunks = hidden.split(list(plan.lengths))
         if plan.looks_ahead:
-            for index, chunk in enumerate(chunks):
+            for index, chunk in enumerate(source.values.read()):
                 attention.store(index, *plan.keys_and_values(index, chunk))
 
-        saved, output = list(past), None
-        for index, (chunk, tokens) in enumerate(zip(chunks, spans(plan.lengths), strict=True)):
+        saved = list(past)
+        for index, chunk in enumerate(source.values.read()):
+            target.values.put(index, plan.run(index, chunk, ChunkKernel(attention, index)))
             if needs_backward:
-                saved += input_storage.store(chunk)
-            result = plan.run(index, chunk, ChunkKernel(attention, index))
-            if output is None:
-                output = result.new_empty(hidden.shape)  # autocast decides the dtype
-            output[tokens.start : tokens.stop] = result
+                saved.append(source.values.stored[index])
             if keeps_attention:
                 saved += [*attention.keys[index], *attention.outputs[index]]
-        assert output is not None
-        results = [output]
+        results = [new_link(link.device)]
         if plan.returns_cache:
             keys, values = zip(*storage.fetch(attention.keys.values()), strict=True)
             results += [torch.cat(keys), torch.cat(values)]
-        input_storage.flush()
+        target.values.flush()
         storage.flush()
 
-        device = hidden.device.type
-        ctx.autocast = {"dtype": torch.get_autocast_dtype(device), "enabled": torch.is_autocast_enabled(device)}
-        ctx.versions = replay.versions(plan.parameters)
-        ctx.plan, ctx.past_count, ctx.dtype = plan, past_count, hidden.dtype
+        ctx.plan, ctx.past_count, ctx.first_run = plan, past_count, replay.FirstRun(plan.parameters, link.device)
+        ctx.input_grads, ctx.output_grads = source.grads, target.grads
         ctx.cache_lengths = [len(key) for key, _ in attention.keys.values()]
         ctx.save_for_backward(*saved)
         return tuple(results)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor, *cache_grads: Tensor) -> tuple[Tensor | None, ...]:
-        replay.check_unchanged(ctx.plan.parameters, ctx.versions)
+    def backward(ctx: Any, link: Tensor, *cache_grads: Tensor) -> tuple[Tensor | None, ...]:
+        count = len(ctx.plan.pattern.visible)
+        second_run = replay.SecondRun(ctx.first_run, 2 * count if ctx.plan.looks_ahead else count)
         saved, past_count = ctx.saved_tensors, ctx.past_count
-        backward = _Backward(ctx.plan, saved[:past_count], saved[past_count:], grad, ctx.dtype, ctx.autocast)
+        backward = _Backward(ctx.plan, second_run, saved[:past_count], saved[past_count:], ctx.input_grads)
         attention = backward.attention
-        if any(ctx.needs_input_grad[4 : 4 + past_count]):
+        if any(ctx.needs_input_grad[6 : 6 + past_count]):
             attention.past_grads = zero_sums(*attention.past)
         # The gradients of a returned cache are the first terms of the chunks' key and value gradients.
         by_chunk = zip(*(whole.split(ctx.cache_lengths) for whole in cache_grads), strict=True)
         for index, pair in enumerate(by_chunk):
             attention.grads[index] = attention.storage.store(*(t.to(accumulation_dtype(t), copy=True) for t in pair))
-        backward.run()
+        backward.run(ctx.output_grads)
+        if not ctx.needs_input_grad[5]:
+            ctx.input_grads.stored.clear()
         past_grads: Sequence[Tensor | None] = attention.past_grads or [None for _ in range(past_count)]
-        return None, None, None, backward.grad_hidden, *past_grads, *backward.sums
+        return None, None, None, None, None, link, *past_grads, *second_run.parameter_grads()
 
 
 class _Backward:
     def __init__(
-        self, plan: Plan, past: Tensors, saved: Tensors, grad: Tensor, dtype: torch.dtype, autocast: dict[str, Any]
+        self, plan: Plan, second_run: replay.SecondRun, past: Tensors, saved: Tensors, input_grads: Pieces
     ) -> None:
-        self.plan, self.autocast = plan, partial(torch.autocast, grad.device.type, cache_enabled=False, **autocast)
-        self.input_storage, storage = _storages(plan, grad.device)
+        self.plan, self.second_run, self.input_grads = plan, second_run, input_grads
+        storage = offload.choose_storage(input_grads.device, plan.offloads_attention)
         self.attention = ChunkedAttention(plan.pattern, storage, past)
-        per_chunk = len(saved) // len(plan.lengths)
+        per_chunk = len(saved) // len(plan.pattern.visible)
         by_chunk = [saved[start : start + per_chunk] for start in range(0, len(saved), per_chunk)]
-        self.inputs = [tensors[:1] for tensors in by_chunk]
+        self.inputs = input_grads.like(tensors[0] for tensors in by_chunk)
         self.outputs = [tensors[3:] for tensors in by_chunk]  # each is empty unless attention was kept
         if plan.keeps_attention:
             self.attention.keys = {index: tensors[1:3] for index, tensors in enumerate(by_chunk)}
-        self.grad_hidden = grad.new_zeros(grad.shape, dtype=dtype)
-        self.output_grads = grad.split(list(plan.lengths))
-        self.input_grads = self.grad_hidden.split(list(plan.lengths))
-        self.sums = zero_sums(*plan.parameters)
 
-    def run(self) -> None:
+    def run(self, output_grads: Pieces) -> None:
         if not self.plan.keeps_attention:
             self._recompute_keys()
-        self._differentiate_chunks()
+        self._differentiate_chunks(output_grads)
         if self.plan.looks_ahead:
             self._differentiate_keys()
         self.attention.storage.flush()
+        self.input_grads.flush()
 
     def _recompute_keys(self) -> None:
-        for index, (chunk,) in enumerate(self.input_storage.fetch(self.inputs)):
-            with self.autocast():
+        for index, chunk in enumerate(self.inputs.read()):
+            with self.second_run.autocast():
                 self.attention.store(index, *self.plan.keys_and_values(index, chunk))
 
-    def _differentiate_chunks(self) -> None:
+    def _differentiate_chunks(self, output_grads: Pieces) -> None:
         """The last chunk comes first, so that a chunk's keys have their gradient from all later queries."""
-        order = reversed(range(len(self.inputs)))
-        inputs, outputs = self.input_storage.fetch(self.inputs[::-1]), self.attention.storage.fetch(self.outputs[::-1])
-        for index, (chunk,), known in zip(order, inputs, outputs, strict=True):
-            with torch.enable_grad(), self.autocast():
+        order = range(len(self.outputs))[::-1]
+        inputs, outputs = self.inputs.read(order), self.attention.storage.fetch(self.outputs[::-1])
+        # If only the cache has a gradient, nothing has left one for the output.
+        grads = output_grads.take(order) if output_grads.stored else [None for _ in order]
+        for index, chunk, known, grad in zip(order, inputs, outputs, grads, strict=True):
+            with torch.enable_grad(), self.second_run.autocast():
                 leaf = chunk.detach().requires_grad_()
                 result = self.plan.run(index, leaf, ChunkKernel(self.attention, index, known))
-            self._differentiate(index, leaf, [result], [self.output_grads[index]])
+            grad_result = torch.zeros_like(result) if grad is None else grad
+            self.input_grads.put(index, self.second_run.differentiate(leaf, [result], [grad_result], index == 0))
             if not self.plan.looks_ahead:
                 del self.attention.keys[index]
 
     def _differentiate_keys(self) -> None:
         """What the keys and values have received from the queries of earlier chunks."""
-        for index, (chunk,) in enumerate(self.input_storage.fetch(self.inputs)):
-            with torch.enable_grad(), self.autocast():
+        for index, (chunk, so_far) in enumerate(zip(self.inputs.read(), self.input_grads.take(), strict=True)):
+            with torch.enable_grad(), self.second_run.autocast():
                 leaf = chunk.detach().requires_grad_()
                 pair = self.plan.keys_and_values(index, leaf)
             (grads,) = self.attention.storage.fetch([self.attention.grads.pop(index, ())])
-            self._differentiate(index, leaf, pair, grads or zero_sums(*pair))
-
-    def _differentiate(self, index: int, leaf: Tensor, results: Tensors, grads: Tensors) -> None:
-        """`backward()` would hand the parameters a gradient for each chunk, and ZeRO accepts only one."""
-        inputs = [leaf, *self.plan.parameters]
-        if index == 0:
-            replay.check_leaves(results, inputs)
-        with replay.without_hooks(self.plan.parameters):
-            parts = torch.autograd.grad(results, inputs, grads, allow_unused=True)
-        for total, part in zip([self.input_grads[index], *self.sums], parts, strict=True):
-            if part is not None:
-                total += part
-
-
-def _storages(plan: Plan, device: torch.device) -> tuple[offload.Storage, offload.Storage]:
-    return offload.choose_storage(device, plan.offloads_inputs), offload.choose_storage(device, plan.offloads_chunks)
+            rest = self.second_run.differentiate(leaf, pair, grads or zero_sums(*pair), index == 0)
+            self.input_grads.put(index, so_far + rest)

@@ -13,6 +13,11 @@ def is_watched(module: nn.Module) -> bool:
     return has_own_hooks(module) or has_global_hooks()
 
 
+def is_stock(module: nn.Module, *classes: type[nn.Module]) -> bool:
+    """Whether it and all modules within it are exactly of these classes, and nobody watches them."""
+    return all(type(each) in classes and not is_watched(each) for each in module.modules())
+
+
 def has_own_hooks(module: nn.Module) -> bool:
     """A `forward` that was set on the instance counts too."""
     # torch has no public list of hooks; tests/kernels/test_fused.py fails if one of these moves.

@@ -87,6 +87,18 @@ def host_buffer(like: Tensor) -> Tensor:
     return torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
 
 
+def join_on_host(parts: Iterable[Tensors], length: int) -> Tensors:
+    """Each part's first tensor end to end, each part's second, and so on. The computation's own stream copies them."""
+    wholes: Tensors = ()
+    start = 0
+    for tensors in parts:
+        wholes = wholes or [host_buffer(each.new_empty(()).expand(length, *each.shape[1:])) for each in tensors]
+        for whole, tensor in zip(wholes, tensors, strict=True):
+            whole[start : start + len(tensor)].copy_(tensor, non_blocking=True)
+        start += len(tensors[0])
+    return wholes
+
+
 @cache
 def _copy_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()

@@ -1,6 +1,6 @@
 """Runs a stack's layers, and checkpoints those that are to be computed again in the backward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from megatron.config import ModelConfig
+from megatron.execution.chunks import Chunks, as_chunks, as_tensor
 from megatron.execution.context import Context, Past
 from megatron.execution.offload import OffloadedInputs
 
@@ -31,22 +32,29 @@ def group_layers(config: ModelConfig, count: int) -> list[LayerGroup]:
 
 
 def run_layers(
-    layers: nn.ModuleList, groups: Sequence[LayerGroup], hidden: Tensor, pasts: Sequence[Past | None], context: Context
-) -> tuple[Tensor, list[Past]]:
+    layers: nn.ModuleList,
+    groups: Sequence[LayerGroup],
+    hidden: Tensor | Chunks,
+    pasts: Sequence[Past | None],
+    context: Context,
+    takes_chunks: Callable[[nn.Module], bool],
+) -> tuple[Tensor | Chunks, list[Past]]:
     """The last layer's output, and each layer's cache or `()`."""
 
     # `checkpoint` would save, and so offload, any tensor of a past that it found among its arguments.
-    def run_group(indices: range, hidden: Tensor) -> tuple[Tensor, list[Past]]:
+    def run_group(indices: range, hidden: Tensor | Chunks) -> tuple[Tensor | Chunks, list[Past]]:
         presents = []
         for index in indices:
+            hidden = as_chunks(hidden, context) if takes_chunks(layers[index]) else as_tensor(hidden)
             hidden, present = layers[index](hidden, layer_past=pasts[index], context=context)
             presents.append(present)
         return hidden, presents
 
-    offloaded = OffloadedInputs(hidden.device) if context.config.offloads_layer_inputs else None
+    offloaded = OffloadedInputs(context.device) if context.config.offloads_layer_inputs else None
     all_presents = []
     for group in groups:
         if group.is_checkpointed and torch.is_grad_enabled():
+            hidden = as_tensor(hidden)  # `checkpoint` cannot save chunks
             with offloaded.saving() if offloaded else nullcontext():
                 hidden, presents = checkpoint(partial(run_group, group.layers), hidden, use_reentrant=False)
         else:

@@ -37,7 +37,9 @@ def token_losses(
     chunk_tokens: int | None = None,
 ) -> Tensor:
     """The loss of each token. Backward computes the logits again."""
-    return _TokenLosses.apply(hidden, weight, labels, vocabulary, _plan(hidden, weight, fused_kernels, chunk_tokens))
+    return _TokenLosses.apply(
+        hidden, weight, labels, vocabulary, plan_chunks(hidden, weight, fused_kernels, chunk_tokens)
+    )
 
 
 def weighted_loss(
@@ -45,7 +47,9 @@ def weighted_loss(
 ) -> Tensor:
     """The sum of the losses times `factors`. The gradients are made on the way, so the logits are computed once."""
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        return _WeightedLoss.apply(hidden, weight, labels, factors, vocabulary, _plan(hidden, weight, fused_kernels))
+        return _WeightedLoss.apply(
+            hidden, weight, labels, factors, vocabulary, plan_chunks(hidden, weight, fused_kernels)
+        )
     return (token_losses(hidden, weight, labels, vocabulary, fused_kernels) * factors).sum()
 
 
@@ -129,7 +133,7 @@ class _Plan(NamedTuple):
     spans: list[slice]  # the tokens of each chunk
 
 
-def _plan(hidden: Tensor, weight: Tensor, fused_kernels: bool, chunk_tokens: int | None = None) -> _Plan:
+def plan_chunks(hidden: Tensor, weight: Tensor, fused_kernels: bool, chunk_tokens: int | None = None) -> _Plan:
     is_fused = fused_kernels and fused.serves(hidden, weight) and hidden.dtype == weight.dtype
     version = "torch"
     if is_fused:
@@ -174,19 +178,31 @@ def _zero_gradient(weight: Tensor) -> Tensor:
     return weight.new_zeros(weight.shape, dtype=accumulation_dtype(weight))
 
 
-class _Gradients:
+def unit_of(factors: Tensor) -> Tensor:
+    """Factors of about 1 keep half precision from underflowing before the loss scale has been applied."""
+    return torch.cat([factors.abs(), factors.new_full((1,), torch.finfo(factors.dtype).tiny)]).max()
+
+
+class Gradients:
     """One pass over the chunks. It gives the losses, and the gradients of their weighted sum divided by `unit`."""
 
     def __init__(
-        self, hidden: Tensor, weight: Tensor, labels: Tensor, factors: Tensor, vocabulary: Vocabulary, plan: _Plan
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        factors: Tensor,
+        vocabulary: Vocabulary,
+        plan: _Plan,
+        unit: Tensor | None = None,
+        grad_weight: Tensor | None = None,
     ) -> None:
+        """A pass that continues an earlier one gets its `unit`, and adds to its `grad_weight`."""
         dtype = accumulation_dtype(hidden)
         self.losses = hidden.new_empty(len(hidden), dtype=dtype)
         self.hidden = hidden.new_empty(hidden.shape)
-        # Factors of about 1 keep half precision from underflowing before the loss scale has been applied.
         factors = factors.to(dtype)
-        self.unit = torch.cat([factors.abs(), factors.new_full((1,), torch.finfo(dtype).tiny)]).max()
-        grad_weight = None
+        self.unit = unit_of(factors) if unit is None else unit
         for span in plan.spans:
             chunk = plan.chunk(hidden[span], weight, labels[span], vocabulary)
             self.losses[span] = chunk.losses
@@ -195,7 +211,7 @@ class _Gradients:
         self.weight = _zero_gradient(weight) if grad_weight is None else grad_weight
 
 
-def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """`grad * scale` in this dtype, which a GPU makes in one pass."""
     # A 0-d factor would be rounded to the other operand's dtype, where a loss scale overflows.
     return torch.mul(grad, scale.view(1, 1), out=grad.new_empty(grad.shape, dtype=dtype))
@@ -217,12 +233,12 @@ class _TokenLosses(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels = ctx.saved_tensors
-        grads = _Gradients(hidden, weight, labels, grad, ctx.vocabulary, ctx.plan)
+        grads = Gradients(hidden, weight, labels, grad, ctx.vocabulary, ctx.plan)
         if weight.is_cpu or weight.dtype == grads.weight.dtype:  # the CPU would make an fp32 copy before it casts
             grad_weight = grads.weight.mul_(grads.unit)
         else:
-            grad_weight = _scaled(grads.weight, grads.unit, weight.dtype)
-        return _scaled(grads.hidden, grads.unit, hidden.dtype), grad_weight, None, None, None
+            grad_weight = scaled(grads.weight, grads.unit, weight.dtype)
+        return scaled(grads.hidden, grads.unit, hidden.dtype), grad_weight, None, None, None
 
 
 class _WeightedLoss(torch.autograd.Function):
@@ -236,7 +252,7 @@ class _WeightedLoss(torch.autograd.Function):
         vocabulary: Vocabulary,
         plan: _Plan,
     ) -> Tensor:
-        grads = _Gradients(hidden, weight, labels, factors, vocabulary, plan)
+        grads = Gradients(hidden, weight, labels, factors, vocabulary, plan)
         ctx.save_for_backward(grads.hidden, grads.weight, grads.unit, grads.losses)
         ctx.weight_dtype = weight.dtype
         return (grads.losses * factors).sum()
@@ -245,5 +261,5 @@ class _WeightedLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight, unit, losses = ctx.saved_tensors
-        grad_hidden = _scaled(grad_hidden, grad * unit, grad_hidden.dtype)
-        return grad_hidden, _scaled(grad_weight, grad * unit, ctx.weight_dtype), None, losses * grad, None, None
+        grad_hidden = scaled(grad_hidden, grad * unit, grad_hidden.dtype)
+        return grad_hidden, scaled(grad_weight, grad * unit, ctx.weight_dtype), None, losses * grad, None, None

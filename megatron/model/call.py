@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
+from megatron.execution import offload
 from megatron.execution.cache import past_length
 from megatron.execution.context import Context, Past, Rotation
 from megatron.kernels import Mask
@@ -84,7 +85,7 @@ def _build_context(
         device=device,
         mask=mask,
         positions=positions,
-        rotation=_rotation(call, positions, config, device),
+        rotation=_rotation_by_chunk(call, positions, config, device, sp_cut.held_by(mesh.sp_rank)),
         seed=_dropout_seed(module, call),
         sp_cut=sp_cut,
         sp_lengths=sp_lengths,
@@ -102,6 +103,17 @@ def _cached_tokens(call: Call) -> int:
     if call.past is not None or call.get_present:
         raise UsageError("inference_params is a cache of its own; use it or layer_past and get_present")
     return call.inference_params.sequence_len_offset
+
+
+def _rotation_by_chunk(
+    call: Call, positions: Tensor, config: ModelConfig, device: torch.device, lengths: Sequence[int]
+) -> Rotation | None:
+    """Offloaded tables are computed on the device, a chunk at a time, so that offloading changes no bit."""
+    is_offloaded = config.ds_sequence_parallel_fpdt_offloading and len(lengths) > 1
+    if not is_offloaded or call.rotary_pos_emb is not None or not config.use_rotary_position_embeddings:
+        return _rotation(call, positions, config, device)
+    parts = (rotation_at(to_device(part, device), config) for part in positions.split(list(lengths), dim=1))
+    return Rotation(*offload.join_on_host(parts, sum(lengths)))
 
 
 def _rotation(call: Call, positions: Tensor, config: ModelConfig, device: torch.device) -> Rotation | None:

@@ -8,19 +8,21 @@ from torch import Tensor, nn
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
+from megatron.execution.chunks import Chunks
 from megatron.execution.context import Context, Past
+from megatron.execution.hooks import is_stock, is_watched
 from megatron.kernels.transfer import to_device
 from megatron.model.call import Call, context_for_ids
 from megatron.model.core_config import resolve_config
-from megatron.model.embedding import Embedding
+from megatron.model.embedding import Embedding, makes_chunks
 from megatron.model.layer import ParallelTransformerLayer
+from megatron.model.output import OutputLayer
 from megatron.model.transformer import ParallelTransformer
 from megatron.model.unsupported import refuse
 from megatron.parallel import collectives
 from megatron.parallel.initialization import Initializer
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.stage import Stage
-from megatron.parallel.vocabulary import VocabParallelOutput
 
 
 class GPTModel(nn.Module):
@@ -58,13 +60,13 @@ class GPTModel(nn.Module):
         if stage.is_last:
             self.output_layer = self._output_layer(initializer)
 
-    def _output_layer(self, initializer: Initializer) -> VocabParallelOutput:
+    def _output_layer(self, initializer: Initializer) -> OutputLayer:
         config, mesh = self.config, self.mesh
         if config.untie_embeddings_and_output_weights:
-            return VocabParallelOutput(config, mesh, "output_layer", initializer)
+            return OutputLayer(config, mesh, "output_layer", initializer)
         if self.stage.is_first:
-            return VocabParallelOutput(config, mesh, "word_embeddings", initializer, self.embedding.word_embeddings)
-        return VocabParallelOutput(config, mesh, "word_embeddings", initializer, is_copy=True)
+            return OutputLayer(config, mesh, "word_embeddings", initializer, self.embedding.word_embeddings)
+        return OutputLayer(config, mesh, "word_embeddings", initializer, is_copy=True)
 
     def forward(
         self,
@@ -113,9 +115,7 @@ class GPTModel(nn.Module):
         context = self.build_context(call, input_ids)
         _check_targets(input_ids, labels, loss_mask, sum(context.sp_lengths))
 
-        # A later pipeline stage receives its hidden states within the stack.
-        hidden = self.embedding(input_ids, context) if self.stage.is_first else torch.empty(0, device=context.device)
-        result, presents = self.encoder(hidden, layer_past=layer_past, context=context)
+        result, presents = self._encode(input_ids, layer_past, context, for_loss=labels is not None)
         if self.stage.is_last:
             result = self._logits(result, context) if labels is None else self._loss(result, labels, loss_mask, context)
         return self.stage.share(result), presents
@@ -124,19 +124,45 @@ class GPTModel(nn.Module):
         device = next(self.parameters(), input_ids).device  # a replica of torch's DataParallel lists no parameters
         return context_for_ids(self, call, input_ids, device)
 
+    def _encode(
+        self, input_ids: Tensor, layer_past: Sequence[Past] | None, context: Context, for_loss: bool
+    ) -> tuple[Any, tuple[Past, ...]]:
+        """FPDT's chunks pass between two modules only if no code of a user's sees them there."""
+        encoder = self.encoder
+        in_chunks = context.chunk_count > 1 and type(encoder) is ParallelTransformer and not is_watched(encoder)
+        if not self.stage.is_first:
+            hidden = torch.empty(0, device=context.device)  # the stack receives the hidden states
+        elif in_chunks and makes_chunks(self.embedding, context):
+            hidden = self.embedding(input_ids, context, in_chunks=True)
+        else:
+            hidden = self.embedding(input_ids, context)
+        if in_chunks and for_loss and self.stage.is_last and is_stock(self.output_layer, OutputLayer):
+            return encoder(hidden, layer_past=layer_past, context=context, keeps_chunks=True)
+        return encoder(hidden, layer_past=layer_past, context=context)
+
     def _logits(self, hidden: Tensor, context: Context) -> Tensor:
         return context.in_order(self.output_layer(hidden, context.tp_lengths)).transpose(0, 1).contiguous()
 
-    def _loss(self, hidden: Tensor, labels: Tensor, loss_mask: Tensor | None, context: Context) -> Tensor:
-        ranks, labels = self.mesh.sp_group, context.by_tp_rank(labels.T)
+    def _loss(self, hidden: Tensor | Chunks, labels: Tensor, loss_mask: Tensor | None, context: Context) -> Tensor:
+        ranks = self.mesh.sp_group
         if loss_mask is None:
-            losses = context.in_order(self.output_layer(hidden, context.tp_lengths, labels))
-            return collectives.join(losses, ranks, context.sp_lengths).T.contiguous()
-        weights = to_device(loss_mask.T, hidden.device).to(torch.promote_types(hidden.dtype, torch.float32))
-        own_weights = context.by_tp_rank(context.sp_cut.part(weights, ranks.rank))
-        own_sum = self.output_layer(hidden, context.tp_lengths, labels, own_weights)
+            return collectives.join(
+                self._own_loss(hidden, labels.T, None, context), ranks, context.sp_lengths
+            ).T.contiguous()
+        dtype = torch.promote_types(hidden.dtype, torch.float32)
+        weights = to_device(loss_mask.T, context.device).to(dtype)
+        own_sum = self._own_loss(hidden, labels.T, context.sp_cut.part(weights, ranks.rank), context)
         count = weights.sum()
         return collectives.reduce(own_sum, ranks) / count.where(count != 0, 1)
+
+    def _own_loss(self, hidden: Tensor | Chunks, labels: Tensor, weights: Tensor | None, context: Context) -> Tensor:
+        """The losses of this rank's tokens, [s, b], or their weighted sum."""
+        if isinstance(hidden, Chunks):
+            return self.output_layer(hidden, None, labels, weights, context=context)
+        labels = context.by_tp_rank(labels)
+        if weights is None:
+            return context.in_order(self.output_layer(hidden, context.tp_lengths, labels))
+        return self.output_layer(hidden, context.tp_lengths, labels, context.by_tp_rank(weights))
 
 
 class GPTModelPipe(GPTModel):

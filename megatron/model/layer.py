@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
 from megatron.execution.choice import choose_execution
+from megatron.execution.chunked import RunInChunks
+from megatron.execution.chunks import Chunks
 from megatron.execution.context import Context, Past
-from megatron.execution.hooks import has_global_hooks, has_own_hooks
+from megatron.execution.hooks import has_global_hooks, has_own_hooks, is_watched
 from megatron.execution.steps import AttentionSettings, Block, QueryKeyValue, WithResidual
 from megatron.model.attention import ParallelAttention
 from megatron.model.call import Call, context_for_hidden
@@ -74,7 +76,7 @@ class ParallelTransformerLayer(Block):
 
     def forward(
         self,
-        hidden_states: Tensor,
+        hidden_states: Tensor | Chunks,
         attention_mask: Tensor | None = None,
         encoder_output: None = None,
         enc_dec_attn_mask: None = None,
@@ -90,8 +92,12 @@ class ParallelTransformerLayer(Block):
         get_present: bool = False,
         get_key_value: bool = False,
         context: Context | None = None,
-    ) -> tuple[Tensor, Past]:
+    ) -> tuple[Tensor | Chunks, Past]:
         """The new hidden states, and the layer's cache or `()`."""
+        if isinstance(hidden_states, Chunks):
+            assert context is not None
+            assert isinstance(self.execution, RunInChunks)
+            return self.execution.on_chunks(self, hidden_states, context, layer_past)
         if context is None:
             refuse(encoder_output=encoder_output, enc_dec_attn_mask=enc_dec_attn_mask, retriever_input=retriever_input)
             refuse(retriever_output=retriever_output, retriever_attn_mask=retriever_attn_mask)
@@ -134,3 +140,9 @@ class ParallelTransformerLayer(Block):
 
     def _overrides(self, step: str) -> bool:
         return step in vars(self) or getattr(type(self), step) is not getattr(ParallelTransformerLayer, step)
+
+
+def takes_chunks(layer: nn.Module) -> bool:
+    """Whether FPDT runs the layer, and no hook or `forward` of a user's expects its input and output as tensors."""
+    is_ours = type(layer).forward is ParallelTransformerLayer.forward
+    return is_ours and isinstance(layer.execution, RunInChunks) and not is_watched(layer)

@@ -87,12 +87,21 @@ class VocabParallelOutput(_WordTable):
             logits = linear(hidden, self.weight)[..., : len(self.words)]
             return collectives.join(logits.movedim(2, 0), self.group, self.counts).movedim(0, 2)
 
-        self.check(labels, "the labels", loss.IGNORED)
-        device, weight = hidden.device.type, self.weight
-        if torch.is_autocast_enabled(device):
-            hidden, weight = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (hidden, weight))  # type: ignore[assignment]
-        vocabulary = loss.Vocabulary(self.words, self.group.all_gather if self.group.size > 1 else None)
-        inputs = hidden.flatten(0, 1), weight, to_device(labels.flatten().long(), hidden.device)
+        inputs = self.autocast(hidden).flatten(0, 1), self.autocast(self.weight), self.checked_labels(labels.flatten())
+        vocabulary = self.vocabulary()
         if factors is None:
             return loss.token_losses(*inputs, vocabulary, self.fused_kernels).view(labels.shape)
         return loss.weighted_loss(*inputs, factors.flatten(), vocabulary, self.fused_kernels)
+
+    def checked_labels(self, labels: Tensor) -> Tensor:
+        """On the weight's device."""
+        self.check(labels, "the labels", loss.IGNORED)
+        return to_device(labels.long(), self.weight.device)
+
+    def vocabulary(self) -> loss.Vocabulary:
+        return loss.Vocabulary(self.words, self.group.all_gather if self.group.size > 1 else None)
+
+    @staticmethod
+    def autocast(tensor: Tensor) -> Tensor:
+        device = tensor.device.type
+        return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor

@@ -15,6 +15,7 @@ from megatron.config import ModelConfig
 from megatron.config.run import OptimizerConfig
 from megatron.errors import UsageError
 from megatron.execution.compiled import require_compiler
+from megatron.execution.heap import release_freed_memory
 from megatron.kernels import backends
 from megatron.model.transformer import ParallelTransformerLayer
 from megatron.parallel import Mesh, launch
@@ -78,7 +79,7 @@ class Engine:
         options["zero_optimization"] = memory.zero_buffer_sizes(self.model) | options["zero_optimization"]
         self._engine = zero.initialize(self.model, self._optimizer, options, mesh)
         self._partitions = zero.Partitions(self._engine, mesh)
-        memory.release_freed_memory()  # of the weights as they were before DeepSpeed partitioned or flattened them
+        release_freed_memory()  # of the weights as they were before DeepSpeed partitioned or flattened them
         # Taking the pages anew costs time in every step, so only a run that partitions to save memory does it.
         is_partitioned = stage > 0 and mesh.replica_group.size > 1
         is_on_cpu = launch.local_device().type == "cpu"
@@ -119,7 +120,7 @@ class Engine:
         self._tied.send_gradient()
         self._own_gradients.before_step(self._backward_unscaled)
         if self._releases_memory:
-            memory.release_freed_memory()  # of the activations and the gathered weights
+            release_freed_memory()  # of the activations and the gathered weights
         self._engine.step()
         if not self._tied.is_frozen:
             self._tied.update_copy()

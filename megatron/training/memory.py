@@ -1,6 +1,5 @@
 """A rank's memory: whether the weights can fit, and how large the buffers beside them may be."""
 
-import ctypes
 import math
 
 import psutil
@@ -10,12 +9,12 @@ from torch import nn
 from megatron.checkpointing.native import BUFFER_BYTES
 from megatron.config.run import RunConfig
 from megatron.errors import UsageError
+from megatron.execution.heap import C_LIBRARY, release_freed_memory
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import parameter_layouts
 from megatron.training.logs import flops_per_token
 
 SMALLEST_BUFFER = 2**18  # elements; a smaller one would only add messages and files
-_C_LIBRARY = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # glibc's names for the settings of `mallopt`
 
 
@@ -47,12 +46,6 @@ def _part_of_weights(model: nn.Module, parts: int) -> int:
     return max(weights // parts, SMALLEST_BUFFER)
 
 
-def release_freed_memory() -> None:
-    """glibc keeps the pages of freed tensors below 32 MiB, and cannot use them for larger ones. Give them back."""
-    if trim := getattr(_C_LIBRARY, "malloc_trim", None):
-        trim(0)
-
-
 def keep_freed_memory() -> None:
     """Let a step use the last one's pages. glibc would return large tensors' pages, and fault on each one again."""
     _set_allocator({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
@@ -65,7 +58,7 @@ def stop_keeping_freed_memory() -> None:
 
 
 def _set_allocator(settings: dict[int, int]) -> None:
-    if mallopt := getattr(_C_LIBRARY, "mallopt", None):
+    if mallopt := getattr(C_LIBRARY, "mallopt", None):
         for setting, value in settings.items():
             mallopt(setting, value)
 

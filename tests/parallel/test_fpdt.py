@@ -187,6 +187,80 @@ def test_a_users_gradient_hook_and_dropout_act_once_and_alike_in_both_directions
     assert torch.equal(hooked.mlp.dense_4h_to_h.bias.grad, 1.0 * in_forward)
 
 
+WATCHED = [
+    "embedding",
+    "embedding.word_embeddings",
+    "encoder",
+    "encoder.layers.0",
+    "encoder.final_layernorm",
+    "output_layer",
+]
+
+
+def loss_of(model, mesh, **options):
+    ids, labels, segments, loss_mask = sample()
+    return model(mesh.split(ids, 1), None, segments, labels=mesh.split(labels, 1), loss_mask=loss_mask, **options)[0]
+
+
+def check_hooks(config, mesh):
+    expected = build(config, mesh)
+    loss = loss_of(expected, mesh)
+    loss.backward()
+    for name in WATCHED:
+        model, calls = build(config, mesh), []
+        model.get_submodule(name).register_forward_hook(lambda _, *call, calls=calls: calls.append(call))
+        found = loss_of(model, mesh)
+        found.backward()
+        ((inputs, output),) = calls
+        assert isinstance(inputs[0], torch.Tensor)
+        assert isinstance(output[0] if isinstance(output, tuple) else output, torch.Tensor)
+        assert_matches(found, loss)
+        for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
+            assert_matches(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize(("tp", "offloading"), [(1, False), (2, True)])
+def test_a_hook_between_the_layers_sees_whole_tensors_once_and_changes_no_result(tp, offloading):
+    in_layout(check_hooks, chunked(GPT, 5, offloading), tp, 1, sequence_parallel=True)
+
+
+def test_the_embedding_drops_what_it_drops_without_fpdt():
+    config = replace(GPT, embedding_dropout=0.5, hidden_dropout=0.0, attention_dropout=0.0)
+    whole, chunks = (loss_of(build(each), Mesh.single(), dropout_seed=3) for each in (config, chunked(config, 4, True)))
+    assert_matches(chunks, whole)
+    assert (whole - loss_of(build(config).eval(), Mesh.single())).abs() > 1e-3
+
+
+@pytest.mark.parametrize("frozen", ["embedding", "encoder", "encoder.layers.0"])
+def test_a_retained_graph_gives_the_same_gradients_again_whatever_is_frozen(frozen):
+    whole, chunks = build(LLAMA), build(chunked(LLAMA, 4, True))
+    for model in (whole, chunks):
+        model.get_submodule(frozen).requires_grad_(False)
+        loss = loss_of(model, Mesh.single())
+        loss.backward(retain_graph=True)
+        (2 * loss).backward()
+    for ours, theirs in zip(chunks.parameters(), whole.parameters(), strict=True):
+        assert (ours.grad is None) == (not ours.requires_grad)
+        if ours.requires_grad:
+            assert_matches(ours.grad, theirs.grad)
+
+
+def test_the_heap_is_trimmed_only_after_much_attention(monkeypatch):
+    releases, layer = [], build(chunked(GPT, 4), kind=ParallelTransformerLayer).cpu()
+    monkeypatch.setattr(chunked_attention, "release_freed_memory", lambda: releases.append(None))
+    monkeypatch.setattr(chunked_attention, "PAIRS_BETWEEN_RELEASES", 4 * 16)
+    for length, expected in ((8, 0), (16, 2)):  # 3 pairs of chunks, and then 1 + 2 + 3 and 4
+        layer(torch.zeros(length, 1, 32, device="cpu"))
+        assert len(releases) == expected
+
+
+def test_a_cache_alone_may_have_a_gradient():
+    whole, chunks = build(LLAMA), build(chunked(LLAMA, 4, True))
+    for model in (whole, chunks):
+        flat(model(sample()[0], get_present=True)[1]).sin().mean().backward()
+    assert_matches(chunks.embedding.word_embeddings.weight.grad, whole.embedding.word_embeddings.weight.grad)
+
+
 def test_a_backward_pass_that_could_not_repeat_the_forward_pass_is_refused():
     layer, hidden = build(chunked(GPT, 4), kind=ParallelTransformerLayer), torch.randn(8, 1, 32)
     output, _ = layer(hidden)

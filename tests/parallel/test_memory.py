@@ -1,7 +1,12 @@
 """Counts the bytes that would be on the device: every live tensor but the parked ones."""
 
+import json
+import os
+import subprocess
+import sys
 import weakref
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -76,12 +81,24 @@ def test_fpdt_keeps_what_its_mode_says_and_offloading_keeps_nothing_for_any_laye
     assert per_layer(chunked(SMALL, 64, **FULL, checkpoint_in_cpu=True)) == pytest.approx(0, abs=0.1)
 
 
-def test_offloading_leaves_only_a_layers_two_gradients_to_grow_with_the_sequence(measure):
+def test_fpdt_holds_the_layers_inputs_and_five_more_states_and_offloading_holds_none(measure):
     default, plain, parked = (
         measure(replace(config, **FULL), 2) for config in (SMALL, chunked(SMALL, 64), chunked(SMALL, 64, True))
     )
-    assert parked < 3  # the gradients of the layer's output and input, and the rotary table
-    assert parked + 4 < plain < default / 3
+    assert parked < 0.2  # ids, labels, the loss mask and the losses
+    assert 6 < plain < 2 + 5 + 0.3  # one layer's keys and values, their gradients, and its output's
+    assert plain < default / 3
+
+
+def test_with_offloading_an_added_token_costs_a_gpu_only_a_few_numbers_and_the_host_never_waits():
+    root = Path(__file__).parents[2]
+    command = [sys.executable, "benchmarks/device_memory.py", "--paths", "fpdt-offload", "--json"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(root), *sys.path]), "OMP_NUM_THREADS": "1"}
+    result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    found = json.loads(result.stdout)["fpdt-offload"]
+    assert 0 <= found["Bytes for each added token"] <= 32  # a hidden state has 8,192, and a rotary row 512
+    assert found["Waits of the host"] == 0
 
 
 def test_checkpoint_in_cpu_keeps_no_layer_input_on_the_default_path(measure):
