@@ -10,6 +10,7 @@ class Part:
     rehearsal: str = ""  # further arguments, which make it small enough for a CPU
     hides_gpus: bool = False
     needs_large_gpu: bool = False
+    needs_llama_cpp: bool = False
     is_optional: bool = False  # unless it is asked for by name, lacking the time for it is no failure
 
 
@@ -66,6 +67,12 @@ CPU_ROWS = {
         "benchmarks/long_sequences.py",
     ),
     "cpu-decode": cpu_row("target: 1.6x transformers", "benchmarks/decode.py"),
+    "cpu-llama-cpp": Part(
+        "target: 1.25x llama.cpp, decoding and reading a prompt, in fp32 and bf16",
+        "benchmarks/decode_llama_cpp.py",
+        hides_gpus=True,
+        needs_llama_cpp=True,
+    ),
     "cpu-decode-attention": cpu_row("target: 2x torch's SDPA", "benchmarks/decode_attention.py"),
 }
 

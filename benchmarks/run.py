@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from enum import Enum
+from importlib.util import find_spec
 from pathlib import Path
 
 import offline
@@ -32,6 +33,7 @@ class Outcome(Enum):
     CUT_SHORT = "unfinished: the run's time ended"
     NO_TIME = "not run: no time was left"
     NO_LARGE_GPU = f"not run: it needs a GPU with more than {LARGE_GPU_GIB} GiB"
+    NO_LLAMA_CPP = "not run: it needs the llama-cpp extra, which docs/inference.md says how to build"
 
 
 class Runner:
@@ -181,6 +183,8 @@ def main(argv: list[str] | None = None) -> None:
     for name, part in parts.items():
         if part.needs_large_gpu and not has_room:
             outcomes[name] = runner.leave_out(name, Outcome.NO_LARGE_GPU)
+        elif part.needs_llama_cpp and not args.dry_run and not (find_spec("llama_cpp") and find_spec("gguf")):
+            outcomes[name] = runner.leave_out(name, Outcome.NO_LLAMA_CPP)
         else:
             outcomes[name] = runner.run(name, part)
     conclude(outcomes, runner)

@@ -38,6 +38,15 @@ Linear linear(const py::kwargs& fields) {
   return problem;
 }
 
+WidenedProduct widened_product(const py::kwargs& fields) {
+  WidenedProduct problem;
+  NUMBER(dtype), NUMBER(rows), NUMBER(inputs), NUMBER(outputs);
+  ARRAY(input), ARRAY(weight), ARRAY(bias), ARRAY(output);
+  return problem;
+}
+
+Sequence sequence(const py::kwargs& fields) { return {fields["calls"].cast<decltype(Sequence::calls)>()}; }
+
 template <class Problem>
 Problem flash(const py::kwargs& fields) {
   Problem problem;
@@ -131,6 +140,8 @@ PYBIND11_MODULE(_ops, module) {
   bind(module, "FlashForward", &flash<FlashForward>);
   bind(module, "FlashBackward", &flash_backward);
   bind(module, "Linear", &linear);
+  bind(module, "WidenedProduct", &widened_product);
+  bind(module, "Sequence", &sequence);
   [[maybe_unused]] auto decode_attention = bind(module, "Attention", &attention);
 #ifdef LOCKSTEP_CUDA
   decode_attention.def("run_on_cuda", &run_on_cuda, py::call_guard<py::gil_scoped_release>());

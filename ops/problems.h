@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <variant>
 #include <vector>
 
 // Whether the compiler and the system can use Intel's matrix unit.
@@ -57,6 +58,18 @@ struct Linear {
   Array norm_weight, norm_bias;
   float epsilon;
   bool accumulates;
+};
+
+// output = input @ weight.T + bias, for many rows. The input is fp32, and the others are of `dtype`.
+struct WidenedProduct {
+  Dtype dtype;
+  Index rows, inputs, outputs;
+  Array input, weight, bias, output;
+};
+
+// Some calls of a decoding step, which run one after another.
+struct Sequence {
+  std::vector<std::variant<Attention, Linear>> calls;
 };
 
 // Attention of many queries under a mask, whose fields are those of megatron.kernels.Mask.
@@ -149,6 +162,8 @@ void run_on_cpu(const FlashForward& problem, int threads, int set);
 void run_on_cpu(const FlashBackward& problem, int threads, int set);
 void run_on_cpu(const Attention& problem, int threads, int set);
 void run_on_cpu(const Linear& problem, int threads, int set);
+void run_on_cpu(const WidenedProduct& problem, int threads, int set);
+void run_on_cpu(const Sequence& problem, int threads, int set);
 void run_on_cuda(const Attention& problem, std::uintptr_t stream);
 
 }  // namespace lockstep

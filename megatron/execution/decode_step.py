@@ -12,7 +12,7 @@ from megatron.execution.cache import checked
 from megatron.execution.context import Context, Past
 from megatron.execution.decode_description import LayerDescription, Linear, StackDescription
 from megatron.kernels import usage
-from megatron.kernels.decoding import Bound, Prologue, StepMask, bind_attention, bind_linear
+from megatron.kernels.decoding import Bound, Prologue, StepMask, bind_attention, bind_linear, join_calls
 
 _MIN_SPARE_TOKENS = 256
 _VERSIONS = {"on_cpu": "cpp", "on_cuda": "cuda", "with_torch": "torch"}  # by the name of the call that is bound
@@ -84,18 +84,35 @@ class DecodeStep:
         past = context.past_length
         if list(map(id, pasts)) != list(map(id, self._presents)):
             self._load(pasts, past)
-        self._bind(_reach(past + 1))
         self._hidden.copy_(hidden[0])
-        self._length.fill_(past)
         self._set_visible(context)
         for buffer, table in zip(self._rotation, context.rotation or (), strict=False):
             buffer.copy_(table[0, :, 0])
-        self._written = past + 1
         with torch.cuda.device_of(self._hidden):
-            self._run()
-        tensors = self._cache[:, : past + 1].unbind()
+            self._run(past)
+        return self._stack.final_norm(self._hidden[None]), self.presents()
+
+    def advance(self, hidden: Tensor, rotation: Tensor | None) -> None:
+        """On the CPU, adds a token that sees itself and all that the last one saw. `bind_head` reads the result.
+
+        `hidden` is [rows, h], and `rotation` is cos and sin, [2, rows or 1, rotating channels / 2].
+        """
+        self._hidden.copy_(hidden)
+        if rotation is not None:
+            self._rotation.copy_(rotation)
+        if not self._is_all_visible:
+            self._visible[:, self._written] = True
+        self._run(self._written)
+
+    def bind_head(self, weight: Tensor, logits: Tensor) -> Bound:
+        """The final norm and the output layer, for the latest token."""
+        return bind_linear(self._hidden, weight, None, logits, self._stack.final_norm)
+
+    def presents(self) -> tuple[Past, ...]:
+        """Each layer's keys and values up to the latest token, as views."""
+        tensors = self._cache[:, : self._written].unbind()
         self._presents = tuple(zip(tensors[::2], tensors[1::2], strict=True))
-        return self._stack.final_norm(self._hidden[None]), self._presents
+        return self._presents
 
     def _load(self, pasts: Sequence[Past], length: int) -> None:
         """After the prompt, and whenever the owner has reordered or cropped its cache."""
@@ -117,7 +134,10 @@ class DecodeStep:
             self._is_all_visible = False
             torch.logical_and(keys == queries, queries, out=self._visible[:, : context.past_length + 1])
 
-    def _run(self) -> None:
+    def _run(self, past: int) -> None:
+        self._bind(_reach(past + 1))
+        self._length.fill_(past)
+        self._written = past + 1
         if not graphs.can_record(self._hidden.device, self._group):
             self._run_calls()
             return
@@ -137,7 +157,7 @@ class DecodeStep:
             calls: list[Bound] = []
             for index, layer in enumerate(self._stack.layers):
                 calls.extend(self._layer(index, layer, masks))
-            self._calls_by_reach[reach] = calls
+            self._calls_by_reach[reach] = join_calls(calls)
             self._own_views += self._count_views() - before
         self._calls = self._calls_by_reach[reach]
 

@@ -12,6 +12,7 @@ from megatron.inference.agreement import one_generation
 from megatron.inference.assistants import same_assistant_on_all_ranks
 from megatron.inference.body import Body, Head
 from megatron.inference.caches import without_static_cache
+from megatron.inference.loop_choice import with_own_loop
 from megatron.inference.reuse import generating
 from megatron.model import GPTModel
 
@@ -62,10 +63,12 @@ class Generator(GeneratorBase):
         empty_result = without_prompts(args, kwargs)
         if empty_result is not None:
             return empty_result
-        kwargs = without_static_cache(self, args, kwargs)
+        # No rank waits for another's weights, whatever ZeRO does to other models in this process.
+        kwargs = without_static_cache(self, args, kwargs) | {"synced_gpus": False}
+        if type(self) is Generator:
+            kwargs = with_own_loop(self, self.body, self.lm_head, args, kwargs)
         with one_generation(self.ranks), same_assistant_on_all_ranks(self.ranks, kwargs), generating():
-            # No rank waits for another's weights, whatever ZeRO does to other models in this process.
-            return super().generate(*args, **kwargs | {"synced_gpus": False})
+            return super().generate(*args, **kwargs)
 
 
 def without_prompts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | GenerateDecoderOnlyOutput | None:

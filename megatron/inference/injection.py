@@ -7,15 +7,18 @@ from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from megatron.errors import UsageError
+from megatron.families import FAMILIES
 from megatron.inference import adapters
 from megatron.inference.agreement import one_generation
 from megatron.inference.assistants import same_assistant_on_all_ranks
 from megatron.inference.body import Body, Head
 from megatron.inference.caches import without_static_cache
+from megatron.inference.loop_choice import is_unchanged, with_own_loop
 from megatron.inference.reuse import generating
 from megatron.inference.weights import LiveWeights
 from megatron.kernels import backends
@@ -80,9 +83,21 @@ def _forward(base: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
 
 
 def _generate(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-    ranks = model.base_model.body.gpt.mesh.tp_group
+    body = model.base_model.body
+    ranks, options = body.gpt.mesh.tp_group, without_static_cache(model, args, kwargs)
+    family = FAMILIES.get(model.config.model_type)
+    if family is not None and _is_body_and_head(model, family.model_class):
+        options = with_own_loop(model, body, getattr(model, family.head), args, options)
     with one_generation(ranks), same_assistant_on_all_ranks(ranks, kwargs), generating():
-        return type(model).generate(model, *args, **without_static_cache(model, args, kwargs))
+        return type(model).generate(model, *args, **options)
+
+
+def _is_body_and_head(model: PreTrainedModel, class_name: str) -> bool:
+    """Whether the model is its family's own language model, with nothing added between the body and the logits."""
+    kind, base = type(model), model.base_model
+    if kind is not getattr(transformers, class_name) or kind.forward.__module__ != kind.__module__:
+        return False
+    return getattr(base.forward, "func", None) is _forward and is_unchanged(base, "forward")
 
 
 def _stay_tied(*_: Any, **__: Any) -> None:

@@ -84,6 +84,10 @@ class _Loan:
         self._in_use[id(owner)] = owner, step
         return step
 
+    def last_step_of(self, owner: object) -> DecodeStep | None:
+        _, step = self._in_use.get(id(owner), (None, None))
+        return step
+
     def end(self) -> None:
         """A cache that outlives the call gets memory of its own, since the next call will write into the step's."""
         used = [(weakref.ref(owner), step) for owner, step in self._in_use.values()]
@@ -130,6 +134,12 @@ def run_stack(
             if step is not None:
                 return step(hidden, pasts, context)
     return stack(hidden, layer_past=pasts, context=context)
+
+
+def last_step(stack: ParallelTransformer, owner: object) -> DecodeStep | None:
+    """The step that `run_stack` has last used for this owner within the present `generate`, if any."""
+    loan = (_loans.get() or {}).get(id(stack))
+    return None if loan is None else loan.last_step_of(owner)
 
 
 def _describe_call(stack: ParallelTransformer, hidden: Tensor) -> StackDescription | None:

@@ -1,18 +1,25 @@
-"""Matrix products by the faster of torch's two CPU libraries.
+"""Matrix products by the fastest way for the processor: one of torch's two libraries, or our own kernel.
 
-torch gives fp32 products to MKL, which on AMD's processors with AVX-512 runs at half of oneDNN's speed.
+torch gives fp32 products to MKL, which on AMD's processors with AVX-512 runs at half of oneDNN's speed. Without
+instructions for bf16 or fp16, its products in those types are several times slower than in fp32.
 """
 
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from megatron.kernels import amx
+from megatron.kernels import amx, native
 
 _SMALLEST_SIDE = 64  # below this, oneDNN's preparations cost more than it saves
+_FEWEST_ROWS = 8  # for fewer, the time goes to reading the weight and not to arithmetic
+_MOST_OWN_INPUTS = 2**20  # elements; our own product passes them through the cache again and again
+_WIDENED_AT_ONCE = 2**21  # elements of a weight
+# The values of ONEDNN_MAX_CPU_ISA that keep torch from using the processor's half-precision instructions.
+_OLD_INSTRUCTION_SETS = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
 
 
 def _is_mkl_slow() -> bool:
@@ -25,7 +32,17 @@ def _is_mkl_slow() -> bool:
         return "AuthenticAMD" in text.read(256)
 
 
+def _emulated_dtypes() -> set[torch.dtype]:
+    processor = torch.cpu.get_capabilities()
+    if processor.get("architecture") != "x86_64":
+        return set()
+    instructions = {torch.bfloat16: "avx512_bf16", torch.float16: "avx512_fp16"}
+    is_limited = os.getenv("ONEDNN_MAX_CPU_ISA", "").upper() in _OLD_INSTRUCTION_SETS
+    return {dtype for dtype, name in instructions.items() if is_limited or not processor.get(name)}
+
+
 PREFERS_ONEDNN = _is_mkl_slow()
+EMULATED_DTYPES = _emulated_dtypes()
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -34,6 +51,9 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         return _Linear.apply(inputs, weight, bias)
     if torch.compiler.is_compiling():
         return torch.ops.aten.linear(inputs, weight, bias)  # ZeRO-3 replaces F.linear with code that cannot be traced
+    if weight.dtype in EMULATED_DTYPES and _is_plain_cpu_product(inputs, weight, bias):
+        is_ours = native.reads(weight, bias) and inputs.numel() <= _MOST_OWN_INPUTS
+        return (_own_product if is_ours else _widened_product)(inputs, weight, bias)
     return F.linear(inputs, weight, bias)
 
 
@@ -74,6 +94,36 @@ def _is_large_fp32_product(inputs: Tensor, weight: Tensor) -> bool:
         and inputs.numel() >= _SMALLEST_SIDE * weight.size(1)
         and not torch.is_autocast_enabled("cpu")
     )
+
+
+def _is_plain_cpu_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether it has many rows and tensors that fit together, and neither autograd nor autocast takes part."""
+    tensors = [tensor for tensor in (inputs, weight, bias) if tensor is not None]
+    if torch.is_autocast_enabled("cpu") or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
+        return False
+    if not all(type(each) in (Tensor, nn.Parameter) and each.is_cpu and each.dtype == weight.dtype for each in tensors):
+        return False
+    fits = inputs.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
+    return fits and min(weight.shape) >= _SMALLEST_SIDE and inputs.shape[:-1].numel() >= _FEWEST_ROWS
+
+
+def _own_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """By ops/cpu/widened_product.h, which widens the weight as it reads it."""
+    rows, output = inputs.flatten(0, -2).float(), inputs.new_empty(*inputs.shape[:-1], len(weight))
+    tensors = {"input": native.with_unit_stride(rows), "weight": weight, "bias": bias, "output": output.flatten(0, -2)}
+    sizes = {"rows": len(rows), "inputs": weight.size(1), "outputs": len(weight)}
+    native.Call("WidenedProduct", weight, **sizes, **tensors).on_cpu()
+    return output
+
+
+def _widened_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """By torch in fp32, with one block of the weight at a time in that precision. The result is rounded once."""
+    wide_inputs, output = inputs.float(), inputs.new_empty(*inputs.shape[:-1], len(weight))
+    height = max(_SMALLEST_SIDE, _WIDENED_AT_ONCE // weight.size(1))
+    for start in range(0, len(weight), height):
+        block = slice(start, start + height)
+        output[..., block] = linear(wide_inputs, weight[block].float(), None if bias is None else bias[block].float())
+    return output
 
 
 @torch.library.custom_op("lockstep::cpu_linear", mutates_args=())

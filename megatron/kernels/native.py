@@ -2,8 +2,10 @@
 
 import importlib
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from types import MethodType
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -73,3 +75,20 @@ class Call:
     def on_cuda(self) -> None:
         with torch.cuda.device(self._device):
             self._problem.run_on_cuda(torch.cuda.current_stream().cuda_stream)
+
+
+def join_calls(calls: Iterable[Bound]) -> list[Bound]:
+    """The same work, in which each run of the CPU's decoding ops is one call that does not return to Python."""
+    joined: list[Bound] = []
+    for is_native, run in groupby(calls, lambda call: getattr(call, "__func__", None) is Call.on_cpu):
+        if is_native:
+            joined.append(_Sequence([cast(MethodType, call).__self__ for call in run]).on_cpu)
+        else:
+            joined.extend(run)
+    return joined
+
+
+class _Sequence(Call):
+    def __init__(self, calls: list[Any]) -> None:
+        self._problem = ops.Sequence(calls=[call._problem for call in calls])
+        self._calls = calls  # which hold the tensors

@@ -1,9 +1,19 @@
 // A few rows times a matrix. The matrix comes from memory once, so each thread streams through its share of it.
 
-constexpr int STREAMS = 4;                        // rows of the matrix that a thread reads side by side
-constexpr int TOGETHER = WIDTH == 16 ? 4 : 2;     // input rows that fit in the registers beside them
-constexpr Index AHEAD = 1024;                     // bytes between a load and its prefetch
+constexpr int STREAMS = WIDTH == 4 ? 4 : 8;    // rows of the matrix that a thread reads side by side
+constexpr int TOGETHER = WIDTH == 16 ? 4 : 2;  // input rows that fit in the registers beside four of those
+constexpr Index AHEAD = 768;                   // bytes between a load and its prefetch
 constexpr Index MIN_THREADED_WEIGHTS = 1 << 14;
+
+// One load of bf16 weights holds two vectors: a shift gives the even elements, and a mask the odd ones.
+template <class T>
+constexpr int PER_LOAD = std::is_same_v<T, Brain> ? 2 : 1;
+
+template <class T>
+inline Floats load_part(const T* from, int part) {
+  if constexpr (PER_LOAD<T> == 1) return load(from);
+  else return (Floats)(part ? read_as<Bits>(from) & 0xffff0000 : read_as<Bits>(from) << 16);
+}
 
 template <class T>
 void normalize(float* x, const Linear& p) {
@@ -35,26 +45,36 @@ void prepare(float* x, const T* input, const Linear& p) {
     const Floats gate = load(x + i);
     store(x + i, gate / (1 + exponential(-gate)) * load(input + p.inputs + i, p.inputs - i));
   }
+  // Into the order in which `load_part` gives the weights.
+  for (Index i = 0; PER_LOAD<T> == 2 && i + 2 * WIDTH <= p.inputs; i += 2 * WIDTH) {
+    const Floats first = load(x + i), second = load(x + i + WIDTH);
+    store(x + i, alternate<0>(first, second));
+    store(x + i + WIDTH, alternate<1>(first, second));
+  }
 }
 
 // Input rows `row` to `row + ROWS` times the matrix's rows `column`, `column + apart`, and so on.
 template <int ROWS, int COLUMNS, class T>
-inline void multiply(const Linear& p, const float* inputs, Index row, Index column, Index apart) {
+OUT_OF_LINE void multiply(const Linear& p, const float* inputs, Index row, Index column, Index apart) {
   const Index width = padded(p.inputs);
   const T* weights[COLUMNS];
   for (int c = 0; c < COLUMNS; ++c) weights[c] = at<T>(p.weight, column + c * apart);
   Floats totals[ROWS][COLUMNS] = {};
   const float* x = inputs + row * width;
   Index i = 0;
-  for (; i + WIDTH <= p.inputs; i += WIDTH)
+  for (; i + PER_LOAD<T> * WIDTH <= p.inputs; i += PER_LOAD<T> * WIDTH)
     for (int c = 0; c < COLUMNS; ++c) {
       __builtin_prefetch(weights[c] + i + AHEAD / sizeof(T));
-      const Floats weight = load(weights[c] + i);
+      for (int part = 0; part < PER_LOAD<T>; ++part) {
+        const Floats weight = load_part(weights[c] + i, part);
+        for (int r = 0; r < ROWS; ++r) totals[r][c] += weight * load(x + r * width + i + part * WIDTH);
+      }
+    }
+  for (; i < p.inputs; i += WIDTH)
+    for (int c = 0; c < COLUMNS; ++c) {
+      const Floats weight = load(weights[c] + i, p.inputs - i);
       for (int r = 0; r < ROWS; ++r) totals[r][c] += weight * load(x + r * width + i);
     }
-  if (i < p.inputs)
-    for (int c = 0; c < COLUMNS; ++c)
-      for (int r = 0; r < ROWS; ++r) totals[r][c] += load(weights[c] + i, p.inputs - i) * load(x + r * width + i);
 
   for (int r = 0; r < ROWS; ++r) {
     const Floats results = sums<COLUMNS>(totals[r]);
@@ -69,7 +89,9 @@ inline void multiply(const Linear& p, const float* inputs, Index row, Index colu
 template <int COLUMNS, class T>
 void multiply_all(const Linear& p, const float* inputs, Index column, Index apart) {
   Index row = 0;
-  for (; row + TOGETHER <= p.rows; row += TOGETHER) multiply<TOGETHER, COLUMNS, T>(p, inputs, row, column, apart);
+  if constexpr (COLUMNS > 1)
+    for (; row + TOGETHER <= p.rows; row += TOGETHER)
+      for (int c = 0; c < COLUMNS; c += 4) multiply<TOGETHER, 4, T>(p, inputs, row, column + c * apart, apart);
   for (; row < p.rows; ++row) multiply<1, COLUMNS, T>(p, inputs, row, column, apart);
 }
 

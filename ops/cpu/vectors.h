@@ -67,6 +67,10 @@ INLINE void widen(float* to, const T* from, Index count) {
 template <class T>
 INLINE float widened(const T* from) {
   if constexpr (std::is_same_v<T, float>) return *from;
+  if constexpr (std::is_same_v<T, Brain>) {
+    const std::uint32_t bits = std::uint32_t(from->bits) << 16;
+    return read_as<float>(&bits);
+  }
   return load(from, 1)[0];
 }
 

@@ -64,7 +64,7 @@ def generator_of(config=GPT):
 def steps_in_a_right_generation(generator):
     """How many tokens a step computed. Their logits must be those of one pass of the modules over the whole text."""
     inputs = prompts((3, 5))
-    with mock.patch.object(DecodeStep, "__call__", autospec=True, side_effect=DecodeStep.__call__) as calls:
+    with mock.patch.object(DecodeStep, "_run", autospec=True, side_effect=DecodeStep._run) as calls:
         result = generator.generate(**inputs, max_new_tokens=4, output_logits=True, return_dict_in_generate=True)
     mask = F.pad(inputs["attention_mask"], (0, 4), value=1)
     with torch.no_grad():

@@ -209,7 +209,7 @@ def test_after_a_long_text_a_short_one_reads_only_a_short_stretch(model, peer, c
 
 def test_threads_that_generate_at_once_have_a_step_each(model, peer):
     generate(model)
-    meeting, users, call = threading.Barrier(2, timeout=60), {}, decode_step.DecodeStep.__call__
+    meeting, users, call = threading.Barrier(2, timeout=60), {}, decode_step.DecodeStep._run
 
     def in_turn(self, *args):
         users.setdefault(self, set()).add(threading.get_ident())
@@ -218,7 +218,7 @@ def test_threads_that_generate_at_once_have_a_step_each(model, peer):
 
     # One thread's work on a GPU could spoil the other's recording.
     no_graphs = mock.patch.object(graphs, "can_record", lambda *_: False)
-    with mock.patch.object(decode_step.DecodeStep, "__call__", in_turn), no_graphs, ThreadPoolExecutor(2) as pool:
+    with mock.patch.object(decode_step.DecodeStep, "_run", in_turn), no_graphs, ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda seed: assert_same(model, peer, prompts(seed=seed)), range(2)))
     assert [len(threads) for threads in users.values()] == [1, 1]
 

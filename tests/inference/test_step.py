@@ -28,7 +28,7 @@ def decodes_as_transformers(variant, tp=1, backend="auto", changes=(), **setting
     with (
         mock.patch.object(decode_step, "_MIN_SPARE_TOKENS", 3),
         mock.patch.object(
-            decode_step.DecodeStep, "__call__", autospec=True, side_effect=decode_step.DecodeStep.__call__
+            decode_step.DecodeStep, "_run", autospec=True, side_effect=decode_step.DecodeStep._run
         ) as calls,
     ):
         ours, theirs = (each.generate(**prompts(), **SETTINGS, **settings) for each in (model, peer))

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron.errors import UsageError
+from megatron.kernels import native
 from megatron.kernels.decoding import (
     Prologue,
     attention,
@@ -21,7 +22,6 @@ from megatron.kernels.decoding import (
     bind_linear,
     decode_attention,
     linear,
-    native,
 )
 from tests.models import assert_matches
 

@@ -1,8 +1,12 @@
+import itertools
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from megatron.kernels import linear as products
+from megatron.kernels import native
 from megatron.kernels.loss import Vocabulary, weighted_loss
 from tests.models import assert_matches
 
@@ -67,3 +71,34 @@ def test_the_loss_is_the_same_by_onednn():
 def test_autocast_still_chooses_the_precision():
     with torch.autocast("cpu", torch.bfloat16):
         assert products.linear(torch.randn(70, 65), torch.randn(66, 65)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("random", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_widened_product_is_rounded_only_once(random, dtype, monkeypatch):
+    monkeypatch.setattr(products, "EMULATED_DTYPES", {dtype})
+    monkeypatch.setattr(products, "_WIDENED_AT_ONCE", 1)
+    monkeypatch.setattr(native, "ops", None)
+    tensors = [random(*shape).to(dtype) for shape in ((23, 3, 67), (150, 67), (150,))]
+    with mock.patch.object(products, "_widened_product", wraps=products._widened_product) as widened:
+        actual = products.linear(*tensors)
+        assert products.linear(tensors[0], tensors[1].clone().requires_grad_()).requires_grad
+    assert (widened.call_count, actual.dtype) == (1, dtype)
+    exact = F.linear(*(tensor.double() for tensor in tensors))
+    torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=1e-4)
+
+
+@pytest.mark.skipif(not native.ops, reason="the ops were not built")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(5, 67, 150), (301, 64, 65), (7, 1601, 64)])
+def test_our_own_product_matches_float64(rows, inputs, outputs, dtype, monkeypatch):
+    monkeypatch.setattr(products, "EMULATED_DTYPES", {dtype})
+    weight, bias = (torch.randn(outputs, inputs + 3) / inputs**0.5).to(dtype)[:, 3:], torch.randn(outputs).to(dtype)
+    for index, random in itertools.product(range(len(native.ops.instruction_sets())), LAYOUTS.values()):
+        monkeypatch.setattr(native, "instruction_set", index)
+        tensors = [random(rows, 2, inputs).to(dtype), weight, bias][: 3 - index % 2]
+        with mock.patch.object(products, "_own_product", wraps=products._own_product) as own:
+            actual = products.linear(*tensors)
+        assert own.called
+        exact = F.linear(*(tensor.double() for tensor in tensors))
+        torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=1e-5)

@@ -7,7 +7,7 @@ run. A list of such calls is a decoding step, which a GPU records as one graph.
 from megatron.kernels.decoding.attention import bind_attention, decode_attention
 from megatron.kernels.decoding.linear import Prologue, bind_linear, linear
 from megatron.kernels.decoding.mask import StepMask
-from megatron.kernels.native import Bound, availability
+from megatron.kernels.native import Bound, availability, join_calls
 
 __all__ = [
     "Bound",
@@ -17,5 +17,6 @@ __all__ = [
     "bind_attention",
     "bind_linear",
     "decode_attention",
+    "join_calls",
     "linear",
 ]
