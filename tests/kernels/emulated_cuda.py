@@ -27,6 +27,7 @@ def on_an_ampere(flash_takes_fp32):
             patch.setattr(cuda, "_DTYPES", (torch.float32,))
         # With no CPU kernel and no reference left, whatever is not fused fails.
         patch.setattr(backends, "BACKENDS", backends.BACKENDS[:3])
+        patch.setattr(backends.Cpp, "supports", lambda *arguments: False)
         yield operators.calls
 
 
