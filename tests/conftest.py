@@ -85,3 +85,4 @@ def pytest_collection():
 
 def pytest_sessionfinish():
     ranks.close_pools()
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks

@@ -41,7 +41,8 @@ class Timeline(TorchDispatchMode):
 
 def timelines(heads):
     mesh, device = Mesh(sp=2), launch.local_device()
-    module = build(with_heads(*heads), mesh, ParallelAttention).to(device)
+    config = with_heads(*heads, attention_backend="torch")  # a dispatch mode sees only torch's operators
+    module = build(config, mesh, ParallelAttention).to(device)
     hidden = torch.randn(5, 2, 32, device=device)
     with Timeline() as forward:
         output, _ = module(hidden)
