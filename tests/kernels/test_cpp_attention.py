@@ -45,16 +45,16 @@ def test_any_size_stride_and_mask_gives_the_reference_results(instruction_set, m
 
 @pytest.mark.parametrize("offset", [-200, -70, 0, 30, 400])
 def test_queries_may_stand_before_among_or_after_the_keys(offset, instruction_set):
-    q, grad = torch.randn(2, 150, 2, 2, 16)
-    k, v = torch.randn(2, 140, 2, 1, 16)
+    q, grad = torch.randn(2, 150, 2, 2, 40)
+    k, v = torch.randn(2, 140, 2, 1, 40)
     distance = torch.arange(150)[:, None] + offset - torch.arange(140)
     visible = ((distance >= 0) & (distance < 300))[None, None]
     check_against_float64(q, k, v, grad, Mask(True, offset, 300), visible, "cpp")
 
 
 def test_scores_far_apart_stay_exact(instruction_set):
-    q, k, v = torch.randn(3, 200, 1, 2, 4)
-    q, k = (8 * q).round(), (4 * k).round()  # whole numbers, so that the scores are exact in fp32
+    q, k, v = torch.randn(3, 200, 1, 2, 64)
+    q, k = (16 * q).round(), (4 * k).round()  # whole numbers, so that the scores are exact in fp32
     output, lse = attention_forward(q, k, v, Mask(), backend="cpp")
     assert lse.max() > 200
     exact = reference.attention(q.double(), k.double(), v.double(), reference.visibility(200, 200))
@@ -63,13 +63,13 @@ def test_scores_far_apart_stay_exact(instruction_set):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_is_fp32_rounded_once(dtype, instruction_set):
-    q, k, v = torch.randn(3, 90, 2, 2, 20).to(dtype)
+    q, k, v = torch.randn(3, 90, 2, 2, 36).to(dtype)
     wide = attention(q.float(), k.float(), v.float(), backend="cpp")
     assert torch.equal(attention(q, k, v, backend="cpp"), wide.to(dtype))
 
 
 def test_a_document_gives_the_same_bits_whatever_surrounds_it(instruction_set):
-    tensors = torch.randn(4, 300, 1, 2, 16)
+    tensors = torch.randn(4, 300, 1, 2, 40)
     segments = torch.tensor([[0] * 5 + [1] * 70 + [2] * 200 + [0] * 25])
     own = slice(75, 275)
     alone = results(lambda *t: attention(*t, backend="cpp"), tensors[:3, own], tensors[3, own])
@@ -83,7 +83,7 @@ def test_a_document_gives_the_same_bits_whatever_surrounds_it(instruction_set):
 
 
 def test_a_nan_in_a_visible_key_reaches_the_output(instruction_set):
-    q, k, v = torch.randn(3, 100, 1, 1, 16)
+    q, k, v = torch.randn(3, 100, 1, 1, 40)
     k[70] = torch.nan
     is_nan = attention(q, k, v, backend="cpp").isnan().flatten(1)
     assert is_nan[70:].all()
