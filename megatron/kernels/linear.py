@@ -177,6 +177,6 @@ def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor) -> Tensor:
     """Adds `grad.T @ inputs` to a contiguous `total`, within the product where that is possible."""
     if grad.dtype != total.dtype or suits_onednn(grad.T, inputs.T):
         return total.add_(weight_gradient(grad, inputs))
-    if suits_amx(grad.T, inputs.T):
+    if suits_amx(grad.T, inputs.T) and not torch.compiler.is_compiling():
         return amx.product_into(total, grad.T, inputs.T, accumulates=True)
     return total.addmm_(grad.T, inputs)

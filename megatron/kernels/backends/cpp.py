@@ -25,7 +25,8 @@ class Cpp:
         return native.MISSING
 
     def supports(self, query: Tensor, key: Tensor, mask: Mask) -> bool:
-        return native.takes_on_cpu(query) and mask.explicit is None
+        """A user's own `torch.compile` cannot trace the op. `--compile` calls attention outside its graph."""
+        return not torch.compiler.is_compiling() and native.takes_on_cpu(query) and mask.explicit is None
 
     def forward(self, request: Request, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         output, lse = query.new_empty(query.shape), query.new_empty(query.shape[:3], dtype=torch.float32)
