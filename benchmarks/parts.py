@@ -63,7 +63,7 @@ CPU_ROWS = {
         "benchmarks/attention.py --masks causal --backends auto --batch 1 --length 8192 --heads 4 --size 64 --rounds 5",
     ),
     "cpu-fpdt": cpu_row(
-        "target: a quarter of transformers' memory for each added token, within 15% of the default path's speed",
+        "target: a tenth of transformers' memory for each added token, within 15% of the default path's speed",
         "benchmarks/long_sequences.py",
     ),
     "cpu-decode": cpu_row("target: 1.6x transformers", "benchmarks/decode.py"),
