@@ -27,7 +27,7 @@ struct PanelSoftmax {
       const Floats kept = softmax_weight(before - highest);
       store(peak + i, highest);
       store(total + i, load(total + i) * kept + added);
-      if (largest(highest - before) == 0) continue;
+      if (sum(highest - before) == 0) continue;  // in a maximum, one query's NaN could hide another's rise
       for (Index channel = 0; channel < size; ++channel)
         store(weighted[channel] + i, load(weighted[channel] + i) * kept);
     }

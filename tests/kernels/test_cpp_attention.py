@@ -90,6 +90,16 @@ def test_a_nan_in_a_visible_key_reaches_the_output(instruction_set):
     assert not is_nan[:70].any()
 
 
+def test_a_nan_in_one_query_changes_no_other(instruction_set):
+    q, k, v = torch.randn(3, 200, 1, 1, 32, generator=torch.Generator().manual_seed(0))
+    exact = reference.attention(q.double(), k.double(), v.double(), reference.visibility(200, 200))
+    for place in range(176, 192):
+        is_spoiled = torch.arange(200) == place
+        output = attention(q.masked_fill(is_spoiled[:, None, None, None], torch.nan), k, v, backend="cpp")
+        assert output[is_spoiled].isnan().all()
+        assert (output - exact)[~is_spoiled].abs().max() < 2e-6
+
+
 def test_it_leaves_subnormal_numbers_to_torch():
     attention(*torch.randn(3, 512, 1, 2, 16), backend="cpp")
     assert (torch.full((2**20,), 1e-20) * 1e-20).all()
