@@ -93,15 +93,22 @@ class _Norm(torch.autograd.Function):
             statistics=statistics,
         ).on_cpu()
         ctx.save_for_backward(stream, weight, statistics)
-        ctx.has_bias = bias is not None
+        ctx.has_bias, ctx.epsilon = bias is not None, epsilon
         ctx.set_materialize_grads(False)
         return stream, normed
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_stream: Tensor | None, grad_normed: Tensor | None) -> tuple[Tensor | None, ...]:
         grads = [grad_stream, grad_stream, None, None, None]
-        if grad_normed is not None:
+        if grad_normed is not None and torch.is_grad_enabled():  # `create_graph=True`
+            stream, weight, _ = ctx.saved_tensors
+            grad_hidden, grad_weight, grad_bias = _norm_gradients(
+                grad_normed, stream, weight, ctx.has_bias, ctx.epsilon
+            )
+            if grad_stream is not None:
+                grad_hidden = grad_hidden + grad_stream
+            grads = [grad_hidden, grad_hidden, grad_weight, grad_bias, None]
+        elif grad_normed is not None:
             stream, weight, statistics = ctx.saved_tensors
             grad_hidden, parts = stream.new_empty(stream.shape), min(_NORM_PARTS, len(statistics))
             partial_sums = statistics.new_empty(parts, 2, len(weight))
@@ -123,6 +130,21 @@ class _Norm(torch.autograd.Function):
             grad_weight, grad_bias = partial_sums.sum(0).to(weight.dtype)
             grads = [grad_hidden, grad_hidden, grad_weight, grad_bias, None]
         return tuple(grad if is_needed else None for grad, is_needed in zip(grads, ctx.needs_input_grad, strict=True))
+
+
+def _norm_gradients(
+    grad: Tensor, stream: Tensor, weight: Tensor, has_bias: bool, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Those of the stream, the weight and the bias, in fp32 and by operators that autograd can differentiate again."""
+
+    def centre(rows: Tensor) -> Tensor:
+        return rows - rows.mean(1, keepdim=True) if has_bias else rows
+
+    grad, centred = _as_rows(grad).float(), centre(_as_rows(stream).float())
+    factor = (centred.square().mean(1, keepdim=True) + epsilon).rsqrt()
+    unit, scaled = centred * factor, grad * weight
+    grad_stream = (centre(scaled) - unit * (scaled * unit).mean(1, keepdim=True)) * factor
+    return grad_stream.view(stream.shape), (grad * unit).sum(0), grad.sum(0)
 
 
 class _SwiGLU(torch.autograd.Function):
