@@ -1,7 +1,7 @@
 """The loss of hidden states that come as FPDT's chunks. All chunks add to one fp32 gradient of the output matrix."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -74,7 +74,9 @@ def chunked_loss(hidden: Chunks, weight: Tensor, targets: Targets, factors: Tens
 class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, link: Tensor, weight: Tensor, source: Contents, targets: Targets) -> Tensor:
-        ctx.targets, ctx.grads = targets, source.grads
+        # Backward reads the labels again, and by then the caller may have put the next batch in their place.
+        ctx.targets = replace(targets, labels=[labels.clone() for labels in targets.labels])
+        ctx.grads = source.grads
         ctx.save_for_backward(weight, *source.values.stored.values())
         return targets.losses(source.values, weight)
 

@@ -100,12 +100,20 @@ class _Block(torch.autograd.Function):
         ctx.plan, ctx.past_count, ctx.first_run = plan, past_count, replay.FirstRun(plan.parameters, link.device)
         ctx.input_grads, ctx.output_grads = source.grads, target.grads
         ctx.cache_lengths = [len(key) for key, _ in attention.keys.values()]
+        ctx.result_kinds = [(result.shape, result.dtype) for result in results]
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         return tuple(results)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, link: Tensor, *cache_grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grads[0] is None:  # only the cache has a gradient, so any of the output's is from an earlier backward pass
+            ctx.output_grads.stored.clear()
+        link, *cache_grads = (
+            torch.zeros(shape, dtype=dtype, device=ctx.input_grads.device) if grad is None else grad
+            for grad, (shape, dtype) in zip(grads, ctx.result_kinds, strict=True)
+        )
         count = len(ctx.plan.pattern.visible)
         second_run = replay.SecondRun(ctx.first_run, 2 * count if ctx.plan.looks_ahead else count)
         saved, past_count = ctx.saved_tensors, ctx.past_count

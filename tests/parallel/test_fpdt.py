@@ -261,6 +261,25 @@ def test_a_cache_alone_may_have_a_gradient():
     assert_matches(chunks.embedding.word_embeddings.weight.grad, whole.embedding.word_embeddings.weight.grad)
 
 
+def test_an_earlier_backward_pass_that_stopped_short_leaves_nothing_to_the_next():
+    whole, chunks = build(LLAMA), build(chunked(LLAMA, 4))
+    for model in (whole, chunks):
+        logits, cache = model(sample()[0], get_present=True)
+        torch.autograd.grad(logits.sum(), model.encoder.final_layernorm.weight, retain_graph=True)
+        cache[-1][0].sin().sum().backward()
+    assert_matches(chunks.embedding.word_embeddings.weight.grad, whole.embedding.word_embeddings.weight.grad)
+
+
+def test_the_labels_may_be_overwritten_before_the_backward_pass():
+    whole, chunks = build(LLAMA), build(chunked(LLAMA, 4))
+    for model in (whole, chunks):
+        ids, labels = (tensor.clone() for tensor in sample()[:2])
+        losses, _ = model(ids, labels=labels)
+        labels.zero_()
+        losses.mean().backward()
+    assert_matches(chunks.output_layer.weight.grad, whole.output_layer.weight.grad)
+
+
 def test_a_backward_pass_that_could_not_repeat_the_forward_pass_is_refused():
     layer, hidden = build(chunked(GPT, 4), kind=ParallelTransformerLayer), torch.randn(8, 1, 32)
     output, _ = layer(hidden)
