@@ -165,9 +165,11 @@ class _Pack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *messages: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [messages[0].new_zeros(shape) for shape in ctx.shapes]
         # A K/V head that went to two ranks gets both their gradients.
+        has_sums = sum(message.numel() for message in messages) > sum(shape.numel() for shape in ctx.shapes)
+        allocate, write = (Tensor.new_zeros, Tensor.add_) if has_sums else (Tensor.new_empty, Tensor.copy_)
+        grads = [allocate(messages[0], shape) for shape in ctx.shapes]
         for message, columns in zip(messages, ctx.waves, strict=True):
             for grad, place in _places(message.contiguous(), grads, columns):
-                grad.add_(place)
+                write(grad, place)
         return None, *grads
