@@ -31,6 +31,7 @@ from common import (
     warm_up,
     weights_of,
 )
+from step_profile import profile_rows
 from torch import Tensor
 
 from megatron.checkpointing.native import MASTER
@@ -170,6 +171,9 @@ def compare(family: str, batch: int, length: int, args: argparse.Namespace) -> d
     ceiling = matmul_ceiling(config.params_dtype, device)
     our_seconds, others = race(ours, {way: peers[way] for way in expected}, args.rounds)
     peer_seconds, peer_cell = fastest_peer(others, batch * length)
+    if args.profile:
+        fastest = min(others, key=lambda way: statistics.median(others[way]))
+        print_table(profile_rows({"Lockstep": ours, fastest: peers[fastest]}, args.rounds))
     speed = batch * length / statistics.median(our_seconds)
     flops = speed * sum(tokens * flops_per_token(config, tokens) for tokens in documents or [length]) / length
     tokens_cell = f"{batch} x {length:,}"
@@ -201,6 +205,7 @@ def main() -> None:
     parser.add_argument("--compile-peer", action="store_true", help="run transformers compiled too; the faster counts")
     parser.add_argument("--no-recompute", action="store_true", help="keep the activations of long sequences too")
     parser.add_argument("--peak", type=float, metavar="TFLOPS", help="the maker's figure, to give a share of")
+    parser.add_argument("--profile", action="store_true", help="also split each side's step on the CPU by kind of work")
     args = parser.parse_args()
     if args.documents is not None and args.documents < 1:
         parser.error(f"--documents must be at least 1, not {args.documents}")

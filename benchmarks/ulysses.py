@@ -32,6 +32,7 @@ from common import (
     weights_of,
 )
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+from step_profile import profile_rows
 from torch import Tensor
 from train import RATE, Step, bare_step, our_step, peer_loss, require_agreement
 
@@ -100,6 +101,10 @@ def compare(args: argparse.Namespace) -> dict[str, str]:
     turns = [ours, *(peers[way] for way in expected), alone, dist.barrier]
     our_seconds, *others, lone_seconds, _ = take_turns(turns, args.rounds)
     peer_seconds, peer_cell = fastest_peer(dict(zip(expected, others, strict=True)), args.length)
+    if args.profile:
+        rows = profile_rows({"Lockstep": ours, **{way: peers[way] for way in expected}}, args.rounds)
+        if dist.get_rank() == 0:
+            print_table(rows)
     speed = args.length / statistics.median(our_seconds)
     ranks_sum = sum_over_ranks(args.length / statistics.median(lone_seconds))
     return {
@@ -120,6 +125,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=8192)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--eager-peer", action="store_true", help="leave out the compiled peer")
+    parser.add_argument("--profile", action="store_true", help="also split each side's step on the CPU by kind of work")
     args = parser.parse_args()
     if (ranks := launch.world_size()) == 1:
         parser.error("Ulysses needs several ranks; start this with torchrun --nproc-per-node 2")
