@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from megatron.execution import offload
 from megatron.execution.context import Context
+from megatron.execution.hooks import is_watched
 from megatron.execution.offload import Tensors
 
 
@@ -89,6 +90,46 @@ def as_chunks(hidden: Tensor | Chunks, context: Context) -> Chunks:
 
 def as_tensor(hidden: Tensor | Chunks) -> Tensor:
     return _Join.apply(hidden.link, hidden.contents()) if isinstance(hidden, Chunks) else hidden
+
+
+def joined_if_watched(module: nn.Module, hidden: Tensor | Chunks) -> Tensor | Chunks:
+    """An input or output of the module, as a tensor if a user's code sees it.
+
+    Joining involves no other rank. A hook may be on some ranks only, so it must decide nothing else: neither which
+    collectives run, nor how often a module is called, which ZeRO-3 compares between the ranks.
+    """
+    return as_tensor(hidden) if is_watched(module) else hidden
+
+
+def add_chunks(hidden: Chunks, other: Chunks) -> Chunks:
+    """Their sum. `other` may have a batch of 1."""
+    first = hidden.contents()
+    target = Contents(first.values.like(), first.grads.like())
+    return Chunks(_Add.apply(hidden.link, other.link, first, other.contents(), target), lambda: target)
+
+
+class _Add(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, link: Tensor, other_link: Tensor, first: Contents, second: Contents, target: Contents
+    ) -> Tensor:
+        ctx.input_grads, ctx.output_grads = (first.grads, second.grads), target.grads
+        ctx.batches = [source.values.stored[0].size(1) for source in (first, second)]
+        for index, (left, right) in enumerate(zip(first.values.take(), second.values.take(), strict=True)):
+            target.values.put(index, left + right)
+        target.values.flush()
+        return new_link(link.device)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, link: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = [side for side in range(2) if ctx.needs_input_grad[side]]
+        for index, grad in enumerate(ctx.output_grads.take()):
+            for side in wanted:
+                ctx.input_grads[side].put(index, grad.sum_to_size(len(grad), ctx.batches[side], grad.size(2)))
+        for side in wanted:
+            ctx.input_grads[side].flush()
+        return link, link, None, None, None
 
 
 class _Split(torch.autograd.Function):

@@ -13,9 +13,10 @@ def is_watched(module: nn.Module) -> bool:
     return has_own_hooks(module) or has_global_hooks()
 
 
-def is_stock(module: nn.Module, *classes: type[nn.Module]) -> bool:
-    """Whether it and all modules within it are exactly of these classes, and nobody watches them."""
-    return all(type(each) in classes and not is_watched(each) for each in module.modules())
+def is_stock(module: nn.Module | None, kind: type[nn.Module]) -> bool:
+    """Whether it computes what exactly this class does, from its own parameters. It may have hooks."""
+    # torch's pruning and `weight_norm` put a computed tensor in a parameter's place.
+    return type(module) is kind and all(vars(module).get(name) is None for name in ("forward", "weight", "bias"))
 
 
 def has_own_hooks(module: nn.Module) -> bool:

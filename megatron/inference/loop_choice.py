@@ -10,9 +10,8 @@ from transformers import GenerationConfig, PreTrainedModel
 from megatron.execution.hooks import has_forward_hooks, has_global_hooks
 from megatron.inference.body import Body, Head
 from megatron.inference.loop import Loop
-from megatron.model.embedding import Embedding
+from megatron.model.embedding import Embedding, WordEmbedding
 from megatron.model.output import OutputLayer
-from megatron.parallel.vocabulary import VocabParallelEmbedding
 
 # The keywords and settings that may have any value.
 _KNOWN = {
@@ -80,7 +79,7 @@ def _is_known_model(model: PreTrainedModel, body: Body, head: Head) -> bool:
     classes: dict[nn.Module, type] = {
         body: Body,
         embedding: Embedding,
-        body.get_input_embeddings(): VocabParallelEmbedding,
+        body.get_input_embeddings(): WordEmbedding,
         head.output_layer: OutputLayer,
     }
     if any(type(module) is not kind for module, kind in classes.items()) or body.other_embeddings is not None:

@@ -14,7 +14,7 @@ from megatron.execution.hooks import is_stock, is_watched
 from megatron.kernels.transfer import to_device
 from megatron.model.call import Call, context_for_ids
 from megatron.model.core_config import resolve_config
-from megatron.model.embedding import Embedding, makes_chunks
+from megatron.model.embedding import Embedding
 from megatron.model.layer import ParallelTransformerLayer
 from megatron.model.output import OutputLayer
 from megatron.model.transformer import ParallelTransformer
@@ -127,16 +127,19 @@ class GPTModel(nn.Module):
     def _encode(
         self, input_ids: Tensor, layer_past: Sequence[Past] | None, context: Context, for_loss: bool
     ) -> tuple[Any, tuple[Past, ...]]:
-        """FPDT's chunks pass between two modules only if no code of a user's sees them there."""
+        """FPDT's chunks pass between two modules only if no code of a user's sees them there.
+
+        Each module runs in chunks whichever form it gets, so the collectives do not depend on a rank's hooks.
+        """
         encoder = self.encoder
-        in_chunks = context.chunk_count > 1 and type(encoder) is ParallelTransformer and not is_watched(encoder)
+        in_chunks = context.chunk_count > 1 and _passes_chunks(encoder, ParallelTransformer)
         if not self.stage.is_first:
             hidden = torch.empty(0, device=context.device)  # the stack receives the hidden states
-        elif in_chunks and makes_chunks(self.embedding, context):
-            hidden = self.embedding(input_ids, context, in_chunks=True)
+        elif in_chunks and _passes_chunks(self.embedding, Embedding):
+            hidden = self.embedding(input_ids, context, keeps_chunks=True)
         else:
             hidden = self.embedding(input_ids, context)
-        if in_chunks and for_loss and self.stage.is_last and is_stock(self.output_layer, OutputLayer):
+        if in_chunks and for_loss and self.stage.is_last and _passes_chunks(self.output_layer, OutputLayer):
             return encoder(hidden, layer_past=layer_past, context=context, keeps_chunks=True)
         return encoder(hidden, layer_past=layer_past, context=context)
 
@@ -159,10 +162,11 @@ class GPTModel(nn.Module):
         """The losses of this rank's tokens, [s, b], or their weighted sum."""
         if isinstance(hidden, Chunks):
             return self.output_layer(hidden, None, labels, weights, context=context)
-        labels = context.by_tp_rank(labels)
+        in_chunks = context.chunk_count > 1 and is_stock(self.output_layer, OutputLayer)
+        labels, options = context.by_tp_rank(labels), {"context": context} if in_chunks else {}
         if weights is None:
-            return context.in_order(self.output_layer(hidden, context.tp_lengths, labels))
-        return self.output_layer(hidden, context.tp_lengths, labels, context.by_tp_rank(weights))
+            return context.in_order(self.output_layer(hidden, context.tp_lengths, labels, **options))
+        return self.output_layer(hidden, context.tp_lengths, labels, context.by_tp_rank(weights), **options)
 
 
 class GPTModelPipe(GPTModel):
@@ -178,6 +182,10 @@ class GPTModelPipe(GPTModel):
         layer_class: type[ParallelTransformerLayer] = ParallelTransformerLayer,
     ) -> None:
         super().__init__(config, num_tokentypes, parallel_output, mesh=mesh, layer_class=layer_class)
+
+
+def _passes_chunks(module: nn.Module, kind: type[nn.Module]) -> bool:
+    return is_stock(module, kind) and not is_watched(module)
 
 
 def _check_targets(input_ids: Tensor, labels: Tensor | None, loss_mask: Tensor | None, tokens: int) -> None:

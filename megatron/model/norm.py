@@ -3,7 +3,10 @@
 from torch import Tensor, nn
 
 from megatron.config import ModelConfig
+from megatron.execution.chunks import Chunks, as_chunks, joined_if_watched
+from megatron.execution.context import Context
 from megatron.execution.hooks import is_watched
+from megatron.execution.tokenwise import map_chunks
 from megatron.kernels import elementwise
 from megatron.parallel.collectives import fan_out
 from megatron.parallel.initialization import constant
@@ -26,14 +29,36 @@ class Norm(SlicedModule):
         self.bias = parameter("bias", 0) if config.normalization == "layernorm" else None
 
     def forward(
-        self, hidden: Tensor, lengths: Lengths = None, *, update: Tensor | None = None, with_stream: bool = False
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """The norm of `hidden`. The keyword arguments are for `add_and_normalize`, and give its pair instead."""
-        weight = replicated(self.weight, self.group, lengths)
-        bias = None if self.bias is None else replicated(self.bias, self.group, lengths)
+        self,
+        hidden: Tensor | Chunks,
+        lengths: Lengths = None,
+        *,
+        update: Tensor | None = None,
+        with_stream: bool = False,
+        context: Context | None = None,
+    ) -> Tensor | Chunks | tuple[Tensor, Tensor]:
+        """The norm of `hidden`. With `context`, it runs in FPDT's chunks.
+
+        `update` and `with_stream` are for `add_and_normalize`, and give its pair instead.
+        """
+        if context is not None:
+            return self._in_chunks(as_chunks(hidden, context), context)
+        assert isinstance(hidden, Tensor)
+        weight, bias = self._weight_and_bias(lengths)
         if with_stream or update is not None:
             return elementwise.add_and_normalize(hidden, update, weight, bias, self.epsilon)
         return elementwise.normalize(hidden, weight, bias, self.epsilon, self.fused_kernels)
+
+    def _in_chunks(self, hidden: Chunks, context: Context) -> Tensor | Chunks:
+        def run(index: int, chunk: Tensor) -> Tensor:
+            weight, bias = self._weight_and_bias(context.chunk_tp_lengths(index))
+            return elementwise.normalize(chunk, weight, bias, self.epsilon, self.fused_kernels)
+
+        return joined_if_watched(self, map_chunks(run, self, hidden, context))
+
+    def _weight_and_bias(self, lengths: Lengths) -> tuple[Tensor, Tensor | None]:
+        weight = replicated(self.weight, self.group, lengths)
+        return weight, None if self.bias is None else replicated(self.bias, self.group, lengths)
 
 
 class HeadNorm(Norm):

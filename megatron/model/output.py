@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from megatron.execution.chunked_loss import Targets, chunked_loss
-from megatron.execution.chunks import Chunks
+from megatron.execution.chunks import Chunks, as_chunks
 from megatron.execution.context import Context
 from megatron.parallel.layers import Lengths
 from megatron.parallel.vocabulary import VocabParallelOutput
@@ -19,11 +19,21 @@ class OutputLayer(VocabParallelOutput):
         *,
         context: Context | None = None,
     ) -> Tensor:
-        """FPDT's chunks need `labels` and `context`. Their labels, factors and losses are in the tokens' true order."""
-        if not isinstance(hidden, Chunks):
+        """With `labels` and `context`, it runs in FPDT's chunks.
+
+        Labels, factors and losses are in the tokens' true order for `Chunks`, and in `by_tp_rank`'s for a tensor.
+        """
+        if context is None or labels is None:
+            assert isinstance(hidden, Tensor)
             return super().forward(hidden, lengths, labels, factors)
-        assert labels is not None
-        assert context is not None
+        if isinstance(hidden, Chunks):
+            return self._in_chunks(hidden, labels, factors, context)
+        chunks, labels = as_chunks(hidden, context), context.in_order(labels)
+        if factors is None:
+            return context.by_tp_rank(self._in_chunks(chunks, labels, None, context))
+        return self._in_chunks(chunks, labels, context.in_order(factors), context)
+
+    def _in_chunks(self, hidden: Chunks, labels: Tensor, factors: Tensor | None, context: Context) -> Tensor:
         by_chunk = self.checked_labels(labels).split(context.sp_cut.held_by(context.mesh.sp_rank))
         tp_lengths = [context.chunk_tp_lengths(index) for index in range(context.chunk_count)]
         targets = Targets(by_chunk, tp_lengths, self.group, self.vocabulary(), self.fused_kernels)

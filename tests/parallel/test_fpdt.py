@@ -190,6 +190,7 @@ def test_a_users_gradient_hook_and_dropout_act_once_and_alike_in_both_directions
 WATCHED = [
     "embedding",
     "embedding.word_embeddings",
+    "embedding.position_embeddings",
     "encoder",
     "encoder.layers.0",
     "encoder.final_layernorm",
@@ -202,26 +203,47 @@ def loss_of(model, mesh, **options):
     return model(mesh.split(ids, 1), None, segments, labels=mesh.split(labels, 1), loss_mask=loss_mask, **options)[0]
 
 
-def check_hooks(config, mesh):
+def check_hooks(config, mesh, hooked_ranks):
     expected = build(config, mesh)
     loss = loss_of(expected, mesh)
     loss.backward()
     for name in WATCHED:
         model, calls = build(config, mesh), []
-        model.get_submodule(name).register_forward_hook(lambda _, *call, calls=calls: calls.append(call))
+        if mesh.tp_rank in hooked_ranks:
+            model.get_submodule(name).register_forward_hook(lambda _, *call, calls=calls: calls.append(call))
         found = loss_of(model, mesh)
         found.backward()
-        ((inputs, output),) = calls
-        assert isinstance(inputs[0], torch.Tensor)
-        assert isinstance(output[0] if isinstance(output, tuple) else output, torch.Tensor)
+        assert len(calls) == (mesh.tp_rank in hooked_ranks)
+        for inputs, output in calls:
+            assert isinstance(inputs[0], torch.Tensor)
+            assert isinstance(output[0] if isinstance(output, tuple) else output, torch.Tensor)
         assert_matches(found, loss)
         for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
             assert_matches(ours.grad, theirs.grad)
 
 
-@pytest.mark.parametrize(("tp", "offloading"), [(1, False), (2, True)])
-def test_a_hook_between_the_layers_sees_whole_tensors_once_and_changes_no_result(tp, offloading):
-    in_layout(check_hooks, chunked(GPT, 5, offloading), tp, 1, sequence_parallel=True)
+@pytest.mark.parametrize(
+    ("tp", "sequence_parallel", "offloading", "hooked_ranks"),
+    [(1, True, False, [0]), (2, True, True, [0, 1]), (2, True, False, [0]), (2, False, False, [1])],
+    ids=["one process", "every rank", "one rank, sequence parallel", "one rank"],
+)
+def test_a_hook_between_the_layers_sees_whole_tensors_once_and_changes_no_result(
+    tp, sequence_parallel, offloading, hooked_ranks
+):
+    in_layout(check_hooks, chunked(GPT, 5, offloading), tp, 1, sequence_parallel, hooked_ranks=hooked_ranks)
+
+
+def check_each_loss(config, mesh):
+    ids, labels, segments, _ = sample()
+    model = build(config, mesh)
+    if mesh.tp_rank == 0:
+        model.output_layer.register_forward_hook(lambda *_: None)
+    logits, _ = reference.gpt(config, expected_weights(config), ids, segments)
+    assert_matches(model(ids, None, segments, labels=labels)[0], reference.token_losses(logits, labels))
+
+
+def test_a_hooked_output_layer_gives_the_losses_in_the_tokens_order():
+    in_layout(check_each_loss, chunked(GPT, 5), 2, 1, sequence_parallel=True)
 
 
 def test_the_embedding_drops_what_it_drops_without_fpdt():

@@ -9,8 +9,8 @@ from megatron.config.run import OptimizerConfig
 from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
 from tests.features import Combination
-from tests.models import GPT, sample
-from tests.parallel.test_fpdt import chunked
+from tests.models import GPT, assert_matches, sample
+from tests.parallel.test_fpdt import WATCHED, chunked, loss_of
 from tests.ranks import on_ranks
 from tests.training.combined import check_run
 from tests.training.runs import ADAM, MODELS, refusal
@@ -112,3 +112,33 @@ def most_gathered_layers(config):
 
 def test_zero_3_holds_one_whole_layer_at_a_time_under_fpdt():
     assert on_ranks(2, most_gathered_layers, chunked(replace(GPT, num_layers=4), 5)) == [1, 1]
+
+
+def train_with_hooks(config, tp, names):
+    """The weights after three steps, and how often the hooks on rank 0 have run."""
+    from megatron.training.engine import Engine
+
+    mesh, calls = Mesh(tp=tp), []
+    options = {"zero_optimization": {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}}
+    optimizer = OptimizerConfig(optimizer="sgd", zero_stage=3, deepspeed_options=options)
+    torch.manual_seed(0)
+    engine = Engine(lambda: GPTModel(config, mesh=mesh), config, optimizer, mesh)
+    if mesh.world.rank == 0:
+        for name in names:
+            engine.model.get_submodule(name).register_forward_hook(lambda *_: calls.append(None))
+    for _ in range(3):
+        engine.backward(loss_of(engine, mesh), 1)
+        engine.step(0.1, 0.1)
+    weights = torch.cat([values.flatten().cpu() for _, _, values in engine.state.tensors()])
+    engine.close()
+    return weights, len(calls)
+
+
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_hooks_on_one_rank_do_not_change_fpdt_under_zero_3(tp):
+    config = replace(GPT, num_layers=1, sequence_parallel=tp > 1)
+    hooked = on_ranks(2 * tp, train_with_hooks, chunked(config, 5), tp, WATCHED)
+    plain = on_ranks(2 * tp, train_with_hooks, config, tp, [])
+    assert hooked[0][1] == 3 * len(WATCHED)
+    for (weights, _), (expected, _) in zip(hooked, plain, strict=True):
+        assert_matches(weights, expected)
