@@ -87,6 +87,8 @@ def attention_backward(
     backend: str = "auto",
 ) -> Gradients:
     """These keys' share of the gradients of q, k and v, given the output and logsumexp over *all* keys."""
+    _check(query, key, value, mask)
+    _check_results(query, grad, output, lse)
     request = _request(query, mask, scale, dropout, backend)
     with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
         # A row that sees nothing has only hidden scores, so any finite value gives it weights of zero.
@@ -201,3 +203,12 @@ def _check(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> None:
         shape = tuple(mask.explicit.shape)
         if shape not in [(rows, each, queries, keys) for rows in (1, batch) for each in (1, heads)]:
             raise UsageError(f"the mask has shape {list(shape)}, not [{batch} or 1, {heads} or 1, {queries}, {keys}]")
+
+
+def _check_results(query: Tensor, grad: Tensor, output: Tensor, lse: Tensor) -> None:
+    needed = {"grad": (grad, query.shape), "output": (output, query.shape), "lse": (lse, query.shape[:3])}
+    for name, (tensor, shape) in needed.items():
+        if tensor.shape != shape:
+            raise UsageError(
+                f"attention's {name} has shape {list(tensor.shape)}, but q of {list(query.shape)} needs {list(shape)}"
+            )

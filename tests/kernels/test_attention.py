@@ -214,3 +214,24 @@ def test_the_private_cuda_operators_still_take_our_arguments(kernel):
 def test_shapes_that_do_not_fit_are_refused(key_shape):
     with pytest.raises(UsageError, match=r"\[4, 2, 6, 8\]"):
         attention(torch.zeros(4, 2, 6, 8), torch.zeros(key_shape), torch.zeros(key_shape))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("grad", (15, 2, 6, 8)),
+        ("query", (16, 2, 6, 4)),
+        ("key", (9, 1, 3, 8)),
+        ("value", (8, 2, 3, 8)),
+        ("output", (16, 2, 3, 8)),
+        ("lse", (16, 2, 1)),
+        ("segments", (2, 8)),
+    ],
+)
+def test_backward_refuses_shapes_that_do_not_fit(name, shape):
+    shapes = dict.fromkeys(["grad", "query", "output"], (16, 2, 6, 8)) | dict.fromkeys(["key", "value"], (9, 2, 3, 8))
+    shapes |= {"lse": (16, 2, 6), "segments": (2, 9), name: shape}
+    tensors = {each: torch.ones(size) for each, size in shapes.items()}
+    mask = Mask(True, 0, None, torch.ones(2, 16, dtype=torch.long), tensors.pop("segments").long())
+    with pytest.raises(UsageError, match=", ".join(map(str, shape))):
+        attention_backward(**tensors, mask=mask)
