@@ -4,13 +4,12 @@ torch gives fp32 products to MKL, which on AMD's processors with AVX-512 runs at
 instructions for bf16 or fp16, its products in those types are several times slower than in fp32.
 """
 
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron.kernels import amx, native
 
@@ -18,8 +17,6 @@ _SMALLEST_SIDE = 64  # below this, oneDNN's preparations cost more than it saves
 _FEWEST_ROWS = 8  # for fewer, the time goes to reading the weight and not to arithmetic
 _MOST_OWN_INPUTS = 2**20  # elements; our own product passes them through the cache again and again
 _WIDENED_AT_ONCE = 2**21  # elements of a weight
-# The values of ONEDNN_MAX_CPU_ISA that keep torch from using the processor's half-precision instructions.
-_OLD_INSTRUCTION_SETS = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
 
 
 def _is_mkl_slow() -> bool:
@@ -37,7 +34,7 @@ def _emulated_dtypes() -> set[torch.dtype]:
     if processor.get("architecture") != "x86_64":
         return set()
     instructions = {torch.bfloat16: "avx512_bf16", torch.float16: "avx512_fp16"}
-    is_limited = os.getenv("ONEDNN_MAX_CPU_ISA", "").upper() in _OLD_INSTRUCTION_SETS
+    is_limited = "half precision" not in native.allowed_instructions()
     return {dtype for dtype, name in instructions.items() if is_limited or not processor.get(name)}
 
 
@@ -47,8 +44,8 @@ EMULATED_DTYPES = _emulated_dtypes()
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """What `F.linear` gives."""
-    if suits_onednn(inputs, weight) or suits_amx(inputs, weight):
-        return _Linear.apply(inputs, weight, bias)
+    if library := choose_library(inputs, weight):
+        return _Linear.apply(inputs, weight, bias, library)
     if torch.compiler.is_compiling():
         return torch.ops.aten.linear(inputs, weight, bias)  # ZeRO-3 replaces F.linear with code that cannot be traced
     if weight.dtype in EMULATED_DTYPES and _is_plain_cpu_product(inputs, weight, bias):
@@ -61,9 +58,10 @@ def linear_into(output: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | N
     """Writes `linear`'s result into a contiguous tensor. Neither autograd nor autocast takes part."""
     if not output.numel():
         return
-    if suits_onednn(inputs, weight):
-        output.copy_(_product(inputs, weight, bias))  # oneDNN cannot be told where to write
-    elif suits_amx(inputs, weight):
+    library = choose_library(inputs, weight)
+    if library == "onednn":
+        output.copy_(_product(inputs, weight, bias, library))  # oneDNN cannot be told where to write
+    elif library == "amx":
         amx.product_into(output.flatten(0, -2), inputs.flatten(0, -2), weight, bias)
     elif bias is None:
         torch.mm(inputs.flatten(0, -2), weight.T, out=output.flatten(0, -2))
@@ -73,17 +71,16 @@ def linear_into(output: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | N
 
 def batched_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """`linear` for [blocks, rows, features] with gaps between the blocks, which `F.linear` may first copy together."""
-    if suits_onednn(inputs, weight) or suits_amx(inputs, weight):
-        return linear(inputs, weight)
+    if library := choose_library(inputs, weight):
+        return _Linear.apply(inputs, weight, None, library)
     return torch.bmm(inputs, weight.T.expand(len(inputs), -1, -1))
 
 
-def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
-    return PREFERS_ONEDNN and _is_large_fp32_product(inputs, weight)
-
-
-def suits_amx(inputs: Tensor, weight: Tensor) -> bool:
-    return not PREFERS_ONEDNN and amx.takes(inputs, weight) and _is_large_fp32_product(inputs, weight)
+def choose_library(inputs: Tensor, weight: Tensor) -> str | None:
+    """Either "onednn" or "amx", or None for a product that torch's default serves best."""
+    if not (PREFERS_ONEDNN or amx.takes(inputs, weight)) or not _is_large_fp32_product(inputs, weight):
+        return None
+    return "onednn" if PREFERS_ONEDNN else "amx"
 
 
 def _is_large_fp32_product(inputs: Tensor, weight: Tensor) -> bool:
@@ -101,7 +98,7 @@ def _is_plain_cpu_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -
     tensors = [tensor for tensor in (inputs, weight, bias) if tensor is not None]
     if torch.is_autocast_enabled("cpu") or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
         return False
-    if not all(type(each) in (Tensor, nn.Parameter) and each.is_cpu and each.dtype == weight.dtype for each in tensors):
+    if not all(native.is_in_host_memory(each) and each.dtype == weight.dtype for each in tensors):
         return False
     fits = inputs.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
     return fits and min(weight.shape) >= _SMALLEST_SIDE and inputs.shape[:-1].numel() >= _FEWEST_ROWS
@@ -127,17 +124,17 @@ def _widened_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
 
 
 @torch.library.custom_op("lockstep::cpu_linear", mutates_args=())
-def _opaque_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _product(inputs, weight, bias)
+def _opaque_product(inputs: Tensor, weight: Tensor, bias: Tensor | None, library: str) -> Tensor:
+    return _product(inputs, weight, bias, library)
 
 
 @_opaque_product.register_fake
-def _(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _(inputs: Tensor, weight: Tensor, bias: Tensor | None, library: str) -> Tensor:
     return inputs.new_empty(*inputs.shape[:-1], len(weight))
 
 
-def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if suits_amx(inputs, weight):
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, library: str) -> Tensor:
+    if library == "amx":
         output = inputs.new_empty(*inputs.shape[:-1], len(weight))
         amx.product_into(output.flatten(0, -2), inputs.flatten(0, -2), weight, bias)
         return output
@@ -150,10 +147,10 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        needs_inputs, needs_weight, _ = ctx.needs_input_grad
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, library: str) -> Tensor:
+        needs_inputs, needs_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(inputs if needs_weight else None, weight if needs_inputs else None)
-        return (_opaque_product if torch.compiler.is_compiling() else _product)(inputs, weight, bias)
+        return (_opaque_product if torch.compiler.is_compiling() else _product)(inputs, weight, bias, library)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -163,20 +160,22 @@ class _Linear(torch.autograd.Function):
             None if weight is None else linear(grad, weight.T),
             None if inputs is None else weight_gradient(rows, inputs.reshape(-1, inputs.size(-1))),
             rows.sum(0) if ctx.needs_input_grad[2] else None,
+            None,
         )
 
 
 def weight_gradient(grad: Tensor, inputs: Tensor) -> Tensor:
     """`grad.T @ inputs`. oneDNN needs its first operand transposed in memory, so that is the narrower of the two."""
-    if grad.size(1) <= inputs.size(1) or suits_amx(grad.T, inputs.T):
+    if grad.size(1) <= inputs.size(1) or choose_library(grad.T, inputs.T) == "amx":
         return linear(grad.T, inputs.T)
     return linear(inputs.T, grad.T).T
 
 
 def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor) -> Tensor:
     """Adds `grad.T @ inputs` to a contiguous `total`, within the product where that is possible."""
-    if grad.dtype != total.dtype or suits_onednn(grad.T, inputs.T):
+    library = choose_library(grad.T, inputs.T)
+    if grad.dtype != total.dtype or library == "onednn":
         return total.add_(weight_gradient(grad, inputs))
-    if suits_amx(grad.T, inputs.T) and not torch.compiler.is_compiling():
+    if library == "amx" and not torch.compiler.is_compiling():
         return amx.product_into(total, grad.T, inputs.T, accumulates=True)
     return total.addmm_(grad.T, inputs)

@@ -78,21 +78,27 @@ class _TorchChunk:
         return _through_product(grad, self.hidden, self.weight, grad_hidden, grad_weight)
 
 
-class _CppChunk:
-    """The same by the C++ ops. Outside the products a logit is read twice and written once, as it is."""
+class _KernelChunk:
+    """The same by the Triton kernels or the C++ ops. Outside the products a logit is read twice and written once."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary) -> None:
-        self.hidden, self.weight, self.labels = hidden, weight, labels
+    def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary, is_triton: bool) -> None:
+        self.hidden, self.weight, self.labels, self.is_triton = hidden, weight, labels, is_triton
         self.words = vocabulary.words.start, len(vocabulary.words)
-        self.logits = linear(hidden, weight).contiguous()
+        if is_triton:  # with `out`, autocast leaves the product alone
+            self.logits = torch.mm(hidden, weight.T, out=hidden.new_empty(len(hidden), len(weight)))
+        else:
+            self.logits = linear(hidden, weight).contiguous()
         self.live = labels != IGNORED
-        lse, target = cpp_elementwise.logsumexp_and_target(self.logits, labels, *self.words)
+        kernels = fused if is_triton else cpp_elementwise
+        lse, target = kernels.logsumexp_and_target(self.logits, labels, *self.words)
         self.lse, target = _over_ranks(lse, target, vocabulary)
         self.losses = (self.lse - target).where(self.live, 0)
 
     def backward(self, factors: Tensor, grad_hidden: Tensor, grad_weight: Tensor | None) -> Tensor:
-        cpp_elementwise.logits_to_gradient(self.logits, self.labels, self.lse, factors * self.live, *self.words)
-        return _through_product(self.logits.to(self.hidden.dtype), self.hidden, self.weight, grad_hidden, grad_weight)
+        kernels = fused if self.is_triton else cpp_elementwise
+        kernels.logits_to_gradient(self.logits, self.labels, self.lse, factors * self.live, *self.words)
+        through = _through_product_in_place if self.is_triton else _through_product
+        return through(self.logits.to(self.hidden.dtype), self.hidden, self.weight, grad_hidden, grad_weight)
 
 
 def _through_product(
@@ -103,34 +109,26 @@ def _through_product(
     return add_weight_gradient(_zero_gradient(weight) if grad_weight is None else grad_weight, grad, hidden)
 
 
-class _FusedChunk:
-    """The same by the Triton kernels. Outside the products a logit is read twice and written once, as it is."""
-
-    def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary) -> None:
-        self.hidden, self.weight, self.labels = hidden, weight, labels
-        self.words = vocabulary.words.start, len(vocabulary.words)
-        # With `out`, autocast leaves the product alone.
-        self.logits = torch.mm(hidden, weight.T, out=hidden.new_empty(len(hidden), len(weight)))
-        self.live = labels != IGNORED
-        lse, target = fused.logsumexp_and_target(self.logits, labels, *self.words)
-        self.lse, target = _over_ranks(lse, target, vocabulary)
-        self.losses = (self.lse - target).where(self.live, 0)
-
-    def backward(self, factors: Tensor, grad_hidden: Tensor, grad_weight: Tensor | None) -> Tensor:
-        fused.logits_to_gradient(self.logits, self.labels, self.lse, factors * self.live, *self.words)
-        torch.mm(self.logits, self.weight, out=grad_hidden)
-        total = self.weight.new_empty(self.weight.shape, dtype=torch.float32) if grad_weight is None else grad_weight
-        _add_product(total, self.logits.T, self.hidden, 0.0 if grad_weight is None else 1.0)
-        return total
-
-
-_ChunkClass = type[_TorchChunk] | type[_CppChunk] | type[_FusedChunk]
-_CHUNKS: dict[str, _ChunkClass] = {"torch": _TorchChunk, "cpp": _CppChunk, "triton": _FusedChunk}
+def _through_product_in_place(
+    grad: Tensor, hidden: Tensor, weight: Tensor, grad_hidden: Tensor, grad_weight: Tensor | None
+) -> Tensor:
+    """The same for a GPU, whose products write straight into both gradients."""
+    torch.mm(grad, weight, out=grad_hidden)
+    total = weight.new_empty(weight.shape, dtype=torch.float32) if grad_weight is None else grad_weight
+    _add_product(total, grad.T, hidden, 0.0 if grad_weight is None else 1.0)
+    return total
 
 
 class _Plan(NamedTuple):
-    chunk: _ChunkClass
+    version: str  # "torch", "cpp" or "triton"
     spans: list[slice]  # the tokens of each chunk
+
+    def chunk(
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary
+    ) -> _TorchChunk | _KernelChunk:
+        if self.version == "torch":
+            return _TorchChunk(hidden, weight, labels, vocabulary)
+        return _KernelChunk(hidden, weight, labels, vocabulary, is_triton=self.version == "triton")
 
 
 def plan_chunks(hidden: Tensor, weight: Tensor, fused_kernels: bool, chunk_tokens: int | None = None) -> _Plan:
@@ -148,7 +146,7 @@ def plan_chunks(hidden: Tensor, weight: Tensor, fused_kernels: bool, chunk_token
         fitting -= fitting % _MIN_CHUNK_TOKENS  # whole tiles of the matrix products
     size = chunk_tokens or max(_MIN_CHUNK_TOKENS, fitting)
     spans = [slice(start, start + size) for start in range(0, len(hidden), size)]
-    return _Plan(_CHUNKS[version], spans)
+    return _Plan(version, spans)
 
 
 def _over_ranks(lse: Tensor, target: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:

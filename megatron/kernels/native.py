@@ -23,11 +23,17 @@ except ImportError as error:
     ops, MISSING = None, f"megatron._ops does not load ({error}); install Lockstep again"
 
 
-def _best_instruction_set() -> int:
-    """A limit that keeps torch from the matrix unit keeps our ops from it too."""
+def allowed_instructions() -> set[str]:
+    """Which of "half precision" and "amx" the user lets torch use. Our ops keep to the same limit."""
     limit = os.getenv("ONEDNN_MAX_CPU_ISA", "").upper()
-    allows_amx = limit in ("", "ALL", "DEFAULT") or "AMX" in limit
-    return 1 if ops and ops.instruction_sets()[0] == "amx" and not allows_amx else 0
+    if limit in ("", "ALL", "DEFAULT") or "AMX" in limit:
+        return {"half precision", "amx"}
+    is_old = limit in ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
+    return set() if is_old else {"half precision"}
+
+
+def _best_instruction_set() -> int:
+    return 1 if ops and ops.instruction_sets()[0] == "amx" and "amx" not in allowed_instructions() else 0
 
 
 instruction_set = _best_instruction_set()  # an index into ops.instruction_sets(), whose first is the fastest
@@ -51,10 +57,14 @@ def reads(*tensors: Tensor | None) -> bool:
     return ops is not None and kind[0] in DTYPES and is_plain
 
 
+def is_in_host_memory(tensor: Tensor) -> bool:
+    """A subclass, such as a fake tensor, may have no memory."""
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu
+
+
 def takes_on_cpu(tensor: Tensor) -> bool:
-    """Whether the ops can compute with it, in some layout. A subclass, such as a fake tensor, may have no memory."""
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu
-    return ops is not None and is_plain and tensor.dtype in DTYPES and tensor.numel() > 0
+    """Whether the ops can compute with it, in some layout."""
+    return ops is not None and is_in_host_memory(tensor) and tensor.dtype in DTYPES and tensor.numel() > 0
 
 
 def with_unit_stride(tensor: Tensor) -> Tensor:

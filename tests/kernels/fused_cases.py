@@ -1,4 +1,7 @@
-"""The fused kernels against float64. Without a GPU, test_fused.py runs this file in Triton's interpreter."""
+"""The fused kernels against float64. Without a GPU, test_fused.py runs this file in Triton's interpreter.
+
+test_cpp_elementwise.py gives the CPU's kernels to the same `check_` functions.
+"""
 
 import random
 from collections import Counter
@@ -74,12 +77,85 @@ def plain_swiglu(features):
     return [gate * gate.sigmoid() * up]
 
 
-@pytest.mark.parametrize("name", checks.FUSED)
-def test_the_cases_of_the_report_match_in_each_dtype(name, best_device):
-    cases = list(checks.fused_checks(name, best_device))
-    assert len({case.split(",")[0] for case, _ in cases}) == 1 + len(HALVES)
+def check_report(name, device, dtype_count):
+    cases = list(checks.fused_checks(name, device))
+    assert len({case.split(",")[0] for case, _ in cases}) == dtype_count
     for case, run in cases:
         assert run() <= 1, case
+
+
+def check_norm(kernels, shape, has_bias):
+    make = partial(strided, random.Random(sum(shape)))
+    inputs = [make(shape), make(shape), *(make(shape[2:]) for _ in range(1 + has_bias))]
+
+    def ours(hidden, update, weight, bias=None):
+        stream, first = kernels.add_and_normalize(hidden, None, weight, bias, 0.01)
+        return first, *kernels.add_and_normalize(stream, update, weight, bias, 0.01)
+
+    def plain(hidden, update, *parameters):
+        return plain_norm(hidden, *parameters), hidden + update, plain_norm(hidden + update, *parameters)
+
+    assert_same(ours, plain, inputs, make)
+
+
+def check_rotary(rotate, length, batch, table_batch, heads, size, half):
+    make = partial(strided, random.Random(size))
+    cos, sin = (make((length, table_batch, 1, half)) for _ in range(2))
+    assert_same(
+        lambda query, key: rotate(query, key, cos, sin),
+        lambda *both: [plain_rotary(each, cos.double(), sin.double()) for each in both],
+        [make((length, batch, count, size)) for count in heads],
+        make,
+    )
+
+
+def check_swiglu(kernels, shape):
+    make = partial(strided, random.Random(sum(shape)))
+    assert_same(lambda features: [kernels.swiglu(features)], plain_swiglu, [make(shape)], make)
+
+
+def check_swiglu_far_from_zero(kernels):
+    assert_same(lambda features: [kernels.swiglu(features)], plain_swiglu, [torch.tensor([[-200.0, 200, 3, 3]])])
+
+
+def check_loss(monkeypatch, tokens, words, scale, weight=None):
+    """With strided inputs, three rows of padding and several chunks."""
+    monkeypatch.setattr(loss, "CHUNK_LOGITS", {})
+    monkeypatch.setattr(loss, "_MIN_CHUNK_TOKENS", 3)
+    make = partial(strided, random.Random(1))
+    labels = torch.tensor([0, 1, words - 1, 1, loss.IGNORED, 1, 7, 1, 20, 1])[: 2 * tokens : 2]
+    factors = make((tokens,))
+
+    def plain(hidden, weight):
+        return [(F.cross_entropy(scale * hidden @ weight[:words].T, labels, reduction="none") * factors).sum()]
+
+    def ours(hidden, weight):
+        return [loss.weighted_loss(scale * hidden, weight, labels, factors, loss.Vocabulary(range(words)))]
+
+    assert_same(ours, plain, [make((tokens, 8)), make((words + 3, 8)) if weight is None else weight])
+
+
+def check_own_words(kernels, words):
+    logits, labels = torch.randn(3, 8), torch.tensor([12, 17, 3])
+    logits[:, len(words) :] = torch.nan
+    own, is_label = logits[:, : len(words)].double(), labels[:, None] == torch.tensor(words)
+    lse, target = kernels.logsumexp_and_target(logits, labels, words.start, len(words))
+    assert_matches(lse.exp(), own.exp().sum(1))
+    assert_matches(target, (own * is_label).sum(1))
+    whole, factors = torch.full((3,), 4.0), torch.tensor([1.0, -2, 0.5])
+    kernels.logits_to_gradient(logits, labels, whole, factors, words.start, len(words))
+    assert_matches(logits, F.pad(((own - 4).exp() - is_label.double()) * factors[:, None], (0, 8 - len(words))))
+
+
+def check_overflow(kernels, overflow):
+    logits = torch.zeros(1, 8)
+    logits[0, 5] = overflow
+    assert not kernels.logsumexp_and_target(logits, torch.tensor([0]), 0, 8)[0].isfinite()
+
+
+@pytest.mark.parametrize("name", checks.FUSED)
+def test_the_cases_of_the_report_match_in_each_dtype(name, best_device):
+    check_report(name, best_device, 1 + len(HALVES))
 
 
 @pytest.mark.parametrize(
@@ -97,17 +173,7 @@ def test_the_cases_of_the_report_match_in_each_dtype(name, best_device):
 )
 def test_a_norm_takes_any_strides_and_sizes(shape, has_bias, monkeypatch):
     monkeypatch.setattr(norm, "_BACKWARD_PROGRAMS", 2)  # so that a program takes several blocks of rows
-    make = partial(strided, random.Random(sum(shape)))
-    inputs = [make(shape), make(shape), *(make(shape[2:]) for _ in range(1 + has_bias))]
-
-    def ours(hidden, update, weight, bias=None):
-        stream, first = fused.add_and_normalize(hidden, None, weight, bias, 0.01)
-        return first, *fused.add_and_normalize(stream, update, weight, bias, 0.01)
-
-    def plain(hidden, update, *parameters):
-        return plain_norm(hidden, *parameters), hidden + update, plain_norm(hidden + update, *parameters)
-
-    assert_same(ours, plain, inputs, make)
+    check_norm(fused, shape, has_bias)
 
 
 @slow
@@ -130,24 +196,16 @@ def test_a_norms_weight_gradient_is_summed_over_many_programs():
     ids=str,
 )
 def test_rotary_takes_any_strides_and_sizes(length, batch, table_batch, heads, size, half):
-    make = partial(strided, random.Random(size))
-    cos, sin = (make((length, table_batch, 1, half)) for _ in range(2))
-    assert_same(
-        lambda query, key: fused.rotate(query, key, cos, sin),
-        lambda *both: [plain_rotary(each, cos.double(), sin.double()) for each in both],
-        [make((length, batch, count, size)) for count in heads],
-        make,
-    )
+    check_rotary(fused.rotate, length, batch, table_batch, heads, size, half)
 
 
 @pytest.mark.parametrize("shape", [(5, 2, 14), (0, 2, 8), (3, 2), (5, 1, 2060)], ids=str)
 def test_swiglu_takes_any_strides_and_sizes(shape):
-    make = partial(strided, random.Random(sum(shape)))
-    assert_same(lambda features: [fused.swiglu(features)], plain_swiglu, [make(shape)], make)
+    check_swiglu(fused, shape)
 
 
 def test_swiglu_stays_finite_far_from_zero():
-    assert_same(lambda features: [fused.swiglu(features)], plain_swiglu, [torch.tensor([[-200.0, 200, 3, 3]])])
+    check_swiglu_far_from_zero(fused)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -163,40 +221,19 @@ def test_an_update_in_half_precision_joins_an_fp32_stream(dtype):
 
 @pytest.mark.parametrize("tokens", [0, 5])
 def test_the_loss_takes_strided_inputs_and_several_chunks(tokens, monkeypatch):
-    monkeypatch.setattr(loss, "CHUNK_LOGITS", {})
-    monkeypatch.setattr(loss, "_MIN_CHUNK_TOKENS", 3)
-    make = partial(strided, random.Random(1))
-    labels, factors = torch.tensor([0, 1, 36, 1, loss.IGNORED, 1, 7, 1, 20, 1])[: 2 * tokens : 2], make((tokens,))
-
-    def plain(hidden, weight):
-        return [(F.cross_entropy(30 * hidden @ weight[:37].T, labels, reduction="none") * factors).sum()]
-
-    def ours(hidden, weight):
-        return [loss.weighted_loss(30 * hidden, weight, labels, factors, loss.Vocabulary(range(37)))]
-
     usage.take()
-    assert_same(ours, plain, [make((tokens, 8)), make((40, 8))])
+    check_loss(monkeypatch, tokens, words=37, scale=30)
     assert usage.take() == {("loss", "triton")}
 
 
 @pytest.mark.parametrize("words", [range(10, 17), range(17, 17)], ids=["some words", "only padding"])
 def test_a_rank_reads_and_writes_only_its_own_words(words):
-    logits, labels = torch.randn(3, 8), torch.tensor([12, 17, 3])
-    logits[:, len(words) :] = torch.nan
-    own, is_label = logits[:, : len(words)].double(), labels[:, None] == torch.tensor(words)
-    lse, target = fused.logsumexp_and_target(logits, labels, words.start, len(words))
-    assert_matches(lse.exp(), own.exp().sum(1))
-    assert_matches(target, (own * is_label).sum(1))
-    whole, factors = torch.full((3,), 4.0), torch.tensor([1.0, -2, 0.5])
-    fused.logits_to_gradient(logits, labels, whole, factors, words.start, len(words))
-    assert_matches(logits, F.pad(((own - 4).exp() - is_label.double()) * factors[:, None], (0, 8 - len(words))))
+    check_own_words(fused, words)
 
 
 @pytest.mark.parametrize("overflow", [torch.inf, torch.nan])
 def test_a_logit_that_is_not_finite_shows_in_the_loss(overflow):
-    logits = torch.zeros(1, 8)
-    logits[0, 5] = overflow
-    assert not fused.logsumexp_and_target(logits, torch.tensor([0]), 0, 8)[0].isfinite()
+    check_overflow(fused, overflow)
 
 
 @slow

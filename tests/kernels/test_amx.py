@@ -1,4 +1,4 @@
-"""fp32 products on Intel's matrix unit, against float64."""
+"""fp32 products on Intel's matrix unit, against float64. test_linear.py has their gradients."""
 
 import random
 
@@ -8,9 +8,7 @@ import torch.nn.functional as F
 
 from megatron.kernels import amx, native
 from megatron.kernels import linear as products
-from megatron.kernels.loss import Vocabulary, weighted_loss
 from tests.kernels.test_attention import strided
-from tests.kernels.test_linear import LAYOUTS, assert_same_both_ways
 from tests.models import assert_matches
 
 pytestmark = pytest.mark.skipif(not amx.takes(torch.ones(1)), reason="the processor has no AMX, or ops/ is not built")
@@ -52,29 +50,6 @@ def test_a_number_that_is_not_finite_spoils_its_own_row_alone(overflow):
     is_finite = products.linear(left, right).isfinite()
     assert not is_finite[33].any()
     assert is_finite.sum() == 69 * 70
-
-
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_a_linear_layer_has_float64s_gradients(layout):
-    tensors = layout(23, 3, 67), layout(130, 67), layout(130)
-    assert_same_both_ways(products.linear, F.linear, *(tensor.requires_grad_() for tensor in tensors))
-
-
-def test_a_compiled_graph_calls_the_same_product():
-    tensors = [torch.randn(shape, requires_grad=True) for shape in ((23, 3, 67), (130, 67), (130,))]
-    compiled = torch.compile(products.linear, fullgraph=True, backend="aot_eager")
-    assert_same_both_ways(compiled, F.linear, *tensors)
-    assert torch.equal(compiled(*tensors), products.linear(*tensors))
-
-
-def test_the_loss_has_float64s_gradients():
-    labels, factors = torch.randint(130, (70,)), torch.rand(70)
-    assert_same_both_ways(
-        lambda hidden, weight: weighted_loss(hidden, weight, labels, factors, Vocabulary(range(130))),
-        lambda hidden, weight: F.cross_entropy(hidden @ weight.T, labels, reduction="none") @ factors.double(),
-        torch.randn(70, 65, requires_grad=True),
-        torch.randn(130, 65, requires_grad=True),
-    )
 
 
 def test_a_limit_on_torchs_instructions_turns_it_off(monkeypatch):

@@ -5,21 +5,29 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from megatron.kernels import amx, native
 from megatron.kernels import linear as products
-from megatron.kernels import native
 from megatron.kernels.loss import Vocabulary, weighted_loss
 from tests.models import assert_matches
 
-pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 @pytest.fixture(autouse=True)
 def onednn_on_any_processor(monkeypatch):
-    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", HAS_ONEDNN)
 
 
-def assert_same_both_ways(ours, reference, *tensors):
-    assert products.suits_onednn(*tensors[:2]) or products.suits_amx(*tensors[:2])
+@pytest.fixture(params=["onednn", "amx"])
+def library(request, monkeypatch):
+    if not {"onednn": HAS_ONEDNN, "amx": amx.takes(torch.ones(1))}[request.param]:
+        pytest.skip(f"{request.param} is not available")
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", request.param == "onednn")
+    return request.param
+
+
+def assert_same_both_ways(library, ours, reference, *tensors):
+    assert products.choose_library(*tensors[:2]) == library
     exact = [tensor.detach().double().requires_grad_(tensor.requires_grad) for tensor in tensors]
     actual, expected = ours(*tensors), reference(*exact)
     assert_matches(actual, expected)
@@ -41,26 +49,29 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("random", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize(("inputs", "outputs"), [(67, 130), (130, 67)])
-def test_onednn_gives_float64s_product_and_gradients_for_any_strides(random, inputs, outputs):
+def test_a_library_gives_float64s_product_and_gradients_for_any_strides(library, random, inputs, outputs):
     tensors = random(23, 3, inputs), random(outputs, inputs), random(outputs)
-    assert_same_both_ways(products.linear, F.linear, *(tensor.requires_grad_() for tensor in tensors))
+    assert_same_both_ways(library, products.linear, F.linear, *(tensor.requires_grad_() for tensor in tensors))
 
 
 @pytest.mark.parametrize("trained", [0, 1])
-def test_either_operand_may_be_frozen(trained):
+def test_either_operand_may_be_frozen(library, trained):
     tensors = torch.randn(70, 65), torch.randn(66, 65)
     tensors[trained].requires_grad_()
-    assert_same_both_ways(products.linear, F.linear, *tensors)
+    assert_same_both_ways(library, products.linear, F.linear, *tensors)
 
 
-def test_a_compiled_graph_calls_the_same_product():
-    tensors = (torch.randn(shape, requires_grad=True) for shape in ((23, 3, 67), (130, 67), (130,)))
-    assert_same_both_ways(torch.compile(products.linear, fullgraph=True, backend="aot_eager"), F.linear, *tensors)
+def test_a_compiled_graph_calls_the_same_product(library):
+    tensors = [torch.randn(shape, requires_grad=True) for shape in ((23, 3, 67), (130, 67), (130,))]
+    compiled = torch.compile(products.linear, fullgraph=True, backend="aot_eager")
+    assert_same_both_ways(library, compiled, F.linear, *tensors)
+    assert torch.equal(compiled(*tensors), products.linear(*tensors))
 
 
-def test_the_loss_is_the_same_by_onednn():
+def test_the_loss_has_float64s_gradients(library):
     labels, factors = torch.randint(130, (70,)), torch.rand(70)
     assert_same_both_ways(
+        library,
         lambda hidden, weight: weighted_loss(hidden, weight, labels, factors, Vocabulary(range(130))),
         lambda hidden, weight: F.cross_entropy(hidden @ weight.T, labels, reduction="none") @ factors.double(),
         torch.randn(70, 65, requires_grad=True),
@@ -68,6 +79,7 @@ def test_the_loss_is_the_same_by_onednn():
     )
 
 
+@pytest.mark.usefixtures("library")
 def test_autocast_still_chooses_the_precision():
     with torch.autocast("cpu", torch.bfloat16):
         assert products.linear(torch.randn(70, 65), torch.randn(66, 65)).dtype == torch.bfloat16
