@@ -64,7 +64,20 @@ def is_in_host_memory(tensor: Tensor) -> bool:
 
 def takes_on_cpu(tensor: Tensor) -> bool:
     """Whether the ops can compute with it, in some layout."""
-    return ops is not None and is_in_host_memory(tensor) and tensor.dtype in DTYPES and tensor.numel() > 0
+    is_plain = is_in_host_memory(tensor) and tensor.dtype in DTYPES and tensor.numel() > 0
+    return ops is not None and is_plain and not _is_traced()
+
+
+def _is_traced() -> bool:
+    """Tracers and `torch.func` follow only torch's operators, and would miss what an op writes.
+
+    torch has no public way to ask. tests/model/test_tracing.py fails if these move.
+    """
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
 
 
 def with_unit_stride(tensor: Tensor) -> Tensor:
