@@ -38,6 +38,23 @@ def sizes(name, flag, *counts):
 
 _ROTARY = "--use-rotary-position-embeddings"
 _LLAMA = f"{_ROTARY} --normalization rmsnorm --swiglu --disable-bias-linear --untie-embeddings-and-output-weights"
+_WINDOW = "--attention-window 4 --attention-window-layers 0"
+_STRETCH = "--rope-scaling-factor 4 --rope-original-max-position-embeddings 8"
+_HEADS = "--num-attention-heads 9 --num-key-value-heads 3"
+# What each Hugging Face family adds. tests/checkpointing compares the same fields with transformers.
+FAMILIES = {
+    "qwen3": f"{_HEADS} {_LLAMA} --qk-layernorm --rope-scaling yarn {_STRETCH} --rope-beta-slow 0.05",
+    "gemma3": f"--num-attention-heads 8 --num-key-value-heads 1 {_ROTARY} --normalization rmsnorm "
+    "--disable-bias-linear --geglu --openai-gelu --qk-layernorm --norm-placement both --apply-layernorm-1p "
+    f"--embedding-scale 5.5 --attention-scale 0.3 {_WINDOW} --rope-local-theta 50 "
+    "--rope-scaling linear --rope-scaling-factor 4",
+    "phi3": f"{_HEADS} {_LLAMA} --rotary-percent 0.75 --rope-scaling longrope {_STRETCH} "
+    "--rope-short-factors 1 1.2 1.5 --rope-long-factors 1.5 3 4",
+    "olmo3": f"{_HEADS} {_LLAMA} --qk-layernorm-all-heads --norm-placement after {_WINDOW}",
+    "smollm3": f"{_HEADS} {_LLAMA} --layers-without-rotary 1",
+    "gpt-neox": f"--num-attention-heads 9 {_ROTARY} --rotary-percent 0.25 --parallel-residual --no-bias-gelu-fusion "
+    "--untie-embeddings-and-output-weights",
+}
 _FPDT = "--ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-chunk-size"
 _REPLICAS = ("dp2", "sp2", "sp4")  # ZeRO has nothing to partition without them
 
@@ -47,7 +64,8 @@ STRUCTURE_FEATURES = {
     "variant": (
         Choice("gpt", "--num-attention-heads 8"),
         Choice("grouped", f"--num-attention-heads 8 --num-key-value-heads 2 {_ROTARY}"),
-        Choice("llama", f"--num-attention-heads 9 --num-key-value-heads 3 {_LLAMA}"),
+        Choice("llama", f"{_HEADS} {_LLAMA}"),
+        *(Choice(name, flags) for name, flags in FAMILIES.items()),
     ),
     "QK norm": switch("--qk-layernorm"),
     "tensor parallel": sizes("tp", "--tensor-model-parallel-size", 1, 2, 4),
@@ -227,10 +245,14 @@ FOUR_WAYS = [name for name, choice in CHOICES.items() if choice.ranks == 4]
 
 @cache
 def model_array(*left_out):
-    """Over the model's features, but for those that a check cannot see. A split four ways meets only the structure."""
+    """Over the model's features, but for those that a check cannot see.
+
+    A split four ways meets only the structure, and leaves the families to the training runs.
+    """
     features = [feature for feature in MODEL_FEATURES if feature not in left_out]
     narrow = covering_array(features, without=FOUR_WAYS)
-    return narrow + covering_array([feature for feature in features if feature in STRUCTURE_FEATURES], given=narrow)
+    structure = [feature for feature in features if feature in STRUCTURE_FEATURES]
+    return narrow + covering_array(structure, without=FAMILIES, given=narrow)
 
 
 # Each split four ways, the three splits at once, and ZeRO with a single replica.

@@ -1,5 +1,8 @@
 """Attention and the whole model in a few lines of float64. Nothing here is shared with the product."""
 
+import math
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
@@ -29,81 +32,118 @@ def random_weights(config, seed=0):
     q, kv = config.num_attention_heads * d, config.num_key_value_heads * d
     linears = {"attention.query": (q, h), "attention.key": (kv, h), "attention.value": (kv, h)}
     linears |= {"attention.output": (h, q), "mlp.up": (ffn, h), "mlp.down": (h, ffn)}
-    linears |= {"mlp.gate": (ffn, h)} if config.swiglu else {}
-    shapes, norms = {"word_embeddings.weight": (config.vocab_size, h)}, ["final_norm"]
+    linears |= {"mlp.gate": (ffn, h)} if config.swiglu or config.geglu else {}
+    shapes, norms = {"word_embeddings.weight": (config.vocab_size, h)}, {"final_norm": h}
     if config.add_position_embedding and not config.use_rotary_position_embeddings:
         shapes["position_embeddings.weight"] = (config.max_position_embeddings, h)
     if config.untie_embeddings_and_output_weights:
         shapes["output_layer.weight"] = (config.vocab_size, h)
     for layer in range(config.num_layers):
-        norms += [f"layers.{layer}.attention_norm", f"layers.{layer}.mlp_norm"]
-        if config.qk_layernorm:
-            norms += [f"layers.{layer}.attention.query_norm", f"layers.{layer}.attention.key_norm"]
+        kinds = {"before": ["norm"], "after": ["output_norm"], "both": ["norm", "output_norm"]}[config.norm_placement]
+        norms |= {f"layers.{layer}.{branch}_{kind}": h for branch in ("attention", "mlp") for kind in kinds}
+        if config.qk_layernorm or config.qk_layernorm_all_heads:
+            for part, width in (("query", q), ("key", kv)):
+                norms[f"layers.{layer}.attention.{part}_norm"] = width if config.qk_layernorm_all_heads else d
         for name, shape in linears.items():
             shapes[f"layers.{layer}.{name}.weight"] = shape
-            if config.add_bias_linear:
+            is_qkv = name in ("attention.query", "attention.key", "attention.value")
+            if config.add_qkv_bias if is_qkv and config.add_qkv_bias is not None else config.add_bias_linear:
                 shapes[f"layers.{layer}.{name}.bias"] = shape[:1]
-    for name in norms:
+    for name, width in norms.items():
         kinds = ["weight", "bias"] if config.normalization == "layernorm" else ["weight"]
-        shapes |= {f"{name}.{kind}": (d if ".attention." in name else h,) for kind in kinds}
+        shapes |= {f"{name}.{kind}": (width,) for kind in kinds}
+    centre = 0 if config.apply_layernorm_1p else 1
     generator = torch.Generator().manual_seed(seed)
     return {
-        name: 0.2 * torch.randn(shape, generator=generator, device="cpu") + name.endswith("norm.weight")
+        name: 0.2 * torch.randn(shape, generator=generator, device="cpu") + centre * name.endswith("norm.weight")
         for name, shape in shapes.items()
     }
 
 
-def transformer(config, w, x, visible, positions, bias=0.0):
-    """[s, b, h] to the final hidden states and each layer's (key, value)."""
+def frequencies(config, lengths, is_local):
+    """Those of the rotating pairs of channels, and the factor on the result of turning them."""
+    half = int(config.kv_channels * config.rotary_percent) // 2
+    pairs = torch.arange(half).double()
+    if is_local and config.rope_local_theta:
+        return config.rope_local_theta ** (-pairs / half), 1
+    plain = config.rope_theta ** (-pairs / half)
+    stretch, original = config.rope_scaling_factor, config.rope_original_max_position_embeddings
+    if config.rope_scaling == "longrope":
+        short, long = (torch.tensor(each).double() for each in (config.rope_short_factors, config.rope_long_factors))
+        divisors = torch.where(lengths.T[:, :, None, None] > original, long, short)
+        return plain / divisors, config.rope_attention_factor or (1 + math.log(stretch, original)) ** 0.5
+    if config.rope_scaling == "yarn":
+        turns = config.rope_beta_fast, config.rope_beta_slow
+        first, last = (half * math.log(original / (2 * math.pi * count), config.rope_theta) for count in turns)
+        first, last = (math.floor(first), math.ceil(last)) if config.rope_truncate else (first, last)
+        first, last = max(first, 0), min(last, 2 * half - 1)
+        slowed = ((pairs - first) / (last - first)).clamp(0, 1)
+        return plain * (1 - slowed + slowed / stretch), config.rope_attention_factor or 1 + 0.1 * math.log(stretch)
+    assert config.rope_scaling in (None, "linear")
+    return plain / stretch if config.rope_scaling else plain, 1
+
+
+def transformer(config, w, x, visible, positions, bias=0.0, lengths=None, windows=False):
+    """[s, b, h] to the final hidden states and each layer's (key, value). `lengths` are LongRoPE's, [b, s]."""
+    lengths = (positions.max() + 1).view(1, 1) if lengths is None else lengths
 
     def linear(name, x):
         return F.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
 
     def norm(name, x):
+        if f"{name}.weight" not in w:
+            return x
         x = x - x.mean(-1, keepdim=True) if config.normalization == "layernorm" else x
         x = x / (x.square().mean(-1, keepdim=True) + config.layernorm_epsilon).sqrt()
-        return x * w[f"{name}.weight"] + w.get(f"{name}.bias", 0)
+        return x * (w[f"{name}.weight"] + config.apply_layernorm_1p) + w.get(f"{name}.bias", 0)
 
-    def rotate(x):
-        if not config.use_rotary_position_embeddings:
+    def heads(name, x):
+        x = linear(name, x)
+        if config.qk_layernorm_all_heads:
+            return norm(f"{name}_norm", x).unflatten(2, (-1, config.kv_channels))
+        return norm(f"{name}_norm", x.unflatten(2, (-1, config.kv_channels)))
+
+    def rotate(x, layer, is_local):
+        if not config.use_rotary_position_embeddings or layer in (config.layers_without_rotary or ()):
             return x
-        half = int(config.kv_channels * config.rotary_percent) // 2
-        angles = positions.T[:, :, None, None] * config.rope_theta ** (-torch.arange(half).double() / half)
-        turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.exp(1j * angles)
+        speeds, factor = frequencies(config, lengths, is_local)
+        half, angles = speeds.size(-1), positions.T[:, :, None, None] * speeds
+        turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.exp(1j * angles) * factor
         return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1)
 
+    def mlp(name, x):
+        up = linear(f"{name}.up", x)
+        is_tanh = config.openai_gelu or (config.add_bias_linear and config.bias_gelu_fusion)
+        activation = F.silu if config.swiglu else partial(F.gelu, approximate="tanh" if is_tanh else "none")
+        is_gated = config.swiglu or config.geglu
+        return linear(f"{name}.down", up * activation(linear(f"{name}.gate", x)) if is_gated else activation(up))
+
     cache = []
-    for name in (f"layers.{layer}" for layer in range(config.num_layers)):
+    for layer in range(config.num_layers):
+        name, local_layers = f"layers.{layer}", config.attention_window_layers
+        is_local = config.attention_window and (local_layers is None or layer in local_layers)
+        seen = visible & visibility(len(x), len(x), window=config.attention_window) if is_local and windows else visible
         y = norm(f"{name}.attention_norm", x)
-        q, k, v = (
-            linear(f"{name}.attention.{part}", y).unflatten(2, (-1, config.kv_channels))
-            for part in ("query", "key", "value")
-        )
-        if config.qk_layernorm:
-            q, k = norm(f"{name}.attention.query_norm", q), norm(f"{name}.attention.key_norm", k)
-        cache.append((rotate(k), v))
-        x = x + linear(f"{name}.attention.output", attention(rotate(q), *cache[-1], visible, bias).flatten(2))
-        y = norm(f"{name}.mlp_norm", x)
-        up = linear(f"{name}.mlp.up", y)
-        if config.swiglu:
-            up = up * F.silu(linear(f"{name}.mlp.gate", y))
-        else:
-            is_tanh = config.openai_gelu or (config.add_bias_linear and config.bias_gelu_fusion)
-            up = F.gelu(up, approximate="tanh" if is_tanh else "none")
-        x = x + linear(f"{name}.mlp.down", up)
+        q, k, v = (heads(f"{name}.attention.{part}", y) for part in ("query", "key", "value"))
+        cache.append((rotate(k, layer, is_local), v))
+        attended = attention(rotate(q, layer, is_local), *cache[-1], seen, bias, config.attention_scale)
+        after = x + norm(f"{name}.attention_output_norm", linear(f"{name}.attention.output", attended.flatten(2)))
+        y = norm(f"{name}.mlp_norm", x if config.parallel_residual else after)
+        x = after + norm(f"{name}.mlp_output_norm", mlp(f"{name}.mlp", y))
     return norm("final_norm", x), cache
 
 
-def gpt(config, w, ids, segments=None, positions=None, visible=None, bias=0.0):
+def gpt(config, w, ids, segments=None, positions=None, visible=None, bias=0.0, lengths=None):
     """Logits [b, s, vocabulary] and the cache."""
     length = ids.size(1)
     if positions is None:
         positions = torch.arange(length)[None] if segments is None else ((segments != 0).cumsum(1) - 1).clamp(min=0)
-    x = w["word_embeddings.weight"][ids.T]
+    x = w["word_embeddings.weight"][ids.T] * config.embedding_scale
     if "position_embeddings.weight" in w:
         x = x + w["position_embeddings.weight"][positions.T]
+    windows = visible is None  # a mask of pairs replaces them
     visible = visibility(length, length, segments) if visible is None else visible
-    hidden, cache = transformer(config, w, x, visible, positions, bias)
+    hidden, cache = transformer(config, w, x, visible, positions, bias, lengths, windows)
     return (hidden @ w.get("output_layer.weight", w["word_embeddings.weight"]).T).transpose(0, 1), cache
 
 

@@ -48,7 +48,8 @@ def test_the_models_cover_every_allowed_pair():
     rows = features.model_array("pipeline")
     assert all(is_allowed(row, most_ranks=4) for row in rows)
     assert features.allowed_pairs(MODEL_FEATURES.keys() - {"pipeline"}, 4, features.FOUR_WAYS) <= pairs_in(rows)
-    assert features.allowed_pairs(features.STRUCTURE_FEATURES.keys() - {"pipeline"}, 4) <= pairs_in(rows)
+    structure = features.STRUCTURE_FEATURES.keys() - {"pipeline"}
+    assert features.allowed_pairs(structure, 4, features.FAMILIES) <= pairs_in(rows)
 
 
 def test_a_seed_gives_one_array():

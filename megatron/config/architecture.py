@@ -3,8 +3,18 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from megatron.config.rules import Config, NotNegative, Size, SizeOrUnset, one_of
+from megatron.config.rules import Config, NotNegative, Positive, Size, SizeOrUnset, flag, one_of
 from megatron.errors import UsageError
+
+_FROM_A_SHORTER_MODEL = ("rope_scaling_factor", "rope_original_max_position_embeddings")
+# Each way to scale rotary positions, and the fields that it reads.
+SCALING_FIELDS = {
+    "linear": ("rope_scaling_factor",),
+    "llama3": (*_FROM_A_SHORTER_MODEL, "rope_low_freq_factor", "rope_high_freq_factor"),
+    "yarn": (*_FROM_A_SHORTER_MODEL, "rope_attention_factor", "rope_beta_fast", "rope_beta_slow", "rope_truncate"),
+    "longrope": (*_FROM_A_SHORTER_MODEL, "rope_attention_factor", "rope_short_factors", "rope_long_factors"),
+}
+_LISTS = ("attention_window_layers", "layers_without_rotary", "rope_short_factors", "rope_long_factors")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,34 +35,49 @@ class ArchitectureConfig(Config):
 
     normalization: Annotated[str, one_of("layernorm", "rmsnorm")] = "layernorm"
     layernorm_epsilon: NotNegative[float] = 1e-5
+    apply_layernorm_1p: bool = False  # every norm multiplies by 1 + weight, and its weight starts at zero
+    norm_placement: Annotated[str, one_of("before", "after", "both")] = "before"  # on each branch's input or output
     qk_layernorm: bool = False  # a norm over each head of the queries and of the keys, before rotary
+    qk_layernorm_all_heads: bool = False  # the same, over all of a token's heads together
+    parallel_residual: bool = False  # the MLP reads the layer's input, as attention does
     swiglu: bool = False
+    geglu: bool = False
     openai_gelu: bool = False
     bias_gelu_fusion: bool = True
     add_bias_linear: bool = True
+    add_qkv_bias: bool | None = None  # None: as add_bias_linear
+    untie_embeddings_and_output_weights: bool = False
+    embedding_scale: Positive[float] = 1.0
+    embedding_padding_id: int | None = None  # looking this word up gives its row no gradient. It has no flag
+
+    attention_scale: Positive[float | None] = None  # None: 1 / sqrt(head size)
+    attention_window: Positive[int | None] = None  # a token sees this many, itself included
+    attention_window_layers: tuple[int, ...] | None = None  # counted from 0; None: all
+
     add_position_embedding: bool = True
     use_rotary_position_embeddings: bool = False
-    rope_theta: float = 10000.0
     rotary_percent: float = 1.0
-    untie_embeddings_and_output_weights: bool = False
-
-    # What Hugging Face's models need. These have no flags: a run takes them from the checkpoint that it loads.
-    add_qkv_bias: bool | None = None  # None: as add_bias_linear
-    attention_scale: float | None = None  # None: 1 / sqrt(head size)
-    attention_window: int | None = None  # a token sees this many, itself included
-    attention_window_layers: tuple[int, ...] | None = None  # counted from 0; None: all
-    rope_scaling: Annotated[str | None, one_of("linear", "llama3")] = None
-    rope_scaling_factor: float = 1.0
-    rope_low_freq_factor: float = 1.0  # this and the next two are for llama3 scaling
+    layers_without_rotary: tuple[int, ...] | None = None  # counted from 0
+    rope_theta: float = 10000.0
+    rope_local_theta: Positive[float | None] = None  # if set, the layers with a window take this base, and no scaling
+    rope_scaling: Annotated[str | None, one_of(*SCALING_FIELDS)] = None
+    rope_scaling_factor: Positive[float] = 1.0
+    rope_original_max_position_embeddings: Positive[int] = 8192
+    rope_low_freq_factor: Positive[float] = 1.0
     rope_high_freq_factor: float = 4.0
-    rope_original_max_position_embeddings: int = 8192
-    embedding_padding_id: int | None = None  # looking this word up gives its row no gradient
+    rope_attention_factor: Positive[float | None] = None  # multiplies cos and sin. None: derived from the factor
+    rope_beta_fast: Positive[float] = 32.0
+    rope_beta_slow: Positive[float] = 1.0
+    rope_truncate: bool = True
+    rope_short_factors: tuple[float, ...] | None = None  # each divides one frequency, up to the original length
+    rope_long_factors: tuple[float, ...] | None = None  # and beyond it
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._derive_sizes()
-        if self.attention_window_layers is not None:
-            object.__setattr__(self, "attention_window_layers", tuple(self.attention_window_layers))
+        for name in _LISTS:
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, tuple(getattr(self, name)))
         if self.num_attention_heads % self.num_key_value_heads:
             raise UsageError(
                 f"--num-attention-heads {self.num_attention_heads} is not a multiple of "
@@ -60,9 +85,20 @@ class ArchitectureConfig(Config):
             )
         if self.swiglu and self.openai_gelu:
             raise UsageError("--swiglu and --openai-gelu each choose the activation; keep one")
+        if self.swiglu and self.geglu:
+            raise UsageError("--swiglu and --geglu each choose the activation; keep one")
+        for name in ("attention_window_layers", "layers_without_rotary"):
+            if not all(index in range(self.num_layers) for index in getattr(self, name) or ()):
+                raise UsageError(
+                    f"{name} {getattr(self, name)} are not all below num_layers, {self.num_layers}; they count from 0"
+                )
         if self.use_rotary_position_embeddings:
             self._check_rotary()
-        self._check_fields_without_flags()
+            self._check_scaling()
+        else:
+            for name in ("rope_scaling", "rope_local_theta", "layers_without_rotary"):
+                if getattr(self, name):
+                    raise UsageError(f"{name} needs use_rotary_position_embeddings")
 
     def _derive_sizes(self) -> None:
         heads = self.num_attention_heads
@@ -72,7 +108,7 @@ class ArchitectureConfig(Config):
                 "change one, or give the head size with --kv-channels"
             )
         ffn_hidden_size = 4 * self.hidden_size
-        if self.swiglu:
+        if self.is_gated:
             # Three matrices hold as many weights as two wider ones. The width is rounded down to a multiple of 64.
             ffn_hidden_size = (ffn_hidden_size * 2 // 3) // 64 * 64
         derived = {
@@ -85,7 +121,7 @@ class ArchitectureConfig(Config):
                 object.__setattr__(self, name, size)
         if not self.ffn_hidden_size:
             raise UsageError(
-                f"--swiglu's default width is 0 at --hidden-size {self.hidden_size}; give --ffn-hidden-size"
+                f"a gated MLP's default width is 0 at --hidden-size {self.hidden_size}; give --ffn-hidden-size"
             )
 
     def _check_rotary(self) -> None:
@@ -97,25 +133,32 @@ class ArchitectureConfig(Config):
                 f"{self.rotary_channels}; rotary needs an even number, from 2 to the head size"
             )
 
-    def _check_fields_without_flags(self) -> None:
-        for name in ("attention_scale", "attention_window", "rope_scaling_factor", "rope_low_freq_factor"):
-            value = getattr(self, name)
-            if value is not None and not value > 0:
-                raise UsageError(f"{name} must be positive, not {value}")
-        if not all(index in range(self.num_layers) for index in self.attention_window_layers or ()):
-            raise UsageError(f"attention_window_layers {self.attention_window_layers} are not all below num_layers")
-        if self.rope_scaling and not self.use_rotary_position_embeddings:
-            raise UsageError("rope_scaling needs use_rotary_position_embeddings")
+    def _check_scaling(self) -> None:
         if self.rope_scaling == "llama3" and self.rope_high_freq_factor <= self.rope_low_freq_factor:
-            raise UsageError("rope_high_freq_factor must be above rope_low_freq_factor")
+            raise UsageError("--rope-high-freq-factor must be above --rope-low-freq-factor")
+        if self.rope_scaling == "yarn" and self.rope_beta_fast < self.rope_beta_slow:
+            raise UsageError("--rope-beta-fast must be at least --rope-beta-slow")
+        if self.rope_scaling == "longrope":
+            for name in ("rope_short_factors", "rope_long_factors"):
+                factors = getattr(self, name) or ()
+                if len(factors) != self.rotary_channels // 2 or not all(factor > 0 for factor in factors):
+                    raise UsageError(
+                        f"LongRoPE needs {flag(name)} with {self.rotary_channels // 2} positive numbers, one for each "
+                        f"pair of rotating channels, not {list(factors)}"
+                    )
+
+    @property
+    def is_gated(self) -> bool:
+        return self.swiglu or self.geglu
 
     @property
     def activation(self) -> str:
         """Megatron-DeepSpeed's fused bias-GELU is the tanh form and its unfused one is exact, so that switch counts."""
         if self.swiglu:
             return "swiglu"
+        name = "geglu" if self.geglu else "gelu"
         is_fused = self.bias_gelu_fusion and self.add_bias_linear
-        return "gelu_tanh" if self.openai_gelu or is_fused else "gelu"
+        return f"{name}_tanh" if self.openai_gelu or is_fused else name
 
     @property
     def learned_positions(self) -> bool:
@@ -144,6 +187,16 @@ class ArchitectureConfig(Config):
         windows = [self.window(index) for index in range(self.num_layers)]
         return windows if any(windows) else None
 
+    @property
+    def unrotated_layers(self) -> list[int]:
+        return sorted(set(self.layers_without_rotary or ()))
+
+    @property
+    def local_rotary_base(self) -> float | None:
+        """The base in the layers with a window, or None if they turn as the other layers do."""
+        is_same = self.rope_local_theta == self.rope_theta and not self.rope_scaling
+        return None if self.rope_local_theta is None or is_same or not self.windows else self.rope_local_theta
+
     def _unused_fields(self) -> list[str]:
         """The fields that, given the others, do not change the model's output."""
         unused = ["embedding_padding_id"]  # it changes only a gradient
@@ -151,21 +204,23 @@ class ArchitectureConfig(Config):
             unused.append("max_position_embeddings")
         if not self.rotary_channels:
             unused.append("rope_theta")
-        if not self.rope_scaling:
-            unused.append("rope_scaling_factor")
-        if self.rope_scaling != "llama3":
-            unused += ["rope_low_freq_factor", "rope_high_freq_factor", "rope_original_max_position_embeddings"]
-        return unused
+        if self.qk_layernorm_all_heads:
+            unused.append("qk_layernorm")
+        read = SCALING_FIELDS[self.rope_scaling] if self.rope_scaling else ()
+        return unused + [name for names in SCALING_FIELDS.values() for name in names if name not in read]
 
 
 # Different values of these fields can mean one model, so models are compared by the property that each resolves to.
 RESOLVED_AS = {
     "swiglu": "activation",
+    "geglu": "activation",
     "openai_gelu": "activation",
     "bias_gelu_fusion": "activation",
     "add_position_embedding": "learned_positions",
     "use_rotary_position_embeddings": "rotary_channels",
     "rotary_percent": "rotary_channels",
+    "layers_without_rotary": "unrotated_layers",
+    "rope_local_theta": "local_rotary_base",
     "add_qkv_bias": "qkv_bias",
     "attention_scale": "score_scale",
     "attention_window": "windows",

@@ -39,3 +39,11 @@ def document_marks(
     if reset_attention_mask:
         documents = 1 + ends.cumsum(dim=1) - ends.long()
     return loss_mask, position_ids, documents
+
+
+def document_lengths(position_ids: Tensor) -> Tensor:
+    """The length of each token's document, where a position of 0 starts one. Both tensors are `[b, s]`."""
+    documents = (position_ids == 0).cumsum(dim=1)
+    rows, tokens = position_ids.shape
+    lengths = position_ids.new_zeros(rows, tokens + 1).scatter_reduce_(1, documents, position_ids + 1, "amax")
+    return lengths.gather(1, documents)

@@ -39,6 +39,7 @@ class Context:
     mask: Mask  # over the whole sequence, on all ranks
     positions: Tensor  # [b or 1, this rank's tokens]
     rotation: Rotation | None  # on the host if FPDT offloads it; `chunk` then fetches a chunk's rows
+    local_rotation: Rotation | None = None  # for the layers with a window, if theirs is another
     seed: int | None  # every dropout mask derives from it, so that a recomputed layer draws the same masks
 
     # How the new tokens are cut over the sequence-parallel ranks, and how many each rank holds.
@@ -94,11 +95,17 @@ class Context:
             is_chunk=True,
             positions=self.positions[:, tokens],
             rotation=self.rotation.rows(tokens, self.device) if self.rotation else None,
+            local_rotation=self.local_rotation.rows(tokens, self.device) if self.local_rotation else None,
             seed=None if self.seed is None else derive_seed(self.seed, "chunk", index),
             sp_lengths=list(self.sp_cut.pieces[index]),
             tp_lengths=self.chunk_tp_lengths(index),
             get_present=False,
         )
+
+    def rotation_of(self, layer_index: int) -> Rotation | None:
+        if layer_index in (self.config.layers_without_rotary or ()):
+            return None
+        return self.local_rotation if self.local_rotation and self.config.window(layer_index) else self.rotation
 
     def drop(self, update: Tensor, branch: str) -> Tensor:
         """Hidden dropout on the output of the layer's "attention" or "mlp" branch."""

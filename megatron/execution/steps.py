@@ -69,10 +69,11 @@ def run_plainly(block: Block, hidden: Tensor, context: Context, past: Past | Non
 
 
 def layer_context(block: Block, context: Context) -> Context:
-    """The context with this layer's dropout, and with its attention kernel unless FPDT has brought one."""
+    """The context with this layer's rotation and dropout, and with its attention kernel unless FPDT has brought one."""
     dropouts = {branch: context.hidden_dropout(block.layer_number, branch) for branch in ("attention", "mlp")}
     return replace(
         context,
+        rotation=context.rotation_of(block.layer_number - 1),
         kernel_for_heads=context.kernel_for_heads or _attention_over_all_keys(block, context),
         branch_dropouts={branch: dropout for branch, dropout in dropouts.items() if dropout},
     )

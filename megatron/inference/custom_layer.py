@@ -158,7 +158,7 @@ class InjectedLayer(nn.Module):
         mask = read_their_mask(
             given_mask, config, len(hidden), past_length(past), hidden.size(1), hidden.device, one_row
         )
-        states = hidden.transpose(0, 1).to(self.injected.input_layernorm.weight.dtype)
+        states = hidden.transpose(0, 1).to(self.injected.self_attention.dense.weight.dtype)
         output, present = self.injected(states, mask, layer_past=past, get_present=get_present)
         output = output.transpose(0, 1).to(hidden.dtype).contiguous()
         if get_present:

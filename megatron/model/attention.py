@@ -12,7 +12,7 @@ from megatron.execution.steps import AttentionSettings, Block, QueryKeyValue
 from megatron.kernels.elementwise import rotate_both
 from megatron.model.call import Call, context_for_hidden
 from megatron.model.core_config import resolve_config
-from megatron.model.norm import HeadNorm
+from megatron.model.norm import query_and_key_norms
 from megatron.model.unsupported import refuse
 from megatron.parallel.initialization import Initializer
 from megatron.parallel.layers import RowParallelLinear
@@ -43,9 +43,8 @@ class ParallelAttention(Block):
         name, size = f"layers.{index}.attention", config.kv_channels
 
         self.query_key_value = QueryKeyValueLinear(config, mesh, name, initializer)
-        self.query_norm = HeadNorm(config, mesh, f"{name}.query_norm", size) if config.qk_layernorm else None
-        self.key_norm = HeadNorm(config, mesh, f"{name}.key_norm", size) if config.qk_layernorm else None
         heads = self.query_key_value.heads
+        self.query_norm, self.key_norm = query_and_key_norms(config, mesh, name, heads)
         width, columns = config.num_attention_heads * size, range(heads.queries.start * size, heads.queries.stop * size)
         self.dense = RowParallelLinear(config, mesh, f"{name}.output", width, columns, initializer)
 

@@ -1,7 +1,7 @@
 """Reads a caller's arguments, checks them, and builds the context of a forward pass."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -15,7 +15,8 @@ from megatron.execution.context import Context, Past, Rotation
 from megatron.kernels import Mask
 from megatron.kernels.transfer import to_device
 from megatron.model.masks import checked_positions, counted_positions, read_mask
-from megatron.model.rotary import given_rotation, rotation_at
+from megatron.model.rotary import given_rotation, local_rotation_at, rotation_at
+from megatron.parallel.group import Group, spans
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.sequence.cut import Cut, chunk_lengths
 
@@ -39,6 +40,7 @@ class Call:
     # What the ranks of a sample would otherwise have to tell each other, which on a GPU makes the host wait.
     sequence_length: int | None = None  # of all ranks' new tokens, which `Mesh.split` has cut
     dropout_seed: int | None = None
+    rotary_lengths: Tensor | None = None  # for LongRoPE: each token's sequence's length, shaped like the positions
 
 
 def context_for_hidden(module: CalledModule, call: Call, hidden: Tensor) -> Context:
@@ -76,16 +78,22 @@ def _build_context(
     mask = read_mask(call.attention_mask, config, batch, past, new, device)
     # The positions stay on the host if they come from there, so that they can be checked without waiting for a GPU.
     if call.position_ids is None:
-        positions = sp_cut.part(counted_positions(mask, past, new).T, mesh.sp_rank).T
+        all_positions = counted_positions(mask, past, new)
+        positions = sp_cut.part(all_positions.T, mesh.sp_rank).T
     else:
+        all_positions = None
         positions = checked_positions(call.position_ids, batch, sp_lengths[mesh.sp_rank])
+    if config.rope_scaling == "longrope":
+        call = replace(call, rotary_lengths=_rotary_lengths(call, positions, all_positions, mesh.sp_group))
+    rotation, local_rotation = _rotations(call, positions, config, device, sp_cut.held_by(mesh.sp_rank))
     return Context(
         config=config,
         mesh=mesh,
         device=device,
         mask=mask,
         positions=positions,
-        rotation=_rotation_by_chunk(call, positions, config, device, sp_cut.held_by(mesh.sp_rank)),
+        rotation=rotation,
+        local_rotation=local_rotation,
         seed=_dropout_seed(module, call),
         sp_cut=sp_cut,
         sp_lengths=sp_lengths,
@@ -105,23 +113,46 @@ def _cached_tokens(call: Call) -> int:
     return call.inference_params.sequence_len_offset
 
 
-def _rotation_by_chunk(
-    call: Call, positions: Tensor, config: ModelConfig, device: torch.device, lengths: Sequence[int]
-) -> Rotation | None:
-    """Offloaded tables are computed on the device, a chunk at a time, so that offloading changes no bit."""
-    is_offloaded = config.ds_sequence_parallel_fpdt_offloading and len(lengths) > 1
-    if not is_offloaded or call.rotary_pos_emb is not None or not config.use_rotary_position_embeddings:
-        return _rotation(call, positions, config, device)
-    parts = (rotation_at(to_device(part, device), config) for part in positions.split(list(lengths), dim=1))
-    return Rotation(*offload.join_on_host(parts, sum(lengths)))
+def _rotary_lengths(call: Call, positions: Tensor, all_positions: Tensor | None, ranks: Group) -> Tensor:
+    """[b or 1, this rank's tokens]. Without the caller's word it is the whole batch's length, as in transformers."""
+    if call.rotary_lengths is not None:
+        if call.rotary_lengths.shape != positions.shape:
+            raise UsageError(
+                f"rotary_lengths has shape {list(call.rotary_lengths.shape)}, but the positions have "
+                f"{list(positions.shape)}"
+            )
+        return call.rotary_lengths
+    known = positions if all_positions is None else all_positions
+    length = known.max() + 1 if known.numel() else known.new_zeros(())
+    if all_positions is None and ranks.size > 1:
+        length = known.new_tensor(max(ranks.gather_ints(int(length))))
+    return length.expand(positions.shape)
 
 
-def _rotation(call: Call, positions: Tensor, config: ModelConfig, device: torch.device) -> Rotation | None:
+def _rotations(
+    call: Call, positions: Tensor, config: ModelConfig, device: torch.device, chunks: Sequence[int]
+) -> tuple[Rotation | None, Rotation | None]:
+    """The layers' rotation, and that of the layers with a window if theirs is another."""
     if call.rotary_pos_emb is not None:
-        return given_rotation(call.rotary_pos_emb, positions, config, device)
-    if config.use_rotary_position_embeddings:
-        return rotation_at(to_device(positions, device), config)
-    return None
+        return given_rotation(call.rotary_pos_emb, positions, config, device), None
+    if not config.use_rotary_position_embeddings:
+        return None, None
+
+    def main(tokens: slice) -> Rotation:
+        lengths = None if call.rotary_lengths is None else call.rotary_lengths[:, tokens]
+        return rotation_at(to_device(positions[:, tokens], device), config, lengths)
+
+    def local(tokens: slice) -> Rotation:
+        return local_rotation_at(to_device(positions[:, tokens], device), config)
+
+    def table(rows: Callable[[slice], Rotation]) -> Rotation:
+        """An offloaded table is computed on the device, a chunk at a time, so that offloading changes no bit."""
+        if not config.ds_sequence_parallel_fpdt_offloading or len(chunks) == 1:
+            return rows(slice(None))
+        parts = (rows(slice(span.start, span.stop)) for span in spans(chunks))
+        return Rotation(*offload.join_on_host(parts, sum(chunks)))
+
+    return table(main), table(local) if config.local_rotary_base else None
 
 
 def _dropout_seed(module: CalledModule, call: Call) -> int | None:

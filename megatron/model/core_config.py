@@ -22,6 +22,7 @@ _SAME_NAME = [
     "attention_dropout",
     "layernorm_epsilon",
     "add_bias_linear",
+    "qk_layernorm",
     "init_method_std",
     "sequence_parallel",
     "recompute_granularity",
@@ -31,6 +32,7 @@ _TRANSLATED = [
     "num_query_groups",
     "softmax_scale",
     "add_qkv_bias",
+    "layernorm_zero_centered_gamma",
     "gated_linear_unit",
     "activation_func",
     "bias_activation_fusion",
@@ -88,7 +90,9 @@ def _translated(config: Any, mesh: Mesh) -> ModelConfig:
         "attention_scale": config.softmax_scale,
         "add_qkv_bias": config.add_qkv_bias or None,
         "normalization": config.normalization.lower(),
-        "swiglu": config.gated_linear_unit,
+        "apply_layernorm_1p": config.layernorm_zero_centered_gamma,
+        "swiglu": config.gated_linear_unit and config.activation_func is F.silu,
+        "geglu": config.gated_linear_unit and config.activation_func is F.gelu,
         "bias_gelu_fusion": config.bias_activation_fusion,
         "openai_gelu": False,
         "recompute_num_layers": config.recompute_num_layers or 1,
@@ -109,7 +113,7 @@ def _refuse_the_rest(config: Any, mesh: Mesh) -> None:
     for name, size in (("tensor_model_parallel_size", mesh.tp), ("pipeline_model_parallel_size", mesh.pp)):
         if getattr(config, name) not in (1, size):
             raise UsageError(f"the TransformerConfig has {name}={getattr(config, name)}, but the mesh is {mesh}")
-    if config.activation_func is not (F.silu if config.gated_linear_unit else F.gelu):
+    if config.activation_func not in ((F.gelu, F.silu) if config.gated_linear_unit else (F.gelu,)):
         raise UsageError("the TransformerConfig's activation_func must be F.gelu, or F.silu with gated_linear_unit")
     # It derives many fields from these, so its defaults are best seen on one that was given nothing else.
     known = [*_SAME_NAME, *_TRANSLATED, "pipeline_dtype"]

@@ -58,6 +58,10 @@ KNOWN_FIELDS = (
     "rope_low_freq_factor",
     "rope_high_freq_factor",
     "rope_original_max_position_embeddings",
+    "rope_attention_factor",
+    "rope_beta_fast",
+    "rope_beta_slow",
+    "rope_truncate",
     # These act before or after the stack.
     "vocab_size",
     "max_position_embeddings",
@@ -177,7 +181,8 @@ def _describe_layer(layer: ParallelTransformerLayer) -> LayerDescription | None:
     )
 
 
-def _describe_norm(norm: Norm) -> Prologue:
+def _describe_norm(norm: Norm | None) -> Prologue:
+    assert norm is not None, "`_is_exactly` has seen it"
     name = "rmsnorm" if norm.bias is None else "layernorm"
     return Prologue(name, norm.weight, norm.bias, norm.epsilon, norm.fused_kernels)
 

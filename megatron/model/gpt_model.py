@@ -87,6 +87,7 @@ class GPTModel(nn.Module):
         get_key_value: bool = False,
         sequence_length: int | None = None,
         dropout_seed: int | None = None,
+        rotary_lengths: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Past, ...]]:
         """Logits [b, s, vocabulary], or with `labels` each token's loss, or with `loss_mask` too their masked mean.
 
@@ -95,6 +96,9 @@ class GPTModel(nn.Module):
 
         The inputs may lie on the host. With `sequence_length` (of the whole that `Mesh.split` cut) and `dropout_seed`,
         each the same on all ranks of a sample, such a call never waits for a GPU.
+
+        LongRoPE's angles depend on the sequence's length, which is the batch's highest position plus one. To give each
+        token another, such as its own document's, pass `rotary_lengths` in the shape of `position_ids`.
         """
         refuse(retriever_input_ids=retriever_input_ids, retriever_position_ids=retriever_position_ids)
         refuse(
@@ -111,6 +115,7 @@ class GPTModel(nn.Module):
             inference_params,
             sequence_length=sequence_length,
             dropout_seed=dropout_seed,
+            rotary_lengths=rotary_lengths,
         )
         context = self.build_context(call, input_ids)
         _check_targets(input_ids, labels, loss_mask, sum(context.sp_lengths))

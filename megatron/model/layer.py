@@ -47,10 +47,15 @@ class ParallelTransformerLayer(Block):
         self.layer_number, index = layer_number, layer_number - 1
         self.execution = choose_execution(config, compiles=config.compile, is_recomputed=config.recomputes(index))
 
-        self.input_layernorm = Norm(config, mesh, f"layers.{index}.attention_norm")
+        def norm(name: str, side: str) -> Norm | None:
+            return Norm(config, mesh, f"layers.{index}.{name}") if config.norm_placement in (side, "both") else None
+
+        self.input_layernorm = norm("attention_norm", "before")
         self.self_attention = ParallelAttention(config, layer_number, mesh=mesh, initializer=initializer)
-        self.post_attention_layernorm = Norm(config, mesh, f"layers.{index}.mlp_norm")
+        self.attention_output_layernorm = norm("attention_output_norm", "after")
+        self.post_attention_layernorm = norm("mlp_norm", "before")  # Megatron's name for the norm of the MLP's input
         self.mlp = ParallelMLP(config, mesh, f"layers.{index}.mlp", initializer)
+        self.mlp_output_layernorm = norm("mlp_output_norm", "after")
         self._built_attention_settings = self.self_attention.attention_settings()
 
     def before_attention(self, hidden: Tensor, context: Context) -> QueryKeyValue:
@@ -70,9 +75,14 @@ class ParallelTransformerLayer(Block):
         return self._add_branches(hidden, self.self_attention.after_attention(hidden, attended, context), context)
 
     def _add_branches(self, hidden: Tensor, attention_output: Tensor, context: Context) -> Tensor:
-        update = context.drop(attention_output, "attention")
-        hidden, normed = add_and_normalize(self.post_attention_layernorm, hidden, update, context.tp_lengths)
-        return hidden + context.drop(self.mlp(normed, context.tp_lengths), "mlp")
+        norm, lengths = self.post_attention_layernorm, context.tp_lengths
+        update = _finish_branch(attention_output, self.attention_output_layernorm, context, "attention")
+        if self.config.parallel_residual:
+            hidden, normed = add_and_normalize(norm, hidden, None, lengths)
+            hidden = hidden + update
+        else:
+            hidden, normed = add_and_normalize(norm, hidden, update, lengths)
+        return hidden + _finish_branch(self.mlp(normed, lengths), self.mlp_output_layernorm, context, "mlp")
 
     def forward(
         self,
@@ -140,6 +150,11 @@ class ParallelTransformerLayer(Block):
 
     def _overrides(self, step: str) -> bool:
         return step in vars(self) or getattr(type(self), step) is not getattr(ParallelTransformerLayer, step)
+
+
+def _finish_branch(output: Tensor, norm: nn.Module | None, context: Context, branch: str) -> Tensor:
+    """What the branch adds to the residual stream."""
+    return context.drop(output if norm is None else norm(output, context.tp_lengths), branch)
 
 
 def takes_chunks(layer: nn.Module) -> bool:

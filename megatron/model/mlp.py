@@ -17,10 +17,18 @@ from megatron.parallel.layers import ColumnParallelLinear, Lengths, RowParallelL
 from megatron.parallel.mesh import Mesh
 
 
+def geglu(features: Tensor, approximate: str = "none") -> Tensor:
+    """gelu(gate) x up, where the last dimension holds the gate and then up."""
+    gate, up = features.chunk(2, dim=-1)
+    return F.gelu(gate, approximate=approximate) * up
+
+
 def _activation(config: ModelConfig) -> Callable[[Tensor], Tensor]:
     activations: dict[str, Callable[[Tensor], Tensor]] = {
         "gelu": F.gelu,
         "gelu_tanh": partial(F.gelu, approximate="tanh"),
+        "geglu": geglu,
+        "geglu_tanh": partial(geglu, approximate="tanh"),
         "swiglu": partial(swiglu, fused_kernels=config.fused_kernels),
     }
     return activations[config.activation]
@@ -33,7 +41,7 @@ class ParallelMLP(nn.Module):
         if width < mesh.tp:
             raise UsageError(f"--ffn-hidden-size {width} cannot be split over {mesh.tp} tensor-parallel ranks")
         own = spans(even_lengths(width, mesh.tp))[mesh.tp_rank]
-        projections = ["gate", "up"] if config.swiglu else ["up"]
+        projections = ["gate", "up"] if config.is_gated else ["up"]
         outputs = {f"{name}.{projection}": (width, own) for projection in projections}
         self.dense_h_to_4h = ColumnParallelLinear(config, mesh, outputs, config.add_bias_linear, initializer)
         self.dense_4h_to_h = RowParallelLinear(config, mesh, f"{name}.down", width, own, initializer)

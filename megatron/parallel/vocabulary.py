@@ -36,7 +36,7 @@ class _WordTable(SlicedModule):
         if not config.vocab_size:
             raise UsageError("a model with embeddings needs the config's vocab_size")
         self.group, self.vocab_size = mesh.tp_group, config.vocab_size
-        self.fused_kernels = config.fused_kernels
+        self.fused_kernels, self.embedding_scale = config.fused_kernels, config.embedding_scale
         self.counts = even_lengths(config.vocab_size, mesh.tp)
         self.words = spans(self.counts)[mesh.tp_rank]
         padding = config.embedding_padding_id
@@ -68,6 +68,15 @@ class _WordTable(SlicedModule):
 
 class VocabParallelEmbedding(_WordTable):
     def forward(self, ids: Tensor, lengths: Lengths = None) -> Tensor:
+        return self.scaled(self._look_up(ids, lengths))
+
+    def scaled(self, vectors: Tensor) -> Tensor:
+        if self.embedding_scale == 1:
+            return vectors
+        # Gemma was trained with its scale rounded to the weights' precision.
+        return vectors * torch.tensor(self.embedding_scale, dtype=vectors.dtype, device="cpu")
+
+    def _look_up(self, ids: Tensor, lengths: Lengths) -> Tensor:
         self.check(ids, "the input ids")
         ids = to_device(ids.long(), self.weight.device)
         if self.group.size == 1:

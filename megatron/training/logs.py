@@ -48,7 +48,7 @@ def flops_per_token(model: ModelConfig, seq_length: int) -> int:
     query_width = model.num_attention_heads * model.kv_channels
     key_width = model.num_key_value_heads * model.kv_channels
     projections = model.hidden_size * (2 * query_width + 2 * key_width)
-    mlp = model.hidden_size * model.ffn_hidden_size * (3 if model.swiglu else 2)
+    mlp = model.hidden_size * model.ffn_hidden_size * (3 if model.is_gated else 2)
     attention = seq_length * query_width  # scores and values, each over half the square
     multiplications = model.num_layers * (projections + mlp + attention) + model.hidden_size * model.vocab_size
     return 6 * multiplications  # a multiplication and an addition, once forward and twice backward

@@ -12,7 +12,7 @@ from megatron.checkpointing import hf_files
 from megatron.checkpointing.source import Source
 from megatron.config import ModelConfig
 from megatron.config.run import RunConfig
-from megatron.data.batch import Batch, make_batch
+from megatron.data.batch import Batch, document_lengths, make_batch
 from megatron.data.loader import build_datasets
 from megatron.data.tokenizer import Tokenizer
 from megatron.model import GPTModel
@@ -77,10 +77,13 @@ class Task:
         """Called before the providers above, and whenever the run's counts have moved."""
 
 
-def mean_loss(model: nn.Module, batch: Batch, **options: int) -> Tensor:
+def mean_loss(model: nn.Module, batch: Batch, **options: Any) -> Tensor:
     """The batch holds whole sequences. `options` go to the model."""
     gpt = model if isinstance(model, GPTModel) else find_gpt(model)
     own_part = partial(gpt.mesh.split, dim=1, config=gpt.config)
     tokens, labels = own_part(batch.tokens), own_part(batch.labels)
     positions = None if batch.position_ids is None else own_part(batch.position_ids)
+    if batch.position_ids is not None and gpt.config.rope_scaling == "longrope":
+        # Otherwise the longest document of a micro-batch would choose the angles of all the others.
+        options["rotary_lengths"] = own_part(document_lengths(batch.position_ids))
     return model(tokens, positions, batch.attention_mask, labels=labels, loss_mask=batch.loss_mask, **options)[0]

@@ -11,12 +11,23 @@ from megatron.config.rules import rules_of
 SIZES = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
 GPT = ModelConfig(**SIZES, vocab_size=50, max_position_embeddings=16, bias_gelu_fusion=False)
 LLAMA = replace(GPT, use_rotary_position_embeddings=True, rope_scaling="llama3", attention_window=4)
+YARN = replace(LLAMA, rope_scaling="yarn")
+LONGROPE = replace(LLAMA, rope_scaling="longrope", rope_short_factors=(1,) * 4, rope_long_factors=(2,) * 4)
+# The models in which these fields count.
+MODELS = {
+    **dict.fromkeys(("rope_attention_factor", "rope_beta_fast", "rope_beta_slow", "rope_truncate"), YARN),
+    **dict.fromkeys(("rope_short_factors", "rope_long_factors"), LONGROPE),
+    "layers_without_rotary": LLAMA,
+}
 # Values for the fields that cannot simply be doubled or switched.
 OTHER_VALUES = {
     "num_key_value_heads": 2,
     "rotary_percent": 0.5,
     "add_qkv_bias": False,
     "attention_window_layers": (1,),
+    "layers_without_rotary": (1,),
+    "rope_short_factors": (3,) * 4,
+    "rope_long_factors": (3,) * 4,
     "embedding_dropout": 0.5,
 }
 
@@ -43,7 +54,7 @@ def test_each_field_belongs_either_to_the_weights_or_to_the_run():
 
 @pytest.mark.parametrize("name", [name for name in ARCHITECTURE_FIELDS if name != "embedding_padding_id"])
 def test_a_change_of_any_architecture_field_makes_another_model(name):
-    config = LLAMA if name.startswith(("rope_", "rotary_", "attention_window")) else GPT
+    config = MODELS.get(name, LLAMA if name.startswith(("rope_", "rotary_", "attention_window")) else GPT)
     assert differences(config, with_another_value(config, name))
 
 

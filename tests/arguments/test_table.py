@@ -16,7 +16,9 @@ UPSTREAM = Path(__file__).parents[3] / "shared/upstream/flags.json"
 FIELDS = {field.name: field for config in get_type_hints(RunConfig).values() for field in fields(config)}
 OUR_OWN = {
     "qkv_layout",
-    "qk_layernorm",
+    *("qk_layernorm", "qk_layernorm_all_heads", "norm_placement", "parallel_residual", "geglu", "add_qkv_bias"),
+    *("embedding_scale", "attention_scale", "attention_window", "attention_window_layers", "layers_without_rotary"),
+    *(name for name in FIELDS if name.startswith("rope_") and name != "rope_theta"),
     "attention_backend",
     "fused_kernels",
     "compile",
@@ -68,11 +70,7 @@ def test_the_built_flags_are_those_that_reach_a_field():
     indirect = {*SYNONYMS, *SHORTHANDS, *tuning, "deepspeed", "deepspeed_config", "use_distributed_optimizer"}
     without_flags = set(FIELDS) - set(FLAGS)
     assert {flag.dest for flag in of_kind(Kind.BUILT)} - indirect == set(FIELDS) - without_flags
-    from_checkpoints = ("add_qkv_bias", "attention_scale", "attention_window", "rope_", "embedding_")
-    assert {name for name in without_flags if not name.startswith(from_checkpoints)} == {
-        "world_size",
-        "deepspeed_options",
-    }
+    assert without_flags == {"world_size", "deepspeed_options", "embedding_dropout", "embedding_padding_id"}
 
 
 def test_a_flag_and_its_field_have_one_default():

@@ -62,19 +62,30 @@ def core_config(**changes):
     return TransformerConfig(**sizes | llama | {"num_attention_heads": 9, "num_query_groups": 3} | changes)
 
 
-def test_megatron_cores_config_builds_the_same_stack():
-    config = core_config(masked_softmax_fusion=True)
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"masked_softmax_fusion": True}, {}),
+        (
+            {"qk_layernorm": True, "layernorm_zero_centered_gamma": True, "activation_func": F.gelu},
+            {"qk_layernorm": True, "apply_layernorm_1p": True, "swiglu": False, "geglu": True},
+        ),
+    ],
+    ids=["llama", "variants"],
+)
+def test_megatron_cores_config_builds_the_same_stack(theirs, ours):
+    config, same = core_config(**theirs), replace(LLAMA, **ours)
     config.use_rotary_position_embeddings = True
     stack, hidden = ParallelTransformer(config).eval(), torch.randn(6, 2, 32)
-    stack.load_state_dict(build(LLAMA, kind=ParallelTransformer).state_dict())
+    stack.load_state_dict(build(same, kind=ParallelTransformer).state_dict())
     plain = reference.visibility(6, 6), torch.arange(6)[None]
-    assert_matches(stack(hidden)[0], reference.transformer(LLAMA, expected_weights(LLAMA), hidden.double(), *plain)[0])
+    assert_matches(stack(hidden)[0], reference.transformer(same, expected_weights(same), hidden.double(), *plain)[0])
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        {"qk_layernorm": True},
+        {"apply_residual_connection_post_layernorm": True},
         {"activation_func": F.relu},
         {"init_method": torch.nn.init.zeros_},
         {"tensor_model_parallel_size": 3},

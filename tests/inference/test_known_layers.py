@@ -21,10 +21,15 @@ from tests.models import GPT, assert_matches, build
 from tests.ranks import on_ranks
 
 # The architecture fields that the step does not compute. Any value but the default takes the general path.
-GENERAL_PATH_FIELDS = ("qk_layernorm",)
+GENERAL_PATH_FIELDS = (
+    *("qk_layernorm", "qk_layernorm_all_heads", "norm_placement", "apply_layernorm_1p", "parallel_residual", "geglu"),
+    *("embedding_scale", "layers_without_rotary", "rope_local_theta", "rope_short_factors", "rope_long_factors"),
+)
 
 _ROTARY = {"use_rotary_position_embeddings": True}
 _LLAMA3 = {**_ROTARY, "rope_scaling": "llama3", "rope_scaling_factor": 8.0}
+_YARN = {**_LLAMA3, "rope_scaling": "yarn"}
+_LONG = {**_LLAMA3, "rope_scaling": "longrope", "rope_short_factors": (1, 2, 2, 3), "rope_long_factors": (2, 3, 4, 5)}
 # For each field, a config in which it has another value and that value matters. A boolean is flipped, and needs no row.
 OTHER_VALUES = {
     "num_layers": {"num_layers": 3},
@@ -49,6 +54,16 @@ OTHER_VALUES = {
     "rope_low_freq_factor": {**_LLAMA3, "rope_low_freq_factor": 2.0},
     "rope_high_freq_factor": {**_LLAMA3, "rope_high_freq_factor": 200.0},
     "rope_original_max_position_embeddings": {**_LLAMA3, "rope_original_max_position_embeddings": 16},
+    "rope_attention_factor": {**_YARN, "rope_attention_factor": 1.5},
+    "rope_beta_fast": {**_YARN, "rope_beta_fast": 300.0},
+    "rope_beta_slow": {**_YARN, "rope_beta_slow": 20.0},
+    "rope_truncate": {**_YARN, "rope_truncate": False},
+    "rope_short_factors": _LONG,
+    "rope_long_factors": {**_LONG, "rope_original_max_position_embeddings": 4},
+    "rope_local_theta": {**_ROTARY, "rope_local_theta": 30.0, "attention_window": 3, "attention_window_layers": (1,)},
+    "layers_without_rotary": {**_ROTARY, "layers_without_rotary": (1,)},
+    "norm_placement": {"norm_placement": "both"},
+    "embedding_scale": {"embedding_scale": 3.0},
     "embedding_padding_id": {"embedding_padding_id": 0},
 }
 

@@ -151,7 +151,8 @@ def check_cache(config, mesh):
     past = None
     for start, stop in pairwise([0, 5, 6, 9, 10, 13]):
         new = mesh.split(ids[:, start:stop], 1)
-        logits, past = model(new, None, segments[:, :stop], layer_past=past, get_present=True)
+        final = torch.full_like(new, ids.size(1)) if config.rope_scaling == "longrope" else None
+        logits, past = model(new, None, segments[:, :stop], layer_past=past, get_present=True, rotary_lengths=final)
         assert_matches(mesh.join(logits, 1), expected[:, start:stop])
         assert_matches(flat(mesh.join_cache(past)), flat(cache)[:, :, :stop])
     assert_matches(flat(mesh.join_cache([list(layer) for layer in past], config)), flat(cache))

@@ -45,7 +45,9 @@ def batch_loss(run, weights, dataset, number):
     segments = documents if run.data.reset_attention_mask else None
     positions = places_in_documents if run.data.reset_position_ids else None
     counted = 1 - is_end if run.data.eod_mask_loss else torch.ones_like(ids)
-    losses = reference.token_losses(reference.gpt(run.model, weights, ids, segments, positions)[0], labels) * counted
+    lengths = (documents[:, :, None] == documents[:, None, :]).sum(2) if run.data.reset_position_ids else None
+    logits, _ = reference.gpt(run.model, weights, ids, segments, positions, lengths=lengths)
+    losses = reference.token_losses(logits, labels) * counted
     means = 1 if run.data.calculate_per_token_loss else size // run.schedule.micro_batch_size
     return (losses.view(means, -1).sum(1) / counted.view(means, -1).sum(1)).mean()
 

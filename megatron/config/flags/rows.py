@@ -38,7 +38,7 @@ class Flag:
         """The flag as it is typed to give it this value."""
         if self.type is None:
             return self.names[0]
-        values = value if isinstance(value, list) else [value]
+        values = value if isinstance(value, list | tuple) else [value]
         return " ".join([self.names[0], *map(str, values)])
 
     def missing_feature(self, value: Any) -> Feature | None:
