@@ -165,3 +165,15 @@ def test_with_too_few_gpus_the_ranks_share_them(gpus, backend, gpu, said, tmp_pa
         with pytest.raises(InterruptedError):
             trial._rank(3, four_ranks, tmp_path, trial.RandomTask, gpus)
         assert (start.call_args.args[0], torch.cuda.current_device()) == (backend, gpu)
+
+
+def test_shrinking_keeps_each_kind_of_layer_and_longropes_two_sets_of_factors():
+    factors = " ".join(str(1 + index) for index in range(32))
+    large = parse(f"""--num-layers 12 --hidden-size 256 --seq-length 4096 --max-position-embeddings 4096
+        --use-rotary-position-embeddings --no-rope-freq 4 --attention-window 512 --attention-window-layers 0 1 2 3 4
+        --rope-scaling longrope --rope-scaling-factor 4 --rope-original-max-position-embeddings 1024
+        --rope-short-factors {factors} --rope-long-factors {factors}""")
+    small = shrink(replace(large, model=replace(large.model, vocab_size=1000)))
+    assert (small.model.windows, small.model.layers_without_rotary) == ([8, None], (1,))
+    assert small.model.rope_short_factors == small.model.rope_long_factors == (1, 9, 17, 25)
+    assert small.data.seq_length == 4 * small.model.rope_original_max_position_embeddings

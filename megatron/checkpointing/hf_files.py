@@ -118,13 +118,14 @@ def padding_id(start: Source, tokenizer: TokenizerConfig) -> int | None:
 
 
 def _is_same_tokenizer(new: TokenizerConfig, old: TokenizerConfig | None) -> bool:
-    """A copy of the checkpoint's tokenizer keeps the configs, which may know more, such as a second end of text."""
+    """A copy of the checkpoint's tokenizer, even with more words, keeps the configs, which may list a second end id."""
     if old and new.tokenizer_type == "HFTokenizer":
         if replace(new, trust_remote_code=False) == old:
             return True
         with suppress(Exception):  # the old files need not load, since they are being replaced
             ours, theirs = auto_tokenizer(new), auto_tokenizer(old)
-            return (ours.get_vocab(), ours.special_tokens_map) == (theirs.get_vocab(), theirs.special_tokens_map)
+            keeps_ids = theirs.get_vocab().items() <= ours.get_vocab().items()
+            return keeps_ids and ours.special_tokens_map == theirs.special_tokens_map
     return False
 
 

@@ -24,6 +24,7 @@ from megatron.parallel.slices import Slice
 from megatron.training import zero
 from megatron.training.loop import Trainer
 from megatron.training.model_tensors import ModelTensors, kept_note, load_values, weight_slices
+from megatron.training.new_words import new_words_note, with_new_words
 from megatron.training.resume import check_destination
 from megatron.training.saving import Saver
 from megatron.training.starting_point import check_same_model, find_checkpoint, find_gpt
@@ -131,17 +132,21 @@ def load_checkpoint(
     if checkpoint is None:
         print_rank_0(f"> {options.load} holds no checkpoint yet; starting from random weights")
         return 0
-    check_same_model(find_gpt(stages[0]).config, checkpoint, options.finetune)
+    config = find_gpt(stages[0]).config
+    check_same_model(config, checkpoint, options.finetune, args.skip_train)
     checkpoint.verify_weights(mesh.world)
     get_globals().checkpoint = get_globals().checkpoint or checkpoint  # a folder that it came from is the run's own
     tensors = trainer.engine.tensors if trainer else ModelTensors(stages, mesh)
     kept = tensors.check_fit(checkpoint, may_lack=takes_weights)
     if kept:
         print_rank_0(f"> {kept_note(checkpoint, kept)}")
+    if grown := new_words_note(checkpoint.config, config):
+        print_rank_0(f"> {grown}")
+    read = with_new_words(checkpoint.read, checkpoint.config)
     if trainer:
-        trainer.engine.load({MASTER: checkpoint.read}, kept)
+        trainer.engine.load({MASTER: read}, kept)
     else:
-        load_values(tensors.all(), checkpoint.read, kept)
+        load_values(tensors.all(), read, kept)
     if takes_weights or not isinstance(checkpoint, NativeCheckpoint):
         return 0
 

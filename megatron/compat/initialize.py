@@ -62,16 +62,17 @@ def parse(
 
 
 def start(args: Namespace, checkpoint: Source | None) -> Mesh:
-    described, adopted = None, None
+    described, notes = None, []
     if checkpoint:
         described = checkpoint.config if args.finetune else flags_model(checkpoint)
-        adopted = arguments.adopt(args, described, checkpoint.tokenizer)
+        notes = arguments.adopt(args, described, checkpoint.tokenizer)
     tokenizer = build_tokenizer(arguments.section(TokenizerConfig, args)) if args.tokenizer_type else None
     parallel = arguments.section(ParallelConfig, args)
     mesh = Mesh.for_run(parallel)
     mesh.make_default()
-    if adopted and mesh.world.rank == mesh.world.size - 1:
-        print(f"> {adopted}", flush=True)
+    if mesh.world.rank == mesh.world.size - 1:
+        for note in notes:
+            print(f"> {note}", flush=True)
     zero.connect()
     _describe_model(args, tokenizer, described)
     _describe_run(args, parallel, mesh)

@@ -10,6 +10,7 @@ from megatron.config import limits
 from megatron.config.deepspeed_json import DeepSpeedJson, Setting, deepspeed_options, read_deepspeed_json
 from megatron.config.flags import FLAGS
 from megatron.config.flags.parser import build_parser
+from megatron.config.longer_context import ROTARY_FIELDS, refuse_unread_flags, with_rotary_flags
 from megatron.config.model import EXECUTION_FIELDS, ModelConfig
 from megatron.config.rules import Config
 from megatron.config.run import (
@@ -28,13 +29,17 @@ SYNONYMS = {
     "encoder_num_layers": "num_layers",
     "encoder_seq_length": "seq_length",
     "checkpoint_num_layers": "recompute_num_layers",
+    "rotary_base": "rope_theta",
+    "rotary_scaling_factor": "rope_scaling_factor",
     "deepscale": "deepspeed",
     "deepscale_config": "deepspeed_config",
 }
 SHORTHANDS = {
     "checkpoint_activations": ("recompute_granularity", "full"),
     "recompute_activations": ("recompute_granularity", "selective"),
+    "use_rope_scaling": ("rope_scaling", "llama3"),
 }
+_USE_ROPE_SCALING_FACTOR = 8.0  # Megatron-LM's default
 _REQUIRED = ("num_layers", "hidden_size", "num_attention_heads", "seq_length", "micro_batch_size", "lr")
 _LOSS_SCALING = ("loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
 # How and in what precision a model is computed is the run's own choice, and the tokenizer has a say in the vocabulary.
@@ -52,23 +57,22 @@ def parse_pretrain_args(argv: Sequence[str], world_size: int = 1) -> argparse.Na
     return parse_args(argv, world_size, args_defaults={"tokenizer_type": DEFAULT_TOKENIZER})
 
 
-def adopt(args: argparse.Namespace, model: ModelConfig, tokenizer: TokenizerConfig | None) -> str:
+def adopt(args: argparse.Namespace, model: ModelConfig, tokenizer: TokenizerConfig | None) -> list[str]:
     """Fills the model flags that were not given from a checkpoint, and the tokenizer flags unless one was named.
 
-    Returns a line that tells the user what was taken.
+    Returns lines that tell the user what was taken, and what the flags change.
     """
-    stored = {name: value for name, value in asdict(model).items() if name not in _NOT_ADOPTED}
+    extended, notes = with_rotary_flags(model, {name: getattr(args, name) for name in args.given}, args.seq_length)
+    stored = {name: value for name, value in asdict(extended).items() if name not in _NOT_ADOPTED}
     if "hidden_dropout" in args.given:
         del stored["embedding_dropout"]  # it has no flag, so it follows --hidden-dropout
-    is_longer = (args.seq_length or 0) > (model.max_position_embeddings or 0)
-    if model.rotary_channels and is_longer:
-        stored["max_position_embeddings"] = args.seq_length  # rotary positions work at any length
     names_tokenizer = args.given & {"tokenizer_type", "vocab_file", "merge_file", "tokenizer_model"}
     if tokenizer and not names_tokenizer:
         stored |= asdict(tokenizer)
     taken = {name: value for name, value in stored.items() if name not in args.given}
     vars(args).update(taken)
-    return _describe_adopted(taken)
+    derived = [name for name in ROTARY_FIELDS if getattr(extended, name) != getattr(model, name)]
+    return [_describe_adopted({name: value for name, value in taken.items() if name not in derived}), *notes]
 
 
 def _describe_adopted(taken: Mapping[str, Any]) -> str:
@@ -155,16 +159,37 @@ def core_transformer_config_from_args(args: argparse.Namespace) -> ModelConfig:
     """The model that the flags describe. A `padded_vocab_size` that the script has set itself is all words."""
     padded = getattr(args, "padded_vocab_size", None)
     is_derived = padded is not None and padded == padded_vocab_size(args)
-    return section(ModelConfig, args, vocab_size=args.true_vocab_size if is_derived else padded)
+    return _model_config(args, vocab_size=args.true_vocab_size if is_derived else padded)
 
 
 def run_config_from_args(args: argparse.Namespace) -> RunConfig:
     """Gives each config the flags that are named as its fields."""
     _check_required(args)
     # --vocab-size is an option of the tokenizer, and the tokenizer decides the model's vocabulary.
-    model = section(ModelConfig, args, vocab_size=None)
+    model = _model_config(args, vocab_size=None)
     others = {name: section(config, args) for name, config in get_type_hints(RunConfig).items() if name != "model"}
     return RunConfig(model=model, **others)
+
+
+def _model_config(args: argparse.Namespace, vocab_size: int | None) -> ModelConfig:
+    """Flags that a checkpoint may complete are checked here, since it has been adopted by now."""
+    values: dict[str, Any] = vars(args) | {"vocab_size": vocab_size}
+    given = values.get("given", ())  # a script may have made the namespace itself
+    refuse_unread_flags(given, values.get("rope_scaling"), has_window=values.get("attention_window") is not None)
+    if values.get("rope_scaling") and values.get("rope_scaling_factor") is None:
+        if not values.get("use_rope_scaling"):
+            raise UsageError(
+                f"--rope-scaling {args.rope_scaling} needs --rope-scaling-factor, since no model is loaded whose "
+                "length would give it"
+            )
+        values["rope_scaling_factor"] = _USE_ROPE_SCALING_FACTOR
+    if (period := values.get("no_rope_freq")) is not None:
+        if "layers_without_rotary" in given:
+            raise UsageError("--no-rope-freq and --layers-without-rotary each choose those layers; keep one")
+        if not 1 <= period <= args.num_layers:
+            raise UsageError(f"--no-rope-freq must be from 1 to --num-layers {args.num_layers}, not {period}")
+        values["layers_without_rotary"] = tuple(range(period - 1, args.num_layers, period))
+    return _build_config(ModelConfig, values)
 
 
 def _add_setting(given: dict[str, Setting], setting: Setting) -> None:
@@ -181,6 +206,11 @@ def _with_aliases(typed: Mapping[str, Any]) -> dict[str, Setting]:
             _add_setting(given, Setting(SYNONYMS[alias], value, given[alias].source))
         elif alias in SHORTHANDS:
             _add_setting(given, Setting(*SHORTHANDS[alias], given[alias].source))
+    # In Megatron-LM, --use-rope-scaling is an option of the type "rope".
+    if typed.get("rope_type") == "yarn":
+        _add_setting(given, Setting("rope_scaling", "yarn", given["rope_type"].source))
+    elif typed.get("rope_type") == "rope" and "use_rope_scaling" not in typed:
+        _add_setting(given, Setting("rope_scaling", None, given["rope_type"].source))
     return given
 
 

@@ -28,6 +28,7 @@ from megatron.training.logs import StepReport, TrainingLog
 from megatron.training.losses import MeanLosses
 from megatron.training.memory import check_weights_fit
 from megatron.training.model_tensors import kept_note
+from megatron.training.new_words import new_words_note
 from megatron.training.pipeline import Batches, Stages, run_passes
 from megatron.training.saving import Saver, connect_background_saves
 from megatron.training.schedule import Schedule
@@ -95,6 +96,8 @@ class Trainer:
                 self._say(note)
             if kept:
                 self._say(kept_note(checkpoint, kept))
+            if grown := new_words_note(checkpoint.config, run.model):
+                self._say(grown)
             if self.tokenizer.vocab_size != run.model.vocab_size:
                 self._say(
                     f"the model has {run.model.vocab_size} words, and the tokenizer only {self.tokenizer.vocab_size}"

@@ -12,6 +12,7 @@ from megatron.config.run import CheckpointConfig, RunConfig
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
 from megatron.training.engine import Engine
+from megatron.training.new_words import with_new_words
 from megatron.training.schedule import Schedule
 
 
@@ -105,14 +106,15 @@ def restore_tensors(checkpoint: Source, run: RunConfig, engine: Engine) -> list[
     """It gives the names of the user's own tensors that keep their initial values, which --finetune allows."""
     kept = engine.tensors.check_fit(checkpoint, may_lack=run.checkpoint.finetune)
     if not isinstance(checkpoint, NativeCheckpoint):
-        engine.load({MASTER: checkpoint.read}, kept)
+        engine.load({MASTER: with_new_words(checkpoint.read, checkpoint.config)}, kept)
         return kept
     moments = []
     if _wants_optimizer(run):
         moments = [moment for moment in engine.state.moments if moment in checkpoint.tensors]
         engine.tensors.check_moments(checkpoint, moments)
         engine.state.load_state_dict(checkpoint.manifest["training"]["optimizer"])
-    engine.load({kind: checkpoint.reader(kind) for kind in (MASTER, *moments)}, kept)
+    weights = with_new_words(checkpoint.reader(MASTER), checkpoint.config)
+    engine.load({MASTER: weights, **{moment: checkpoint.reader(moment) for moment in moments}}, kept)
     return kept
 
 

@@ -9,11 +9,14 @@ from megatron.checkpointing.formats import format_of, open_checkpoint
 from megatron.checkpointing.native import NativeCheckpoint
 from megatron.checkpointing.source import Source, differences
 from megatron.config import ModelConfig
+from megatron.config.architecture import RESOLVED_AS
+from megatron.config.longer_context import ROTARY_FIELDS
 from megatron.config.run import CheckpointConfig, RunConfig
 from megatron.errors import UsageError
 from megatron.model import GPTModel
 
-_TUNABLE = ("layernorm_epsilon", "rope_theta")  # --finetune may change these
+# --finetune may change these, and so may a run that only evaluates.
+_TUNABLE = ("layernorm_epsilon", *(RESOLVED_AS.get(name, name) for name in ROTARY_FIELDS))
 
 
 def find_checkpoint(options: CheckpointConfig, only_evaluates: bool) -> Source | None:
@@ -45,7 +48,7 @@ def find_checkpoint(options: CheckpointConfig, only_evaluates: bool) -> Source |
 def fitted_model(run: RunConfig, tokenizer_size: int, checkpoint: Source | None) -> ModelConfig:
     """The run's model with its vocabulary, which a checkpoint may have made larger than the tokenizer's."""
     model = replace(run.model, vocab_size=vocabulary_size(tokenizer_size, checkpoint.config if checkpoint else None))
-    check_same_model(model, checkpoint, run.checkpoint.finetune)
+    check_same_model(model, checkpoint, run.checkpoint.finetune, run.loop.skip_train)
     return model
 
 
@@ -65,7 +68,7 @@ def built_model(module: nn.Module, run: RunConfig, checkpoint: Source | None) ->
     model = find_gpt(module).config
     if model.params_dtype != run.model.params_dtype:
         raise UsageError(f"the model is in {model.params_dtype} and the run in {run.model.params_dtype}; use the flags")
-    check_same_model(model, checkpoint, run.checkpoint.finetune)
+    check_same_model(model, checkpoint, run.checkpoint.finetune, run.loop.skip_train)
     return model
 
 
@@ -76,17 +79,20 @@ def find_gpt(module: nn.Module) -> GPTModel:
     return found[0]
 
 
-def check_same_model(model: ModelConfig, checkpoint: Source | None, finetunes: bool) -> None:
+def check_same_model(model: ModelConfig, checkpoint: Source | None, finetunes: bool, only_evaluates: bool) -> None:
     if checkpoint is None:
         return
     changed = []
     for name, (there, here) in differences(checkpoint.config, model).items():
         change = f"{name} is {there} there but {here} here"
         if name == "vocab_size":
-            changed.append(f"{change} (from the tokenizer)")
+            if (model.vocab_size or 0) < (checkpoint.config.vocab_size or 0):
+                changed.append(f"{change} (from the tokenizer)")
+            elif not finetunes:
+                changed.append(f"{change} (from the tokenizer; --finetune adds rows for its new words)")
         elif name not in _TUNABLE:
             changed.append(change)
-        elif not finetunes:
+        elif not (finetunes or only_evaluates):
             changed.append(f"{change} (allowed with --finetune)")
     if changed:
         raise UsageError(

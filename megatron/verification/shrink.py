@@ -13,6 +13,9 @@ def shrink(run: RunConfig) -> RunConfig:
     layers, stage_length = _layers(run)
     seq_length, chunk_size = _lengths(run)
     model = _small_model(run.model, run.parallel.tensor_model_parallel_size, layers, seq_length)
+    if model.rope_scaling:  # a sequence that passes the original context still does
+        original = model.rope_original_max_position_embeddings * seq_length // run.data.seq_length
+        model = replace(model, rope_original_max_position_embeddings=max(1, original))
     # ZeRO-3 keeps small parameters whole, which all of these would be.
     options = dict(run.optimizer.deepspeed_options)
     options["zero_optimization"] = {**options.get("zero_optimization", {}), "stage3_param_persistence_threshold": 64}
@@ -33,11 +36,9 @@ def _same_remainder(size: int, ranks: int, least: int) -> int:
 
 
 def _small_model(model: ModelConfig, tp: int, layers: int, seq_length: int) -> ModelConfig:
-    window, window_layers = model.attention_window, model.attention_window_layers
+    window = model.attention_window
     if window is not None:
         window = min(window, max(1, seq_length // 3))  # so that it still hides some tokens
-    if window_layers is not None:
-        window_layers = tuple(index for index in window_layers if index < layers)
     recomputed_layers = 1 if model.recompute_method == "block" else 2
     return replace(
         _with_small_heads(model),
@@ -49,9 +50,20 @@ def _small_model(model: ModelConfig, tp: int, layers: int, seq_length: int) -> M
         max_position_embeddings=seq_length,
         init_method_std=max(model.init_method_std, 0.1),
         attention_window=window,
-        attention_window_layers=window_layers,
+        attention_window_layers=_fewer_layers(model.attention_window_layers, model.num_layers, layers),
+        layers_without_rotary=_fewer_layers(model.layers_without_rotary, model.num_layers, layers),
         recompute_num_layers=min(model.recompute_num_layers, recomputed_layers),
     )
+
+
+def _fewer_layers(chosen: tuple[int, ...] | None, total: int, layers: int) -> tuple[int, ...] | None:
+    """Those of the chosen layers that remain. If only some were chosen, the last layer changes sides to keep it so."""
+    if chosen is None:
+        return None
+    kept = {index for index in chosen if index < layers}
+    if 0 < len(set(chosen)) < total and len(kept) in (0, layers):
+        kept ^= {layers - 1}
+    return tuple(sorted(kept))
 
 
 def _with_small_batches(schedule: ScheduleConfig, parallel: ParallelConfig) -> ScheduleConfig:
@@ -64,9 +76,16 @@ def _with_small_batches(schedule: ScheduleConfig, parallel: ParallelConfig) -> S
 
 def _with_small_heads(model: ModelConfig) -> ModelConfig:
     for size in range(8, model.kv_channels, 8):
+        pairs = int(size * model.rotary_percent) // 2
+        short, long = (_spread(factors, pairs) for factors in (model.rope_short_factors, model.rope_long_factors))
         with suppress(UsageError):  # the share that rotates must be an even number of channels
-            return replace(model, kv_channels=size)
+            return replace(model, kv_channels=size, rope_short_factors=short, rope_long_factors=long)
     return model
+
+
+def _spread(factors: tuple[float, ...] | None, count: int) -> tuple[float, ...] | None:
+    """`count` of LongRoPE's factors, evenly spaced among them."""
+    return factors and tuple(factors[index * len(factors) // count] for index in range(count))
 
 
 def _layers(run: RunConfig) -> tuple[int, int | None]:

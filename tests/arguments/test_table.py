@@ -19,6 +19,7 @@ OUR_OWN = {
     *("qk_layernorm", "qk_layernorm_all_heads", "norm_placement", "parallel_residual", "geglu", "add_qkv_bias"),
     *("embedding_scale", "attention_scale", "attention_window", "attention_window_layers", "layers_without_rotary"),
     *(name for name in FIELDS if name.startswith("rope_") and name != "rope_theta"),
+    *("rotary_base", "rotary_scaling_factor", "rope_type", "use_rope_scaling", "no_rope_freq"),
     "attention_backend",
     "fused_kernels",
     "compile",
@@ -68,6 +69,7 @@ def test_the_built_flags_are_those_that_reach_a_field():
         "zero_allgather_bucket_size",
     }
     indirect = {*SYNONYMS, *SHORTHANDS, *tuning, "deepspeed", "deepspeed_config", "use_distributed_optimizer"}
+    indirect |= {"rope_type", "no_rope_freq"}
     without_flags = set(FIELDS) - set(FLAGS)
     assert {flag.dest for flag in of_kind(Kind.BUILT)} - indirect == set(FIELDS) - without_flags
     assert without_flags == {"world_size", "deepspeed_options", "embedding_dropout", "embedding_padding_id"}
