@@ -12,7 +12,7 @@ LAYERS = [
     ["cli"],
     POINTERS,
     ["compat"],
-    ["inference", "verification"],
+    ["inference", "verification", "evaluation"],
     ["training"],
     ["checkpointing"],
     ["families"],

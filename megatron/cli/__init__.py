@@ -16,6 +16,7 @@ COMMANDS = {
     "convert": "convert a checkpoint to or from Hugging Face's or Megatron-DeepSpeed's format",
     "inspect": "check a checkpoint and say what it holds",
     "generate": "continue prompts with any checkpoint",
+    "evaluate": "measure a checkpoint's loss by position, and passkey retrieval",
     "report": "say which kernels this machine can run, and check them",
 }
 

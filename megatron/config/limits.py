@@ -21,7 +21,10 @@ LIMITS = {
     "eval_iters": 10**6,
     "num_workers": 256,  # of the data loader
     "workers": 1024,  # of preprocessing
+    "passkey_lengths": 2**26,
+    "passkey_trials": 10**4,
 }
+LONGEST_DEFAULT_EVALUATION = 8192  # tokens; `evaluate` tries a longer context only when it is asked to
 ROUNDING_MARGIN = 3  # to `verify`, a difference of more than this many rounding floors is a fault
 
 

@@ -29,17 +29,17 @@ class Chunk(NamedTuple):
     lines: Sequence[bytes | dict[str, Any]]  # lines of JSON, or a table's rows
 
 
-def find_files(name: str) -> list[Path]:
-    """What one word of --input names: a file, a folder at every depth, or a pattern in which ** is any depth."""
+def find_files(name: str, flag: str = "--input") -> list[Path]:
+    """What one word of that flag names: a file, a folder at every depth, or a pattern in which ** is any depth."""
     # Path.glob takes no absolute pattern.
     matches = [name] if Path(name).exists() else sorted(glob.glob(name, recursive=True))  # noqa: PTH207
     if not matches:
-        raise UsageError(f"--input {name} does not exist")
+        raise UsageError(f"{flag} {name} does not exist")
     found = [Path(match) for match in matches]
     if any(path.is_dir() for path in found):
         found = _corpus_files([each for path in found for each in _everything_in(path)])
     if not found:
-        raise UsageError(f"--input {name} holds no JSON Lines, Parquet or Arrow file; name files of other endings")
+        raise UsageError(f"{flag} {name} holds no JSON Lines, Parquet or Arrow file; name files of other endings")
     return list(dict.fromkeys(found))
 
 
@@ -54,13 +54,18 @@ def _everything_in(path: Path) -> list[Path]:
 def _corpus_files(paths: list[Path]) -> list[Path]:
     files = [path for path in dict.fromkeys(paths) if path.is_file() and path.name not in _DESCRIPTIONS]
     # `datasets` keeps the results of `map` beside its data, and they would repeat the documents.
-    others = [path for path in files if not path.name.lower().endswith(_CORPUS_ENDINGS) or path.match("cache-*.arrow")]
+    others = [path for path in files if not holds_records(path) or path.match("cache-*.arrow")]
     if others:
         more = f" and {len(others) - 3} more" if len(others) > 3 else ""
         message = "warning: not reading %s%s, which by its name is no part of the corpus"
         logging.getLogger(__name__).warning(message, ", ".join(map(str, others[:3])), more)
     left_out = set(others)
     return [path for path in files if path not in left_out]
+
+
+def holds_records(path: Path) -> bool:
+    """Whether it is named as JSON Lines or a table."""
+    return path.name.lower().endswith(_CORPUS_ENDINGS)
 
 
 def is_plain(path: Path) -> bool:

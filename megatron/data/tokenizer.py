@@ -260,6 +260,13 @@ class _ParsingMarkers(Tokenizer):
         return self._plain.detokenize(ids)
 
 
+def added_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """What the tokenizer puts before every text, such as Llama's `<s>`, and what it puts after."""
+    added, sample = tokenizer.tokenize(""), tokenizer.tokenize("0")
+    before = max(count for count in range(len(added) + 1) if added[:count] == sample[:count])
+    return added[:before], added[before:]
+
+
 def marker_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
     """Matches the spelling of any special token, the longest first."""
     spellings = sorted(tokenizer.markers, key=len, reverse=True)

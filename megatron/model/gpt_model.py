@@ -1,6 +1,7 @@
 """The language model: embeddings, the stack, and logits or a loss."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -125,6 +126,15 @@ class GPTModel(nn.Module):
             result = self._logits(result, context) if labels is None else self._loss(result, labels, loss_mask, context)
         return self.stage.share(result), presents
 
+    @torch.no_grad()
+    def last_logits(self, input_ids: Tensor, count: int, sequence_length: int) -> Tensor:
+        """The logits [b, count, vocabulary] of the whole sequence's last tokens, on every rank. No others are made."""
+        context = self.build_context(Call(None, None, None, False, sequence_length=sequence_length), input_ids)
+        result, _ = self._encode(input_ids, None, context, for_loss=True)
+        if self.stage.is_last:
+            result = self.output_layer(_last_hidden(result, count, context)).transpose(0, 1).contiguous()
+        return self.stage.share(result)
+
     def build_context(self, call: Call, input_ids: Tensor) -> Context:
         device = next(self.parameters(), input_ids).device  # a replica of torch's DataParallel lists no parameters
         return context_for_ids(self, call, input_ids, device)
@@ -191,6 +201,19 @@ class GPTModelPipe(GPTModel):
 
 def _passes_chunks(module: nn.Module, kind: type[nn.Module]) -> bool:
     return is_stock(module, kind) and not is_watched(module)
+
+
+def _last_hidden(hidden: Tensor | Chunks, count: int, context: Context) -> Tensor:
+    """[count, b, h]. Each rank fills in the tokens that it holds, and the ranks add their results."""
+    mesh, is_cut_over_tp = context.mesh, context.tp_cut is not None
+    places = torch.arange(count - sum(context.sp_lengths), count, device="cpu")  # negative before the last tokens
+    places = mesh.split(places, sequence_parallel=is_cut_over_tp, config=context.config)
+    places = places[places >= 0]
+    pieces = hidden.contents().values.take() if isinstance(hidden, Chunks) else [hidden]
+    own = reduce(lambda earlier, piece: torch.cat([earlier[-count:], piece[-count:]]), pieces)
+    last = own.new_zeros(count, *own.shape[1:])
+    last[places] = own[len(own) - len(places) :]
+    return (mesh.model_group if is_cut_over_tp else mesh.sp_group).all_reduce(last)
 
 
 def _check_targets(input_ids: Tensor, labels: Tensor | None, loss_mask: Tensor | None, tokens: int) -> None:

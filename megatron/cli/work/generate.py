@@ -18,10 +18,10 @@ from megatron.checkpointing.hf_files import read_json
 from megatron.checkpointing.pretrained import load_model
 from megatron.checkpointing.source import Source, differences
 from megatron.cli.startup import importing
+from megatron.cli.work.loading import load_tokenizer, start_mesh
 from megatron.config import ModelConfig, arguments
 from megatron.config.model import TrainingConfig
-from megatron.config.run import DEFAULT_TOKENIZER, TokenizerConfig
-from megatron.data.tokenizer import Tokenizer, build_tokenizer
+from megatron.data.tokenizer import Tokenizer
 from megatron.errors import UsageError
 from megatron.kernels import backends, usage
 from megatron.parallel import Mesh, launch
@@ -38,10 +38,10 @@ def generate(args: argparse.Namespace, prompts: list[str]) -> None:
         source = open_checkpoint(path, qkv_layout=args.qkv_layout)
         arguments.adopt(args, source.config, source.tokenizer)
         _check_model_flags(args, source)
-        tokenizer = _tokenizer(args, source)
+        tokenizer = load_tokenizer(args, source)
     max_new_tokens = _max_new_tokens(args, source.config, prompts, tokenizer)
     was_running = dist.is_initialized()
-    mesh = _mesh(args)
+    mesh = start_mesh(args)
     backends.require(args.attention_backend, launch.local_device(), dtype, source.config.kv_channels)
     with importing():  # transformers' models take seconds, which the refusals above should not wait for
         from megatron.inference.completion import Transcript, complete
@@ -94,12 +94,6 @@ class _Output:
             self._file.close()
 
 
-def _mesh(args: argparse.Namespace) -> Mesh:
-    if args.world_size > 1 or args.distributed_backend:
-        launch.init_distributed(args.distributed_backend, args.distributed_timeout_minutes)
-    return Mesh(args.tensor_model_parallel_size, timeout_minutes=args.distributed_timeout_minutes)
-
-
 def _check_model_flags(args: argparse.Namespace, source: Source) -> None:
     from_flags = arguments.section(ModelConfig, args, vocab_size=source.config.vocab_size)
     changed = differences(source.config, from_flags)
@@ -107,16 +101,6 @@ def _check_model_flags(args: argparse.Namespace, source: Source) -> None:
         name = next(iter(changed))
         stored, typed = changed[name]
         raise UsageError(f"{name} is {stored} in {source.folder}, but the flags make it {typed}; leave them out")
-
-
-def _tokenizer(args: argparse.Namespace, source: Source) -> Tokenizer:
-    if not args.tokenizer_type and not args.vocab_file:
-        raise UsageError(f"{source.folder} has no tokenizer; name the one that it was trained with by --tokenizer-type")
-    config = arguments.section(TokenizerConfig, args, tokenizer_type=args.tokenizer_type or DEFAULT_TOKENIZER)
-    tokenizer = build_tokenizer(config, args.parse_special_tokens)
-    if tokenizer.vocab_size > (source.config.vocab_size or 0):
-        raise UsageError(f"the tokenizer has {tokenizer.vocab_size} words, but the model {source.config.vocab_size}")
-    return tokenizer
 
 
 def _max_new_tokens(args: argparse.Namespace, config: ModelConfig, prompts: Sequence[str], tokenizer: Tokenizer) -> int:

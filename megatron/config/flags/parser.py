@@ -2,7 +2,7 @@
 
 import argparse
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron.config.flags.rows import Flag, Kind
@@ -20,11 +20,13 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def show_only(parser: argparse.ArgumentParser, dests: Sequence[str]) -> None:
-    """Leaves the table's other flags out of --help."""
+def show_only(parser: argparse.ArgumentParser, dests: Sequence[str], notes: Mapping[str, str] | None = None) -> None:
+    """Leaves the table's other flags out of --help. `notes` replace what it says of some of these."""
     for action in parser._actions:  # argparse has no public list of them
         if action.dest in FLAGS and action.dest not in dests:
             action.help = argparse.SUPPRESS
+        elif notes and action.dest in notes:
+            action.help = notes[action.dest]
 
 
 def _value_options(flag: Flag) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""The `evaluate` command: how well a model uses a long context."""
