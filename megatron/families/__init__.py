@@ -12,6 +12,13 @@ _TABLE = (
     "llama",
     "mistral",
     "qwen2",
+    "qwen3",
+    "gemma3_text",
+    "phi3",
+    "olmo2",
+    "olmo3",
+    "smollm3",
+    "gpt_neox",
 )
 _LOADED: list[Family] = [import_module(f"{__name__}.{module}").FAMILY for module in _TABLE]
 FAMILIES = {family.model_type: family for family in _LOADED}

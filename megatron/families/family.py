@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron.config import ModelConfig
+from megatron.config.architecture import SCALING_FIELDS
 from megatron.families.settings import Settings
 
 Fields = dict[str, Any]  # config values by name
@@ -18,6 +19,8 @@ class Family:
     # The config. The fields that every family has are in configs.py.
     renamed: Mapping[str, str]  # transformers' name -> ModelConfig's, for the values that are copied both ways
     harmless: tuple[str, ...] = ()  # settings that need no reading, beside those in metadata.py. Others are refused.
+    adopted_code: tuple[str, ...] = ()  # modules that an auto_map may name, since transformers now has their code
+    scalings: tuple[str, ...] = tuple(SCALING_FIELDS)  # the rotary scalings that its config can state
     read: Callable[[Settings], Fields]  # the other fields of ModelConfig
     write: Callable[[ModelConfig], Fields]  # the other settings. It need not check them, since exports are read back.
     write_legacy: Callable[[ModelConfig], Fields] = lambda config: {}  # the same settings in transformers 4's keys
@@ -27,7 +30,9 @@ class Family:
     # Modules that share a path are fused: their rows lie end to end, in the order of the table.
     base_model: str  # the attribute of `model_class` that holds the base model
     head: str = "lm_head"  # the attribute that holds the output layer
+    head_in_files: str | None = None  # its name in saved files, if transformers renames it when it loads them
     modules: Mapping[str, str]
+    interleaved: bool = False  # whether fused modules instead take turns, each with the rows of one attention head
     transposed: bool = False  # whether a layer's matrices are stored as [inputs, outputs]
     buffers: tuple[str, ...] = ()  # endings of the keys of saved tensors that are not weights
 
@@ -43,3 +48,7 @@ class Family:
     @property
     def head_key(self) -> str:
         return f"{self.head}.weight"
+
+    @property
+    def saved_head_key(self) -> str:
+        return f"{self.head_in_files or self.head}.weight"

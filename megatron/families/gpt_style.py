@@ -18,12 +18,24 @@ _EXACT_GELUS = ("gelu", "gelu_python")
 
 
 def read(settings: Settings) -> Fields:
-    activation = settings.require("activation_function", *_TANH_GELUS, *_EXACT_GELUS)
-    return {"bias_gelu_fusion": activation in _TANH_GELUS}
+    return {"bias_gelu_fusion": is_tanh_gelu(settings, "activation_function")}
 
 
 def write(config: ModelConfig) -> Fields:
-    return {"activation_function": "gelu_new" if config.activation == "gelu_tanh" else "gelu"}
+    return {"activation_function": gelu_name(config)}
+
+
+def is_tanh_gelu(settings: Settings, name: str) -> bool:
+    """Which form of GELU the setting `name` chooses. Any other activation is refused."""
+    return settings.require(name, *_TANH_GELUS, *_EXACT_GELUS) in _TANH_GELUS
+
+
+def gelu_name(config: ModelConfig) -> str:
+    return "gelu_new" if config.activation == "gelu_tanh" else "gelu"
+
+
+def are_same_gelu(name: object, other: object) -> bool:
+    return any(name in names and other in names for names in (_TANH_GELUS, _EXACT_GELUS))
 
 
 def embedding_dropout(config: ModelConfig) -> float:

@@ -9,7 +9,7 @@ _KEYS = {
     *("model_name", "author", "license", "created_date"),
     # The defaults of a call, of a pipeline or of a trainer's evaluation.
     *("use_cache", "return_dict", "output_hidden_states", "output_attentions", "output_past", "max_new_tokens"),
-    *("task_specific_params", "prefix", "keys_to_ignore_at_inference", "cache_implementation"),
+    *("task_specific_params", "prefix", "keys_to_ignore_at_inference", "cache_implementation", "custom_pipelines"),
     *("min_new_tokens", "min_p", "penalty_alpha", "max_time", "stop_strings"),
     # Ways to run the same model.
     *("chunk_size_feed_forward", "torchscript", "use_bfloat16", "xla_device", "tf_legacy_loss"),

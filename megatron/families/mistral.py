@@ -1,7 +1,5 @@
 """Mistral: a sliding window in every layer, or in none."""
 
-from collections.abc import Collection
-
 from megatron.config import ModelConfig
 from megatron.families import llama_style, rotary
 from megatron.families.family import Family, Fields
@@ -13,17 +11,11 @@ def _read(settings: Settings) -> Fields:
     # AutoModel loads a config with layer_types as a Ministral, which follows them. MistralForCausalLM ignores them.
     for kind in settings.get("layer_types") or ():
         require("Mistral's layer_types", kind, "sliding_attention" if window else "full_attention")
-    return llama_style.read(settings) | {"attention_window": window}
+    return llama_style.read(settings) | rotary.read(settings) | {"attention_window": window}
 
 
 def _write(config: ModelConfig) -> Fields:
     return rotary.write(config) | {"sliding_window": config.attention_window}
-
-
-def _overrides_tokenizer(tokenizer_class: str, files: Collection[str]) -> bool:
-    """AutoTokenizer uses its generic class, which is right only if tokenizer.json holds all the rules."""
-    is_generic = tokenizer_class in ("TokenizersBackend", "PreTrainedTokenizerFast")
-    return not is_generic and "tokenizer.json" not in files
 
 
 FAMILY = Family(
@@ -33,8 +25,9 @@ FAMILY = Family(
     read=_read,
     write=_write,
     write_legacy=rotary.write_legacy,
+    export_notes=rotary.export_notes,
     base_model="model",
     modules=llama_style.MODULES,
     buffers=llama_style.BUFFERS,
-    overrides_tokenizer=_overrides_tokenizer,
+    overrides_tokenizer=llama_style.generic_tokenizer_differs,
 )

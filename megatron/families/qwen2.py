@@ -2,44 +2,15 @@
 
 from collections.abc import Collection
 
-from megatron.config import ModelConfig
-from megatron.families import llama_style, rotary
+from megatron.families import llama_style, rotary, windows
 from megatron.families.family import Family, Fields
 from megatron.families.settings import Settings
-from megatron.families.windows import read_windows, write_layer_kinds
-
-_LOCAL, _FULL = "sliding_attention", "full_attention"
 
 
 def _read(settings: Settings) -> Fields:
     settings.require("use_mrope", None, False)
-    windows = read_windows(settings, "sliding_window", "layer_types", local=_LOCAL, full=_FULL)
-    return llama_style.read(settings) | windows | {"add_qkv_bias": True}
-
-
-def _write(config: ModelConfig) -> Fields:
-    kinds = write_layer_kinds(config, local=_LOCAL, full=_FULL)
-    return rotary.write(config) | {
-        "use_sliding_window": _LOCAL in kinds,
-        "sliding_window": config.attention_window,
-        "layer_types": kinds,
-    }
-
-
-def _write_legacy(config: ModelConfig) -> Fields:
-    """transformers 4 gives a window to every layer from max_window_layers on."""
-    fields = rotary.write_legacy(config)
-    kinds = write_layer_kinds(config, local=_LOCAL, full=_FULL)
-    if _LOCAL in kinds:
-        fields["max_window_layers"] = kinds.index(_LOCAL)
-    return fields
-
-
-def _export_notes(config: ModelConfig) -> list[str]:
-    first = _write_legacy(config).get("max_window_layers")
-    if first is None or all(config.window(index) for index in range(first, config.num_layers)):
-        return []
-    return [f"readers that do not know layer_types will give every layer from {first} on a window"]
+    fields = llama_style.read(settings) | rotary.read(settings) | windows.read_layer_types(settings)
+    return fields | {"add_qkv_bias": True}
 
 
 def _overrides_tokenizer(tokenizer_class: str, files: Collection[str]) -> bool:
@@ -54,9 +25,9 @@ FAMILY = Family(
     # transformers folds these two into sliding_window and layer_types.
     harmless=("use_sliding_window", "max_window_layers"),
     read=_read,
-    write=_write,
-    write_legacy=_write_legacy,
-    export_notes=_export_notes,
+    write=lambda config: rotary.write(config) | windows.write_switched_layer_types(config),
+    write_legacy=lambda config: rotary.write_legacy(config) | windows.write_max_window_layers(config),
+    export_notes=lambda config: rotary.export_notes(config) + windows.max_window_layers_notes(config),
     base_model="model",
     modules=llama_style.MODULES,
     buffers=llama_style.BUFFERS,

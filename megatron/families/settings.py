@@ -38,6 +38,12 @@ class Settings:
         require(name, value, *supported)
         return value
 
+    def positive(self, name: str) -> Any:
+        value = self[name]
+        if not value > 0:
+            raise UsageError(f"{name} must be positive, not {value!r}")
+        return value
+
     def accept(self, *names: str) -> None:
         """Count these settings as known, whatever their values."""
         self._known.update(self._config.attribute_map.get(name, name) for name in names)

@@ -15,8 +15,9 @@ from megatron.parallel.slices import Slice
 class Stored(NamedTuple):
     """One of transformers' tensors."""
 
-    parts: list[Slice]  # the logical tensors whose rows lie end to end in it
+    parts: list[Slice]  # the logical tensors whose rows lie in it
     transposed: bool
+    head_size: int | None = None  # if set, the parts take turns with this many rows. Otherwise they lie end to end.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -26,29 +27,46 @@ class Stored(NamedTuple):
     def join(self, values: Mapping[str, Tensor]) -> Tensor:
         """From its parts' values by logical name. Under tensor parallelism a rank may have none of some part."""
         pieces = [values[part.name] for part in self.parts if part.name in values]
-        tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        if self.head_size:
+            tensor = torch.stack([piece.unflatten(0, (-1, self.head_size)) for piece in pieces], dim=1).flatten(0, 2)
+        else:
+            tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         return tensor.t() if self.transposed else tensor
 
 
 class Place(NamedTuple):
-    """Where a logical tensor lies in one of transformers' tensors."""
+    """Where a logical tensor lies in one of transformers' tensors: in equal blocks of rows, evenly spaced."""
 
     key: str
     first_row: int
     transposed: bool
+    block_rows: int  # one head's rows if the stored tensor is interleaved, and otherwise all
+    block_stride: int
 
     def region(self, part: Slice) -> tuple[slice, ...]:
-        """The index of this slice in the stored tensor."""
+        """The index of the least range of the stored tensor that has all of this slice."""
         index = [slice(0, size) for size in part.shape]
         index[part.dim] = slice(part.span.start, part.span.stop)
-        index[0] = slice(index[0].start + self.first_row, index[0].stop + self.first_row)
+        rows = index[0]
+        first = self._stored_row(rows.start)
+        index[0] = slice(first, self._stored_row(rows.stop - 1) + 1 if rows.stop > rows.start else first)
         return tuple(reversed(index)) if self.transposed else tuple(index)
 
-    def to_logical(self, values: Tensor) -> Tensor:
-        return values.t() if self.transposed else values
+    def to_logical(self, region: Tensor, part: Slice) -> Tensor:
+        """The slice, from the values of its region."""
+        values = region.t() if self.transposed else region
+        rows = part.span if part.dim == 0 else range(part.shape[0])
+        if len(values) == len(rows):
+            return values
+        first = self._stored_row(rows.start)
+        return values[[self._stored_row(row) - first for row in rows]]
 
-    def view(self, stored: Tensor, part: Slice) -> Tensor:
-        return self.to_logical(stored[self.region(part)])
+    def read(self, stored: Tensor, part: Slice) -> Tensor:
+        return self.to_logical(stored[self.region(part)], part)
+
+    def _stored_row(self, row: int) -> int:
+        block, within = divmod(row, self.block_rows)
+        return self.first_row + block * self.block_stride + within
 
 
 def stored_key(family: Family, part: Slice) -> str:
@@ -61,7 +79,7 @@ def stored_key(family: Family, part: Slice) -> str:
     return f"{family.prefix}{family.modules[module].format(layer)}.{kind}"
 
 
-def stored_tensors(family: Family, logical: Iterable[Slice]) -> dict[str, Stored]:
+def stored_tensors(family: Family, logical: Iterable[Slice], head_size: int) -> dict[str, Stored]:
     """By transformers' key, in the order of `logical`."""
     parts_by_key = defaultdict(list)
     for part in logical:
@@ -72,16 +90,18 @@ def stored_tensors(family: Family, logical: Iterable[Slice]) -> dict[str, Stored
         if len(parts) > 1:
             parts.sort(key=lambda part: table_order.index(part.address[1]))
         is_layer_matrix = parts[0].address[0] is not None and len(parts[0].shape) == 2
-        stored[key] = Stored(parts, family.transposed and is_layer_matrix)
+        is_interleaved = family.interleaved and len(parts) > 1
+        stored[key] = Stored(parts, family.transposed and is_layer_matrix, head_size if is_interleaved else None)
     return stored
 
 
 def places(stored: Mapping[str, Stored]) -> dict[str, Place]:
     """By logical name."""
     found = {}
-    for key, (parts, transposed) in stored.items():
+    for key, (parts, transposed, head_size) in stored.items():
+        block_rows = [head_size or part.shape[0] for part in parts]
         first_row = 0
-        for part in parts:
-            found[part.name] = Place(key, first_row, transposed)
-            first_row += part.shape[0]
+        for part, rows in zip(parts, block_rows, strict=True):
+            found[part.name] = Place(key, first_row, transposed, rows, sum(block_rows))
+            first_row += rows
     return found

@@ -164,5 +164,5 @@ class _StateDictHooks:
                 errors.append(f"{name} has shape {list(stored.shape)}; the whole tensor has {list(shape)}")
             else:
                 for part, view in views[key]:
-                    view.copy_(self.places[part.name].view(stored.detach(), part))
+                    view.copy_(self.places[part.name].read(stored.detach(), part))
         state |= {prefix + key: parameter for key, parameter in self._ours(model).items()}

@@ -50,7 +50,9 @@ class LiveWeights:
             make_vocab_size_divisible_by=1,
         )
         self.dtype, self.device = embedding.weight.dtype, embedding.weight.device
-        self.stored = tensors.stored_tensors(self.family, logical_tensors(self.config).values())
+        self.stored = tensors.stored_tensors(
+            self.family, logical_tensors(self.config).values(), self.config.kv_channels
+        )
         self.places = tensors.places(self.stored)
         self.modules = {key: self._find(model, key) for key in self.stored}
         self._check([model.base_model] if head is None else [model.base_model, head])
@@ -118,7 +120,7 @@ class LiveWeights:
     def reader(self, stored: Mapping[str, Tensor]) -> Reader:
         def read(part: Slice) -> Tensor:
             place = self.places[part.name]
-            return place.view(stored[place.key], part)
+            return place.read(stored[place.key], part)
 
         return read
 

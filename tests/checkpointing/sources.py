@@ -1,5 +1,6 @@
 """Checkpoints made by transformers, and the commands that tests run on them."""
 
+import copy
 import json
 
 import tokenizers
@@ -14,6 +15,14 @@ _COMMON = {"vocab_size": 101, "hidden_size": 32, "num_attention_heads": 4, "bos_
 _GPT = {**_COMMON, "max_position_embeddings": 32, "num_hidden_layers": 2}
 _LLAMA = {**_GPT, "num_key_value_heads": 2, "intermediate_size": 48}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+# No size here divides by 4, and a head is not hidden_size / heads wide.
+_ODD = {**_LLAMA, "hidden_size": 30, "num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 50}
+_ODD |= {"head_dim": 8, "pad_token_id": 0}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8, "beta_slow": 0.05}
+_WINDOW_FIRST = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_PHI = {**_ODD, "hidden_size": 48, "partial_rotary_factor": 0.75}
+_LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 3.0, 4.0]}
+_NEOX = {**_GPT, "hidden_size": 48, "num_attention_heads": 6, "intermediate_size": 50}
 VARIANTS = {
     "gpt2": ("gpt2", _GPT),
     "gpt2, unusual": (
@@ -33,6 +42,19 @@ VARIANTS = {
     "mistral, no window": ("mistral", {**_LLAMA, "sliding_window": None}),
     "qwen2": ("qwen2", {**_LLAMA, "tie_word_embeddings": True}),
     "qwen2, window": ("qwen2", {**_LLAMA, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {**_ODD, "rope_scaling": _YARN}),
+    "gemma3": (
+        "gemma3_text",
+        {**_ODD, **_WINDOW_FIRST, "query_pre_attn_scalar": 11, "rope_theta": 300.0, "rope_local_base_freq": 20.0}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    ),
+    "phi3": ("phi3", {**_PHI, "sliding_window": 5, "resid_pdrop": 0.2}),
+    "phi3, longrope": ("phi3", {**_PHI, "original_max_position_embeddings": 8, "rope_scaling": _LONGROPE}),
+    "olmo2": ("olmo2", _ODD),
+    "olmo3": ("olmo3", {**_ODD, **_WINDOW_FIRST, "rope_scaling": {**_YARN, "attention_factor": 1.3}}),
+    "smollm3": ("smollm3", {**_ODD, "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 4}),
+    "gpt-neox": ("gpt_neox", {**_NEOX, "rotary_pct": 0.5, "rotary_emb_base": 50}),
+    "gpt-neox, sequential": ("gpt_neox", {**_NEOX, "use_parallel_residual": False, "hidden_act": "gelu_fast"}),
 }
 
 
@@ -40,7 +62,7 @@ def make_hf(folder, variant="llama", dtype=torch.float32, shard_size="1GB", **ch
     """Large weights and no zero bias. Returns the model."""
     family, settings = VARIANTS[variant]
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **settings | changes)
+        transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | changes))  # it edits nested settings
     )
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, float(parameter.dim() == 1 and name.endswith("weight")), 0.2)

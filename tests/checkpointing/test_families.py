@@ -13,17 +13,13 @@ from megatron.checkpointing import convert as conversion
 from megatron.checkpointing.formats import open_checkpoint
 from megatron.checkpointing.source import logical_tensors
 from megatron.errors import UsageError
-from megatron.families import FAMILIES, configs, llama, llama_style, rotary, tensors
-from megatron.families.family import Family
+from megatron.families import FAMILIES, configs, llama, tensors
 from megatron.families.settings import Settings
 from megatron.parallel.slices import Slice
 from tests.checkpointing.sources import (
     IDS,
     VARIANTS,
-    assert_identical,
-    convert,
     edit_json,
-    hf_tensors,
     make_hf,
 )
 from tests.models import LLAMA, assert_matches
@@ -38,7 +34,10 @@ def read(variant, **changes):
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_a_family_knows_every_setting_that_its_transformers_classes_declare_or_read(family):
     theirs = transformers.AutoConfig.for_model(family.model_type)
-    source = inspect.getsource(inspect.getmodule(getattr(transformers, family.model_class)))
+    model_class = getattr(transformers, family.model_class)
+    source = inspect.getsource(inspect.getmodule(model_class))
+    if "vision_config" in source:  # a multimodal model follows the text model in this file
+        source = source.partition(inspect.getsource(model_class))[0] + inspect.getsource(model_class)
     used = re.findall(r'(?:\bconfig\.|attr\((?:self\.)?config, ")([a-z]\w*)', source)
     assert "vocab_size" in used
     settings = Settings(theirs)
@@ -130,38 +129,12 @@ def test_the_inert_keys_of_published_configs_change_nothing(variant, inert):
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_a_tensor_that_no_row_names_is_refused(family):
     with pytest.raises(UsageError, match=r"has no place for the tensor layers\.0\.attention\.gain\.weight"):
-        tensors.stored_tensors(family, [Slice.whole("layers.0.attention.gain.weight", 8)])
+        tensors.stored_tensors(family, [Slice.whole("layers.0.attention.gain.weight", 8)], 8)
 
 
 def test_fused_tensors_follow_the_order_of_the_table():
     modules = {"mlp.up": "fused", "mlp.gate": "fused"}
     parts = [part for name, part in logical_tensors(LLAMA).items() if re.match(r"layers\.0\.mlp\.(gate|up)", name)]
-    places = tensors.places(tensors.stored_tensors(replace(llama.FAMILY, modules=modules), parts))
+    places = tensors.places(tensors.stored_tensors(replace(llama.FAMILY, modules=modules), parts, 8))
     assert places["layers.0.mlp.up.weight"].first_row == 0
     assert places["layers.0.mlp.gate.weight"].first_row == LLAMA.ffn_hidden_size
-
-
-def test_one_description_is_enough_to_load_export_and_inject_a_new_family(tmp_path, monkeypatch):
-    """Phi-3 without its own variants of the layer, which is a Llama with fused projections."""
-    fused = dict.fromkeys(("attention.query", "attention.key", "attention.value"), "layers.{}.self_attn.qkv_proj")
-    fused |= dict.fromkeys(("mlp.gate", "mlp.up"), "layers.{}.mlp.gate_up_proj")
-    family = Family(
-        model_type="phi3",
-        model_class="Phi3ForCausalLM",
-        renamed=llama_style.RENAMED,
-        read=llama_style.read,
-        write=rotary.write,
-        base_model="model",
-        modules=llama_style.MODULES | fused,
-    )
-    monkeypatch.setitem(FAMILIES, "phi3", family)
-    monkeypatch.setitem(VARIANTS, "fused", ("phi3", VARIANTS["llama"][1] | {"pad_token_id": 0}))
-    model = make_hf(tmp_path / "in", "fused")
-    expected = model(IDS).logits
-    assert_matches(megatron.from_pretrained(tmp_path / "in")(IDS)[0], expected)
-    output = convert(convert(tmp_path / "in", tmp_path / "native", "native"), tmp_path / "out", "hf")
-    assert_identical(hf_tensors(output), hf_tensors(tmp_path / "in"))
-    injected = megatron.init_inference(model)
-    assert_matches(injected(IDS.to(injected.device)).logits, expected)
-    with pytest.raises(UsageError, match="sliding_window 4 is not supported"):
-        read("fused", sliding_window=4)

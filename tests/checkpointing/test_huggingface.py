@@ -103,7 +103,7 @@ def test_our_own_model_is_exported_as_the_family_that_computes_it(config, family
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (replace(LLAMA, hidden_size=36, rotary_percent=0.5), "rotary_channels is 4, not 8"),
+        (replace(LLAMA, hidden_size=36, rotary_percent=0.5, qk_layernorm=True), "rotary_channels is 4, not 8"),
         (replace(GPT, kv_channels=4, num_key_value_heads=2), "num_key_value_heads is 2, not 8"),
         (replace(GPT, kv_channels=4, swiglu=True), "activation is swiglu"),
     ],
@@ -119,7 +119,7 @@ def test_a_model_that_transformers_does_not_have_is_refused_by_what_differs(conf
     [
         ("llama", {"model_type": "gemma"}, "model_type 'gemma'"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, "rope_type 'yarn'"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
         ("llama", {"attention_bias": True}, "attention_bias True with mlp_bias False"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -71,7 +71,8 @@ def _cached_by_transformers(name: str) -> Path | None:
 def _read_config(folder: Path) -> tuple[Family, ModelConfig]:
     settings = read_json(folder / "config.json")
     try:
-        return find_family(settings.get("model_type")), configs.read_config(configs.parse(settings))
+        theirs = configs.parse(settings)
+        return find_family(theirs.model_type), configs.read_config(theirs)
     except UsageError as error:
         raise UsageError(f"{folder / 'config.json'}: {error}") from error
 
@@ -86,7 +87,7 @@ class HuggingFaceCheckpoint(Source):
         self._found = self._index()
         self._settle_tie()
 
-        stored = tensors.stored_tensors(self._family, logical_tensors(self.config).values())
+        stored = tensors.stored_tensors(self._family, logical_tensors(self.config).values(), self.config.kv_channels)
         self._check(stored)
         self._places = tensors.places(stored)
         dtype = self.read(Slice(EMBEDDING, (1, self.config.hidden_size), 0, range(1))).dtype
@@ -121,8 +122,12 @@ class HuggingFaceCheckpoint(Source):
             else:
                 keys = self._pickles[path]
             for key in keys:
-                # A base model is saved without the prefix.
-                full_key = key if key.startswith((family.prefix, f"{family.head}.")) else family.prefix + key
+                if key == family.saved_head_key:
+                    full_key = family.head_key
+                elif key.startswith((family.prefix, f"{family.head}.")):
+                    full_key = key
+                else:  # a base model is saved without the prefix
+                    full_key = family.prefix + key
                 if not full_key.endswith(family.buffers):
                     found[full_key] = path, key
         return found
@@ -180,7 +185,7 @@ class HuggingFaceCheckpoint(Source):
 
     def read(self, part: Slice) -> Tensor:
         place = self._places[part.name]
-        values = place.to_logical(self._get(place.key, place.region(part)))
+        values = place.to_logical(self._get(place.key, place.region(part)), part)
         if not values.is_floating_point() or values.itemsize < 2:
             raise UsageError(f"{place.key} is stored as {values.dtype}; quantized weights are not supported")
         return values

@@ -13,7 +13,7 @@ from megatron.config import ModelConfig
 from megatron.data.tokenizer import MANIFEST
 from megatron.errors import UsageError
 from megatron.families import FAMILIES
-from megatron.families.configs import read_config, write_config
+from megatron.families.configs import check_scaling, parse, read_config, write_config
 from megatron.families.family import Family
 from megatron.families.tensors import Stored, stored_tensors
 from megatron.parallel.slices import Reader
@@ -63,17 +63,20 @@ def _notes(config: ModelConfig, read_back: ModelConfig, files: hf_files.Files) -
 
 def _choose_family(config: ModelConfig, original: Mapping[str, Any]) -> _Export:
     """The family of the `original` config.json if it computes what `config` does, or else the first one that does."""
+    if original.get("model_type") in FAMILIES:  # a longer context does not make it another kind of model
+        check_scaling(FAMILIES[original["model_type"]], config)
     obstacles: dict[str, list[str]] = {}
     for family in sorted(FAMILIES.values(), key=lambda family: family.model_type != original.get("model_type")):
         try:
-            theirs = write_config(family, config, original)
+            document = json.loads(write_config(family, config, original).to_json_string()) | family.write_legacy(config)
+            document["torch_dtype"] = str(config.params_dtype).removeprefix("torch.")  # transformers 4's key
             # An unknown key can only be the original's, from a release that loaded the model without it.
-            read_back = read_config(theirs, refuse_unknown=False)
+            read_back = read_config(parse(document), refuse_unknown=False)
             lost = lost_in_export(config, read_back)
             if not lost:
-                document = json.loads(theirs.to_json_string()) | family.write_legacy(config)
-                document["torch_dtype"] = str(config.params_dtype).removeprefix("torch.")  # transformers 4's key
-                stored = stored_tensors(family, logical_tensors(config).values())
+                stored = stored_tensors(family, logical_tensors(config).values(), config.kv_channels)
+                if family.head_key in stored:
+                    stored[family.saved_head_key] = stored.pop(family.head_key)
                 return _Export(family, document, stored, read_back)
             obstacles[family.model_type] = [f"{name} is {ours}, not {other}" for name, (ours, other) in lost.items()]
         except UsageError as error:

@@ -25,6 +25,7 @@ _UPSTREAM_FIELDS = (
     "max_position_embeddings",
     "normalization",
     "layernorm_epsilon",
+    "apply_layernorm_1p",
     "swiglu",
     "openai_gelu",
     "bias_gelu_fusion",
@@ -46,7 +47,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "num_experts": ([1], 1),
     "num_experts_switch": (),
     "squared_relu": (False,),
-    "apply_layernorm_1p": (False,),
     "apply_residual_connection_post_layernorm": (False,),
     "retro_add_retriever": (False,),
     "decoder_num_layers": (),
@@ -61,6 +61,10 @@ def model_config(args: Namespace, vocab_size: int) -> ModelConfig:
         if saved.get(name) not in (None, *neutral):
             raise UsageError(f"the checkpoint was trained with {name} {saved[name]}, which is not supported")
     values = {name: saved[name] for name in _UPSTREAM_FIELDS if saved.get(name) is not None}
+    if saved.get("apply_layernorm_1p") and saved.get("normalization") == "rmsnorm":
+        raise UsageError(
+            "apply_layernorm_1p with rmsnorm is not supported in Megatron-DeepSpeed's format, whose RMSNorm ignores it"
+        )
     values["embedding_padding_id"] = saved.get("embedding_padding_id")
     if saved.get("ds_sequence_parallel_fpdt"):
         values |= {"swiglu": False, "openai_gelu": True}  # its MLP knows no other activation
@@ -141,6 +145,8 @@ def export_args(sharding: Sharding, pp: int, tokenizer: TokenizerConfig | None, 
         "true_vocab_size": config.vocab_size,
         "rotary_fault": fault,
     }
+    if config.normalization == "rmsnorm":
+        values["apply_layernorm_1p"] = False  # only its LayerNorm has the option
     args = Namespace(**values)
     lost = lost_in_export(config, model_config(args, config.vocab_size or 0))
     if lost:
