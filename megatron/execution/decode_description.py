@@ -24,14 +24,20 @@ class LayerDescription(NamedTuple):
     query_key_value: Linear
     split_heads: Callable[[Tensor], Sequence[Tensor]]  # from that product to q, k and v, each [1, b, heads, d]
     shares_heads: bool  # if so, `split_heads` gets the keys and values from another rank, and else it gives views
+    query_norm: Prologue | None  # over one head or over all, as the size of its weight says
+    key_norm: Prologue | None
+    rotation: int | None  # which of the stack's rotations turns the queries and keys, if any does
     window: int | None
     scale: float
     attention_output: Linear
+    attention_output_norm: Prologue | None
 
+    is_parallel: bool  # whether the MLP reads the hidden state before attention's branch is added
     mlp_norm: Prologue
     mlp_up: Linear
     activation: Prologue
     mlp_down: Linear
+    mlp_output_norm: Prologue | None
 
 
 class StackDescription(NamedTuple):
@@ -40,6 +46,7 @@ class StackDescription(NamedTuple):
     heads: Heads  # this rank's
     head_size: int
     rotary_channels: int
+    rotations: int  # how many there are: the context's `rotation` comes first, and then its `local_rotation`
     tp_group: Group
     attention_backend: str
     fused_kernels: bool

@@ -44,7 +44,9 @@ class DecodeStep:
         self._cache = hidden.new_zeros(2 * len(stack.layers), capacity, rows, len(heads.key_values), size)
         self._visible = hidden.new_zeros(rows, capacity, dtype=torch.bool)
         self._length = hidden.new_zeros(1, dtype=torch.int64)
-        self._rotation = hidden.new_empty(2, rows, stack.rotary_channels // 2, dtype=torch.float32)
+        self._rotations = [
+            hidden.new_empty(2, rows, stack.rotary_channels // 2, dtype=torch.float32) for _ in range(stack.rotations)
+        ]
         self._scratch: dict[tuple[object, ...], Tensor] = {}
         self.storage = self._cache.untyped_storage()  # of the keys and values
         self._own_views = self._count_views()
@@ -86,20 +88,22 @@ class DecodeStep:
             self._load(pasts, past)
         self._hidden.copy_(hidden[0])
         self._set_visible(context)
-        for buffer, table in zip(self._rotation, context.rotation or (), strict=False):
-            buffer.copy_(table[0, :, 0])
+        for buffers, rotation in zip(self._rotations, (context.rotation, context.local_rotation), strict=False):
+            assert rotation is not None
+            for buffer, table in zip(buffers, rotation, strict=True):
+                buffer.copy_(table[0, :, 0])
         with torch.cuda.device_of(self._hidden):
             self._run(past)
         return self._stack.final_norm(self._hidden[None]), self.presents()
 
-    def advance(self, hidden: Tensor, rotation: Tensor | None) -> None:
+    def advance(self, hidden: Tensor, rotations: Sequence[Tensor]) -> None:
         """On the CPU, adds a token that sees itself and all that the last one saw. `bind_head` reads the result.
 
-        `hidden` is [rows, h], and `rotation` is cos and sin, [2, rows or 1, rotating channels / 2].
+        `hidden` is [rows, h], and each rotation is cos and sin, [2, rows or 1, rotating channels / 2].
         """
         self._hidden.copy_(hidden)
-        if rotation is not None:
-            self._rotation.copy_(rotation)
+        for buffer, rotation in zip(self._rotations, rotations, strict=True):
+            buffer.copy_(rotation)
         if not self._is_all_visible:
             self._visible[:, self._written] = True
         self._run(self._written)
@@ -168,6 +172,17 @@ class DecodeStep:
         return self._scratch[name, shape]
 
     def _layer(self, index: int, layer: LayerDescription, masks: dict[int, StepMask]) -> Iterator[Bound]:
+        yield from self._attend(index, layer, masks)
+        features = self._buffer("features", len(layer.mlp_up.weight))
+        mlp_up = bind_linear(self._hidden, *layer.mlp_up, features, layer.mlp_norm)
+        if layer.is_parallel:
+            yield mlp_up
+        yield from self._add(self._attended.flatten(1), layer.attention_output, Prologue(), layer.attention_output_norm)
+        if not layer.is_parallel:
+            yield mlp_up
+        yield from self._add(features, layer.mlp_down, layer.activation, layer.mlp_output_norm)
+
+    def _attend(self, index: int, layer: LayerDescription, masks: dict[int, StepMask]) -> Iterator[Bound]:
         stack = self._stack
         fused = self._buffer("fused", len(layer.query_key_value.weight))
         yield bind_linear(self._hidden, *layer.query_key_value, fused, layer.attention_norm)
@@ -177,6 +192,10 @@ class DecodeStep:
             yield partial(_exchange_heads, layer, fused, (query, key, value))
         else:
             query, key, value = (heads[0] for heads in layer.split_heads(fused[None]))
+        for heads, norm in ((query, layer.query_norm), (key, layer.key_norm)):
+            if norm is not None:
+                yield _bind_heads_norm(heads, norm)
+        rotation = None if layer.rotation is None else self._rotations[layer.rotation]
         keys, values = self._cache[2 * index, : self._reach], self._cache[2 * index + 1, : self._reach]
         attend = bind_attention(
             query,
@@ -186,7 +205,7 @@ class DecodeStep:
             values,
             self._length,
             self._attended,
-            rotation=(self._rotation[0], self._rotation[1]) if stack.rotary_channels else None,
+            rotation=None if rotation is None else (rotation[0], rotation[1]),
             visible=self._visible[:, : self._reach],
             window=layer.window,
             scale=layer.scale,
@@ -196,18 +215,35 @@ class DecodeStep:
         )
         self._attention_version = _VERSIONS[attend.__name__]
         yield attend
-        yield from self._add(self._attended.flatten(1), layer.attention_output, Prologue())
-        features = self._buffer("features", len(layer.mlp_up.weight))
-        yield bind_linear(self._hidden, *layer.mlp_up, features, layer.mlp_norm)
-        yield from self._add(features, layer.mlp_down, layer.activation)
 
-    def _add(self, features: Tensor, linear: Linear, prologue: Prologue) -> Iterator[Bound]:
-        """A branch's last projection, added to the hidden state. The first rank's part of the sum holds the rest."""
+    def _add(self, features: Tensor, linear: Linear, prologue: Prologue, norm: Prologue | None) -> Iterator[Bound]:
+        """A branch's last projection, added to the hidden state.
+
+        Unless a norm comes in between, the first rank's part of the sum holds the hidden state too.
+        """
         is_first = self._group.rank == 0
         bias = linear.bias if is_first else None
-        yield bind_linear(features, linear.weight, bias, self._hidden, prologue, accumulates=is_first)
+        output = self._hidden if norm is None else self._buffer("update", self._hidden.size(1))
+        yield bind_linear(features, linear.weight, bias, output, prologue, accumulates=is_first and norm is None)
         if self._group.size > 1:
-            yield partial(dist.all_reduce, self._hidden, group=self._group.handle)
+            yield partial(dist.all_reduce, output, group=self._group.handle)
+        if norm is not None:
+            yield partial(_add_normalized, self._hidden, output, norm)
+
+
+def _add_normalized(hidden: Tensor, update: Tensor, norm: Prologue) -> None:
+    hidden.add_(norm(update))
+
+
+def _bind_heads_norm(heads: Tensor, norm: Prologue) -> Bound:
+    """It works in place on [rows, heads, d]."""
+    assert norm.weight is not None
+    vectors = heads.view(len(heads), -1, len(norm.weight))
+
+    def normalize() -> None:
+        vectors.copy_(norm(vectors))
+
+    return normalize
 
 
 def _exchange_heads(layer: LayerDescription, fused: Tensor, buffers: Sequence[Tensor]) -> None:

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 from megatron.errors import UsageError
 from megatron.execution.cache import past_length
 from megatron.execution.context import Context, Past
-from megatron.inference import caches
+from megatron.inference import caches, longrope
 from megatron.inference.agreement import require_same
 from megatron.inference.masks import packed_documents, read_their_mask
 from megatron.inference.reuse import KeptSteps, run_stack
@@ -31,6 +31,8 @@ class Body(nn.Module):
             raise UsageError("generation splits a model by TP alone; build it without sequence parallelism or FPDT")
         self.gpt, self.settings = gpt, settings
         self.always_causal = always_causal  # whether a 4-D mask adds to the causal one, or replaces it
+        # When a text outgrows this length, `generate` drops the cache and reads the whole text again.
+        self.rereads_after = longrope.original_length(gpt.config)
         self.kept_steps = KeptSteps()
         self.other_embeddings: nn.Module | None = None
 
@@ -88,7 +90,8 @@ class Body(nn.Module):
         elif attention_mask is None and cache is None:
             attention_mask = packed_documents(torch.atleast_2d(position_ids))
         mask = read_their_mask(attention_mask, self.gpt.config, batch, past, new, device, self.always_causal)
-        call = Call(mask, position_ids, pasts[0] if pasts else None, cache is not None)
+        lengths = longrope.rotary_lengths(position_ids)
+        call = Call(mask, position_ids, pasts[0] if pasts else None, cache is not None, rotary_lengths=lengths)
         context = self.gpt.build_context(call, given if inputs_embeds is None else given[..., 0])
 
         words = self.get_input_embeddings()

@@ -1,9 +1,10 @@
 """transformers' `generate` for any GPTModel, including those that no transformers class describes."""
 
+from functools import wraps
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -12,6 +13,7 @@ from megatron.inference.agreement import one_generation
 from megatron.inference.assistants import same_assistant_on_all_ranks
 from megatron.inference.body import Body, Head
 from megatron.inference.caches import without_static_cache
+from megatron.inference.longrope import chunks_as_one_prompt
 from megatron.inference.loop_choice import with_own_loop
 from megatron.inference.reuse import generating
 from megatron.model import GPTModel
@@ -59,6 +61,15 @@ class Generator(GeneratorBase):
         output = CausalLMOutputWithPast(None, self.lm_head(hidden[:, -logits_to_keep:]), cache, result.hidden_states)
         return output.to_tuple() if return_dict is False else output
 
+    @wraps(GenerationMixin.prepare_inputs_for_generation)  # `generate` reads the signature
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **inputs: Any) -> Any:
+        limit = self.body.rereads_after
+        name = "cache" if "cache" in inputs else "past_key_values"
+        cache: Cache | None = inputs.get(name)
+        if limit is not None and cache is not None and 0 < cache.get_seq_length() <= limit < input_ids.size(1):
+            inputs |= {name: None, "next_sequence_length": None}
+        return super().prepare_inputs_for_generation(input_ids, **inputs)
+
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         empty_result = without_prompts(args, kwargs)
         if empty_result is not None:
@@ -67,7 +78,12 @@ class Generator(GeneratorBase):
         kwargs = without_static_cache(self, args, kwargs) | {"synced_gpus": False}
         if type(self) is Generator:
             kwargs = with_own_loop(self, self.body, self.lm_head, args, kwargs)
-        with one_generation(self.ranks), same_assistant_on_all_ranks(self.ranks, kwargs), generating():
+        with (
+            one_generation(self.ranks),
+            same_assistant_on_all_ranks(self.ranks, kwargs),
+            chunks_as_one_prompt(self, self.body.gpt.config, args, kwargs),
+            generating(),
+        ):
             return super().generate(*args, **kwargs)
 
 

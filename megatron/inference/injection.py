@@ -18,6 +18,7 @@ from megatron.inference.agreement import one_generation
 from megatron.inference.assistants import same_assistant_on_all_ranks
 from megatron.inference.body import Body, Head
 from megatron.inference.caches import without_static_cache
+from megatron.inference.longrope import chunks_as_one_prompt
 from megatron.inference.loop_choice import is_unchanged, with_own_loop
 from megatron.inference.reuse import generating
 from megatron.inference.weights import LiveWeights
@@ -55,6 +56,8 @@ def inject(
 
     gpt = weights.build(mesh, dtype, device, before_reading=release)
     base.body = Body(gpt, model.config, family.always_causal)
+    if model.config.model_type != "phi3":  # transformers' other classes keep their cache, and our loop follows them
+        base.body.rereads_after = None
     base.forward = partial(_forward, base)
     base.get_input_embeddings = base.body.get_input_embeddings
     base.set_input_embeddings = base.body.set_input_embeddings
@@ -88,7 +91,12 @@ def _generate(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     family = FAMILIES.get(model.config.model_type)
     if family is not None and _is_body_and_head(model, family.model_class):
         options = with_own_loop(model, body, getattr(model, family.head), args, options)
-    with one_generation(ranks), same_assistant_on_all_ranks(ranks, kwargs), generating():
+    with (
+        one_generation(ranks),
+        same_assistant_on_all_ranks(ranks, kwargs),
+        chunks_as_one_prompt(model, body.gpt.config, args, kwargs),
+        generating(),
+    ):
         return type(model).generate(model, *args, **options)
 
 

@@ -61,14 +61,14 @@ class Loop:
                 self._streamer.put(tokens)
             if ended_rows == len(input_ids):
                 break
-            logits = text.add(input_ids[:, -1])
+            logits = text.add(input_ids)
 
         if self._streamer is not None:
             self._streamer.end()
         if not settings.return_dict_in_generate:
             return input_ids
         text.update_cache()
-        return GenerateDecoderOnlyOutput(input_ids, all_scores, all_logits, None, None, cache)
+        return GenerateDecoderOnlyOutput(input_ids, all_scores, all_logits, None, None, text.cache)
 
 
 def _choose(scores: Tensor, samples: bool) -> Tensor:

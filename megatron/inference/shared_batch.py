@@ -15,6 +15,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from megatron.errors import UsageError
 from megatron.execution.context import Past
 from megatron.inference.generator import GeneratorBase, without_prompts
+from megatron.inference.longrope import JoinedTexts, original_length
 from megatron.inference.reuse import generating, run_stack
 from megatron.model.call import Call
 from megatron.parallel.group import spans
@@ -39,6 +40,7 @@ class SharedBatchGenerator(GeneratorBase):
         self._counts: list[int] | None = None  # each rank's rows in the cache
         self._sources: Tensor | None = None
         self._pasts: tuple[Past, ...] = ()
+        self._texts: JoinedTexts | None = None  # only LongRoPE needs them
         self._is_failed = False
         if len(args) == 2:
             args, kwargs["generation_config"] = args[:1], args[-1]
@@ -58,7 +60,7 @@ class SharedBatchGenerator(GeneratorBase):
         finally:
             while not self._is_failed and (self._counts is None or any(self._counts)):
                 self._step(None)
-            self._pasts = ()
+            self._pasts, self._texts = (), None
 
     def forward(
         self,
@@ -97,9 +99,12 @@ class SharedBatchGenerator(GeneratorBase):
         """Runs the model on the rows of all ranks."""
         gpt = self.body.gpt
         for chunk in tokens.split(PROMPT_CHUNK, dim=1):
+            start = self._mask.size(1)
             ids, mask, positions = chunk.unbind(2)
             self._mask = torch.cat([self._mask, mask], dim=1)
-            context = gpt.build_context(Call(self._mask, positions, self._pasts[0] if self._pasts else None, True), ids)
+            lengths = None if self._texts is None else self._texts.lengths[:, start : self._mask.size(1)]
+            call = Call(self._mask, positions, self._pasts[0] if self._pasts else None, True, rotary_lengths=lengths)
+            context = gpt.build_context(call, ids)
             hidden = gpt.embedding(ids, context)
             hidden, self._pasts = run_stack(gpt.encoder, hidden, self._pasts, context, self, self.body.kept_steps)
         return self.ranks.own_part(self.lm_head(hidden[-1, :, None]), counts)
@@ -110,6 +115,9 @@ class SharedBatchGenerator(GeneratorBase):
         width, self._counts = max(part.size(1) for part in parts), [len(part) for part in parts]
         tokens = torch.cat([F.pad(part, (0, 0, width - part.size(1), 0)) for part in parts]).to(self.device)
         self._mask = tokens[:, :0, 1]
+        original = original_length(self.body.gpt.config)
+        if original is not None and len(tokens):
+            self._texts = JoinedTexts(original, tokens, self._counts, [part.size(1) for part in parts])
         return tokens
 
     def _join_tokens(self, own: Tensor | None) -> Tensor:
@@ -127,4 +135,10 @@ class SharedBatchGenerator(GeneratorBase):
             joined = joined[joined[:, 0] != _FINISHED]
             self._pasts = tuple([tensor[:, joined[:, 0]] for tensor in past] for past in self._pasts)
             self._mask = self._mask[joined[:, 0]]
-        return joined[:, None, 1:]
+            if self._texts is not None:
+                self._texts.keep(joined[:, 0])
+        tokens = joined[:, None, 1:]
+        if self._texts is not None and len(tokens) and self._texts.add(tokens, self._counts):
+            self._pasts, self._mask = (), self._mask[:, :0]
+            return self._texts.tokens
+        return tokens

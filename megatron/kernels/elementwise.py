@@ -16,6 +16,12 @@ from megatron.kernels import cpp_elementwise, fused, usage
 from megatron.kernels.backends.base import accumulation_dtype
 
 
+def geglu(features: Tensor, approximate: str = "none") -> Tensor:
+    """gelu(gate) x up, where the last dimension holds the gate and then up."""
+    gate, up = features.chunk(2, dim=-1)
+    return F.gelu(gate, approximate=approximate) * up
+
+
 def swiglu(features: Tensor, fused_kernels: bool = True) -> Tensor:
     """silu(gate) x up, where the last dimension holds the gate and then up."""
     if torch.compiler.is_compiling():
@@ -46,6 +52,12 @@ def normalize(
     if bias is None:
         return rms_norm(hidden, weight, epsilon)
     return F.layer_norm(hidden, weight.shape, weight, bias, epsilon)
+
+
+def zero_centred_gain(weight: Tensor, bias: Tensor | None) -> Tensor:
+    """What `normalize` multiplies by, for a norm whose weight starts at zero."""
+    # In half precision, 1 + weight would round a small weight away. torch's LayerNorm takes only one precision.
+    return 1 + (weight.to(accumulation_dtype(weight)) if bias is None else weight)
 
 
 def add_and_normalize(

@@ -16,11 +16,11 @@ from megatron.execution.decode_description import LayerDescription, Linear, Stac
 from megatron.execution.hooks import has_forward_hooks, has_global_hooks
 from megatron.execution.steps import run_plainly
 from megatron.kernels.decoding import Prologue
-from megatron.kernels.elementwise import swiglu
+from megatron.kernels.elementwise import geglu, swiglu
 from megatron.model.attention import ParallelAttention
 from megatron.model.layer import ParallelTransformerLayer
 from megatron.model.mlp import ParallelMLP
-from megatron.model.norm import Norm
+from megatron.model.norm import AllHeadsNorm, HeadNorm, Norm
 from megatron.model.transformer import ParallelTransformer
 from megatron.parallel.group import Group
 from megatron.parallel.heads import Heads, tensor_parallel_heads
@@ -41,7 +41,14 @@ KNOWN_FIELDS = (
     # The description holds these.
     "normalization",
     "layernorm_epsilon",
+    "apply_layernorm_1p",
+    "norm_placement",
+    "qk_layernorm",
+    "qk_layernorm_all_heads",
+    "parallel_residual",
+    "layers_without_rotary",
     "swiglu",
+    "geglu",
     "openai_gelu",
     "bias_gelu_fusion",
     "add_bias_linear",
@@ -49,7 +56,7 @@ KNOWN_FIELDS = (
     "attention_scale",
     "attention_window",
     "attention_window_layers",
-    # The context's rotation holds these.
+    # The context's rotations hold these.
     "use_rotary_position_embeddings",
     "rotary_percent",
     "rope_theta",
@@ -62,32 +69,49 @@ KNOWN_FIELDS = (
     "rope_beta_fast",
     "rope_beta_slow",
     "rope_truncate",
+    "rope_short_factors",
+    "rope_long_factors",
+    "rope_local_theta",
     # These act before or after the stack.
     "vocab_size",
     "max_position_embeddings",
     "add_position_embedding",
+    "embedding_scale",
     "embedding_padding_id",
     "untie_embeddings_and_output_weights",
 )
 
-# The exact class of each submodule. A class that has no row holds a weight, perhaps a bias, and nothing else.
-_SUBMODULES: dict[type[nn.Module], dict[str, type[nn.Module]]] = {
-    ParallelTransformer: {"layers": nn.ModuleList, "final_layernorm": Norm},
-    ParallelTransformerLayer: {
-        "input_layernorm": Norm,
-        "self_attention": ParallelAttention,
-        "post_attention_layernorm": Norm,
-        "mlp": ParallelMLP,
-    },
-    ParallelAttention: {"query_key_value": QueryKeyValueLinear, "dense": RowParallelLinear},
-    ParallelMLP: {"dense_h_to_4h": ColumnParallelLinear, "dense_4h_to_h": RowParallelLinear},
-}
+_Submodules = dict[type[nn.Module], dict[str, type[nn.Module]]]
+
+
+def _submodules(config: ModelConfig) -> _Submodules:
+    """The exact class of each submodule. A class that has no row holds a weight, perhaps a bias, and nothing else."""
+    layer: dict[str, type[nn.Module]] = {"self_attention": ParallelAttention, "mlp": ParallelMLP}
+    if config.norm_placement in ("before", "both"):
+        layer |= {"input_layernorm": Norm, "post_attention_layernorm": Norm}
+    if config.norm_placement in ("after", "both"):
+        layer |= {"attention_output_layernorm": Norm, "mlp_output_layernorm": Norm}
+    attention: dict[str, type[nn.Module]] = {"query_key_value": QueryKeyValueLinear, "dense": RowParallelLinear}
+    if config.qk_layernorm_all_heads:
+        attention |= {"query_norm": AllHeadsNorm, "key_norm": AllHeadsNorm}
+    elif config.qk_layernorm:
+        attention |= {"query_norm": HeadNorm, "key_norm": HeadNorm}
+    return {
+        ParallelTransformer: {"layers": nn.ModuleList, "final_layernorm": Norm},
+        ParallelTransformerLayer: layer,
+        ParallelAttention: attention,
+        ParallelMLP: {"dense_h_to_4h": ColumnParallelLinear, "dense_4h_to_h": RowParallelLinear},
+    }
 
 
 def describe_stack(stack: ParallelTransformer) -> StackDescription | None:
     """None if the step might compute anything other than the stack's own modules do."""
     config, tp_group = stack.config, stack.mesh.tp_group
-    if not _is_known_config(config) or has_global_hooks() or not _is_exactly(stack, ParallelTransformer):
+    if not _is_known_config(config) or has_global_hooks():
+        return None
+    if not _is_exactly(stack, ParallelTransformer, _submodules(config)):
+        return None
+    if config.qk_layernorm_all_heads and tp_group.size > 1:  # that norm then needs the other ranks' heads
         return None
     if stack.final_layernorm is None or len(stack.layers) != config.num_layers:
         return None
@@ -105,6 +129,7 @@ def describe_stack(stack: ParallelTransformer) -> StackDescription | None:
         heads=heads,
         head_size=config.kv_channels,
         rotary_channels=config.rotary_channels,
+        rotations=_count_rotations(config),
         tp_group=tp_group,
         attention_backend=config.attention_backend,
         fused_kernels=config.fused_kernels,
@@ -119,7 +144,7 @@ def _is_known_config(config: ModelConfig) -> bool:
     return config.normalization in ("layernorm", "rmsnorm") and not config.sequence_parallel
 
 
-def _is_exactly(module: nn.Module, kind: type) -> bool:
+def _is_exactly(module: nn.Module, kind: type, classes: _Submodules) -> bool:
     """Whether the module and all within it are as their classes build them, and in evaluation mode."""
     if type(module) is not kind or module.training or has_forward_hooks(module):
         return False
@@ -128,13 +153,13 @@ def _is_exactly(module: nn.Module, kind: type) -> bool:
         return False
     # The public iterators skip a second name for one object.
     submodules, parameters = _assigned(module._modules), _assigned(module._parameters)
-    expected = _SUBMODULES.get(kind, {})
+    expected = classes.get(kind, {})
     if kind is nn.ModuleList:
         expected = dict.fromkeys(submodules, ParallelTransformerLayer)
     allowed_parameters = [set()] if expected else [{"weight"}, {"weight", "bias"}]
     if submodules != expected.keys() or parameters not in allowed_parameters or _assigned(module._buffers):
         return False
-    return all(_is_exactly(getattr(module, name), expected[name]) for name in expected)
+    return all(_is_exactly(getattr(module, name), expected[name], classes) for name in expected)
 
 
 @cache
@@ -167,24 +192,46 @@ def _describe_layer(layer: ParallelTransformerLayer) -> LayerDescription | None:
         return None
     projection = attention.query_key_value
     return LayerDescription(
-        attention_norm=_describe_norm(layer.input_layernorm),
+        attention_norm=_describe_optional_norm(layer.input_layernorm) or Prologue(),
         query_key_value=_describe_linear(projection),
         split_heads=projection.split,
         shares_heads=projection.is_shared,
+        query_norm=_describe_optional_norm(attention.query_norm),
+        key_norm=_describe_optional_norm(attention.key_norm),
+        rotation=_choose_rotation(layer.config, layer.layer_number - 1),
         window=attention.window,
         scale=attention.scale,
         attention_output=_describe_linear(attention.dense),
-        mlp_norm=_describe_norm(layer.post_attention_layernorm),
+        attention_output_norm=_describe_optional_norm(layer.attention_output_layernorm),
+        is_parallel=layer.config.parallel_residual,
+        mlp_norm=_describe_optional_norm(layer.post_attention_layernorm) or Prologue(),
         mlp_up=_describe_linear(mlp.dense_h_to_4h),
         activation=activation,
         mlp_down=_describe_linear(mlp.dense_4h_to_h),
+        mlp_output_norm=_describe_optional_norm(layer.mlp_output_layernorm),
     )
 
 
-def _describe_norm(norm: Norm | None) -> Prologue:
-    assert norm is not None, "`_is_exactly` has seen it"
+def _count_rotations(config: ModelConfig) -> int:
+    if not config.rotary_channels:
+        return 0
+    return 2 if config.local_rotary_base else 1
+
+
+def _choose_rotation(config: ModelConfig, layer_index: int) -> int | None:
+    """As `Context.rotation_of` does."""
+    if not config.rotary_channels or layer_index in config.unrotated_layers:
+        return None
+    return 1 if config.local_rotary_base and config.window(layer_index) else 0
+
+
+def _describe_optional_norm(norm: Norm | None) -> Prologue | None:
+    return None if norm is None else _describe_norm(norm)
+
+
+def _describe_norm(norm: Norm) -> Prologue:
     name = "rmsnorm" if norm.bias is None else "layernorm"
-    return Prologue(name, norm.weight, norm.bias, norm.epsilon, norm.fused_kernels)
+    return Prologue(name, norm.weight, norm.bias, norm.epsilon, norm.fused_kernels, norm.is_zero_centred)
 
 
 def _describe_linear(linear: ColumnParallelLinear | RowParallelLinear) -> Linear:
@@ -195,10 +242,14 @@ def _describe_activation(function: Callable[[Tensor], Tensor]) -> Prologue | Non
     """This looks at the function that the MLP calls and not at the config, since a user may have replaced it."""
     if function is F.gelu:
         return Prologue("gelu")
+    if function is geglu:
+        return Prologue("geglu")
     if type(function) is not partial or function.args:
         return None
     if function.func is F.gelu and function.keywords == {"approximate": "tanh"}:
         return Prologue("gelu_tanh")
+    if function.func is geglu and function.keywords == {"approximate": "tanh"}:
+        return Prologue("geglu_tanh")
     if function.func is swiglu and function.keywords.keys() == {"fused_kernels"}:
         return Prologue("swiglu", fused_kernels=function.keywords["fused_kernels"])
     return None

@@ -10,17 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
-from megatron.kernels.elementwise import swiglu
+from megatron.kernels.elementwise import geglu, swiglu
 from megatron.parallel.group import even_lengths, spans
 from megatron.parallel.initialization import Initializer
 from megatron.parallel.layers import ColumnParallelLinear, Lengths, RowParallelLinear
 from megatron.parallel.mesh import Mesh
-
-
-def geglu(features: Tensor, approximate: str = "none") -> Tensor:
-    """gelu(gate) x up, where the last dimension holds the gate and then up."""
-    gate, up = features.chunk(2, dim=-1)
-    return F.gelu(gate, approximate=approximate) * up
 
 
 def _activation(config: ModelConfig) -> Callable[[Tensor], Tensor]:

@@ -64,10 +64,7 @@ class Norm(SlicedModule):
         return weight, None if self.bias is None else replicated(self.bias, self.group, lengths)
 
     def _gain(self, weight: Tensor) -> Tensor:
-        if not self.is_zero_centred:
-            return weight
-        # In half precision, 1 + weight would round a small weight away. torch's LayerNorm takes only one precision.
-        return 1 + (weight.to(accumulation_dtype(weight)) if self.bias is None else weight)
+        return elementwise.zero_centred_gain(weight, self.bias) if self.is_zero_centred else weight
 
 
 class HeadNorm(Norm):

@@ -21,10 +21,7 @@ from tests.models import GPT, assert_matches, build
 from tests.ranks import on_ranks
 
 # The architecture fields that the step does not compute. Any value but the default takes the general path.
-GENERAL_PATH_FIELDS = (
-    *("qk_layernorm", "qk_layernorm_all_heads", "norm_placement", "apply_layernorm_1p", "parallel_residual", "geglu"),
-    *("embedding_scale", "layers_without_rotary", "rope_local_theta", "rope_short_factors", "rope_long_factors"),
-)
+GENERAL_PATH_FIELDS = ()
 
 _ROTARY = {"use_rotary_position_embeddings": True}
 _LLAMA3 = {**_ROTARY, "rope_scaling": "llama3", "rope_scaling_factor": 8.0}
@@ -101,6 +98,22 @@ def test_generation_follows_each_architecture_field(name):
     config = replace(GPT, **OTHER_VALUES.get(name, {name: not usual}))
     assert getattr(config, name) != usual
     assert steps_in_a_right_generation(generator_of(config)) == (0 if name in GENERAL_PATH_FIELDS else 3)
+
+
+def steps_under_tp(changes):
+    return steps_in_a_right_generation(Generator(build(replace(GPT, **changes), Mesh(tp=2)).to(DEVICE)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "steps"),
+    [
+        ({"qk_layernorm": True, "num_key_value_heads": 1, "parallel_residual": True, "norm_placement": "both"}, 3),
+        ({"norm_placement": "after", "geglu": True, "bias_gelu_fusion": False, "apply_layernorm_1p": True}, 3),
+        ({"qk_layernorm_all_heads": True}, 0),
+    ],
+)
+def test_under_tp_the_step_serves_all_variants_but_a_norm_over_all_heads(changes, steps):
+    assert on_ranks(2, steps_under_tp, changes) == [steps] * 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,6 +207,14 @@ def test_a_global_hook_takes_the_general_path_until_it_is_removed():
     with nn.modules.module.register_module_forward_hook(double_each_mlp):
         assert steps_in_a_right_generation(generator) == 0
     assert steps_in_a_right_generation(generator) == 3
+
+
+def test_a_hook_on_a_variants_own_norm_takes_the_general_path():
+    generator = generator_of(replace(GPT, qk_layernorm=True, norm_placement="both"))
+    layer = generator.body.gpt.encoder.layers[0]
+    for norm in (layer.self_attention.key_norm, layer.mlp_output_layernorm):
+        with double_the_output(norm):
+            assert steps_in_a_right_generation(generator) == 0
 
 
 def test_the_step_follows_a_layers_own_window_scale_and_epsilon():
