@@ -9,6 +9,8 @@ from tests.checkpointing.sources import VARIANTS
 
 PAD = 0
 ONE_LAYER = {"num_hidden_layers": 1}  # for tests on ranks, whose time goes with the number of collectives
+# One variant of each family whose layer differs from Llama's and GPT-2's.
+NEWER_FAMILIES = ["qwen3", "gemma3", "phi3", "olmo2", "olmo3", "smollm3", "gpt-neox"]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

@@ -21,6 +21,8 @@ from megatron.inference.completion import Transcript
 from megatron.inference.typed_prompts import typed_prompts
 from megatron.parallel import launch
 from megatron.parallel.group import Group
+from tests.checkpointing.sources import make_hf
+from tests.inference.models import NEWER_FAMILIES
 from tests.ranks import on_ranks
 from tests.training import runs
 
@@ -59,6 +61,24 @@ def test_batched_text_from_chunked_prompts_equals_full_recomputation(trained, tp
     assert on_ranks(tp, run, *words) == [expected, ""][:tp]
     lines = map(json.loads, (tmp_path / "out").read_text().splitlines())
     assert "".join(f"{line['prompt']}{line['text']}\n\n" for line in lines) == expected
+
+
+@pytest.mark.parametrize("variant", [*NEWER_FAMILIES, "phi3, longrope"])
+def test_a_checkpoint_of_a_newer_family_gives_transformers_text(variant, tmp_path):
+    torch.manual_seed(0)
+    peer = make_hf(tmp_path, variant, eos_token_id=100)
+    rows = [[int(word) for word in prompt.split()] for prompt in PROMPTS]
+    ids = torch.tensor([[0] * (8 - len(row)) + row for row in rows])
+    texts = peer.generate(ids, attention_mask=ids != 0, max_new_tokens=4, pad_token_id=100)[:, 8:].tolist()
+    expected = "".join(
+        " ".join(str(token) for token in row + text if token != 100) + "\n\n"
+        for row, text in zip(rows, texts, strict=True)
+    )
+    words = [word for prompt in PROMPTS for word in ("--prompt", prompt)]
+    words += ["--load", tmp_path, "--tokenizer-type", "NullTokenizer", "--vocab-size", 100]
+    words += ["--greedy", "--max-new-tokens", 4, "--prompt-chunk-size", 5]
+    assert run(*words) == expected
+    assert on_ranks(2, run, *words, "--tensor-model-parallel-size", 2) == [expected, ""]
 
 
 def test_prompts_are_read_as_people_save_or_type_them_and_a_seed_decides_the_samples(trained, tmp_path):

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 import megatron
 from megatron.errors import UsageError
 from megatron.inference.weights import LiveWeights
-from tests.inference.models import ONE_LAYER, make, prompts
+from tests.inference.models import NEWER_FAMILIES, ONE_LAYER, make, prompts
 from tests.models import assert_matches
 from tests.ranks import on_ranks
 from tests.training.runs import MODELS, SGD, layout, pretrain
@@ -138,11 +138,29 @@ def test_generation_follows_the_current_weights_and_gathers_once_for_each_step(s
     on_ranks(2, follows_training, stage, tp, tmp_path)
 
 
+def generates_before_and_after_a_step(variant, tp):
+    peer = make(variant)
+    engine = start(copy.deepcopy(peer), 3, tp)
+    inputs = {**prompts((3, 5), seed=dist.get_rank()), "max_new_tokens": 3}
+    sequences = engine.generate(**inputs)
+    assert torch.equal(sequences, peer.generate(**inputs))
+    train(engine, sequences)
+    assert_generates_what_it_trains(engine)
+    engine.destroy()
+
+
+@pytest.mark.parametrize("tp", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("variant", NEWER_FAMILIES)
+def test_newer_families_generate_under_zero_3(variant, tp):
+    on_ranks(2, generates_before_and_after_a_step, variant, tp)
+
+
 def with_lora(variant, **settings):
     import peft
 
     config = peft.LoraConfig(r=2, lora_alpha=1, init_lora_weights=False, task_type="CAUSAL_LM", **settings)
-    return peft.get_peft_model(make(variant, **ONE_LAYER), config).eval()
+    changes = {} if variant == "gemma3" else ONE_LAYER  # its config lists a kind for each layer
+    return peft.get_peft_model(make(variant, **changes), config).eval()
 
 
 def applies_adapters(variant, tp, settings):
@@ -161,6 +179,10 @@ def applies_adapters(variant, tp, settings):
         ("llama", 1, {"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["lm_head"]}),
         ("gpt2", 2, {"target_modules": "all-linear", "fan_in_fan_out": True}),
         ("qwen2", 2, {"target_modules": ["embed_tokens", "k_proj", "up_proj"]}),
+        ("qwen3", 2, {"target_modules": ["q_proj", "k_proj"]}),
+        ("gemma3", 1, {"target_modules": ["embed_tokens", "k_proj", "gate_proj"]}),
+        ("phi3", 2, {"target_modules": ["qkv_proj", "gate_up_proj"]}),
+        ("gpt-neox", 2, {"target_modules": ["query_key_value"]}),
     ],
 )
 def test_lora_adapters_are_applied(variant, tp, settings):

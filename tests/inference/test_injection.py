@@ -9,13 +9,13 @@ import megatron
 from megatron.errors import UsageError
 from megatron.model import ParallelTransformerLayer
 from tests.checkpointing.sources import VARIANTS, assert_identical, load_hf
-from tests.inference.models import make, prompts
+from tests.inference.models import NEWER_FAMILIES, make, prompts
 from tests.models import assert_matches
 from tests.ranks import on_ranks
 
 # Every window holds a real token. A row that sees nothing is zeros here and arbitrary in transformers.
 RIGHT = {"lengths": (5, 6, 8), "side": "right"}
-FAMILIES = ["gpt2", "gpt-neo", "llama", "mistral", "qwen2, window"]
+FAMILIES = ["gpt2", "gpt-neo", "llama", "mistral", "qwen2, window", *NEWER_FAMILIES]
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +64,7 @@ def test_padding_does_not_change_real_tokens(variant, side):
             assert_matches(logits[row, real], model(ids[row, real][None]).logits[0])
 
 
-@pytest.mark.parametrize("variant", ["gpt2", "llama"])
+@pytest.mark.parametrize("variant", ["gpt2", "llama", "gemma3"])
 def test_the_other_ways_to_call_a_model_equal_transformers(variant):
     model, peer = pair(variant)
     ids = prompts((8, 8))["input_ids"]
@@ -160,6 +160,11 @@ def test_ranks_with_different_seeds_generate_alike_from_their_share_of_the_weigh
         assert ours < theirs * (1 / tp + 0.06)
 
 
+@pytest.mark.parametrize("variant", NEWER_FAMILIES)
+def test_newer_families_generate_under_tp(variant):
+    on_ranks(2, generation_equals_transformers, variant, 2, ["greedy"])
+
+
 def disagree():
     model, _ = pair(tp=2)
     with pytest.raises(UsageError, match="different inputs"):
@@ -201,7 +206,7 @@ def test_there_is_no_limit_on_tokens(prompt, new):
     assert torch.equal(model.generate(**inputs), peer.generate(**inputs))
 
 
-@pytest.mark.parametrize("variant", ["gpt2", "llama", "qwen2"])
+@pytest.mark.parametrize("variant", ["gpt2", "llama", "qwen2", "gemma3", "phi3", "gpt-neox"])
 def test_state_dicts_keep_transformers_keys(variant, tmp_path):
     (model, peer), other = pair(variant), make(variant, seed=1)
     assert_identical(model.module.state_dict(), peer.state_dict())

@@ -49,7 +49,7 @@ def takes_own_loop(model, peer, inputs=None, **settings):
     return calls.called
 
 
-@pytest.mark.parametrize("variant", ["gpt2", "mistral"])
+@pytest.mark.parametrize("variant", ["gpt2", "mistral", "gemma3"])
 @pytest.mark.parametrize(
     "settings",
     [

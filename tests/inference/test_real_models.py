@@ -11,6 +11,7 @@ from tests.inference.models import DEVICE
 from tests.ranks import on_ranks
 
 GPT2, NEO, SMOL = "openai-community/gpt2", "EleutherAI/gpt-neo-125m", "HuggingFaceTB/SmolLM2-135M"
+PYTHIA = "EleutherAI/pythia-70m"
 PROMPTS = ["A model that is split over many processes should", "Hello", "The capital of France is"]
 # MKL sums a product of a few rows in another order. That alone moves GPT-Neo's logits by about 2e-4, in transformers as
 # here, so only a longer sentence compares the masks and not two roundings.
@@ -69,6 +70,6 @@ def generates_as_transformers(name, tp):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("tp", [1, 2])
-@pytest.mark.parametrize("name", [GPT2, NEO, SMOL])
+@pytest.mark.parametrize("name", [GPT2, NEO, SMOL, PYTHIA])
 def test_greedy_and_beam_output_equals_transformers_on_left_padded_batches(name, tp):
     on_ranks(tp, generates_as_transformers, name, tp, timeout=280)

@@ -42,7 +42,9 @@ def decodes_as_transformers(variant, tp=1, backend="auto", changes=(), **setting
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_family_decodes_as_in_transformers(variant, has_ops, monkeypatch):
     monkeypatch.setattr(native, "ops", native.ops if has_ops else None)
-    decodes_as_transformers(variant)
+    # test_longrope.py has the token at which the text is read again, and no step runs.
+    changes = {"original_max_position_embeddings": 6} if variant == "phi3, longrope" else {}
+    decodes_as_transformers(variant, changes=changes)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -52,7 +54,7 @@ def test_the_cuda_op_decodes_as_transformers_and_steps_are_graphs():
     assert counts.replays == 4
 
 
-@pytest.mark.parametrize(("variant", "beams"), [("gpt2", 1), ("mistral", 3)])
+@pytest.mark.parametrize(("variant", "beams"), [("gpt2", 1), ("mistral", 3), ("gemma3", 1)])
 def test_replayed_graphs_decode_as_transformers_while_the_buffers_are_outgrown(variant, beams):
     with counted_graphs() as counts:
         decodes_as_transformers(variant, num_beams=beams)
