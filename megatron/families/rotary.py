@@ -39,9 +39,9 @@ def read(settings: Settings, *, partial: bool = False) -> Fields:
 def read_by_layer_kind(settings: Settings) -> Fields:
     """For a family that has one set of parameters for the layers with a window, and one for the others."""
     by_kind, kinds = settings["rope_parameters"], settings["layer_types"]
-    for name in sorted(by_kind.keys() - {FULL, LOCAL}):
+    if outside := sorted(by_kind.keys() - {FULL, LOCAL}):
         raise UsageError(
-            f"rope_parameters.{name} is not supported: transformers ignores it in this family; "
+            f"rope_parameters.{outside[0]} is not supported: transformers ignores it in this family; "
             f"move it into rope_parameters.{FULL} or rope_parameters.{LOCAL}"
         )
     for parameters in by_kind.values():

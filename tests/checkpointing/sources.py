@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import tokenizers
 import torch
@@ -9,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 from megatron.cli import convert as command
+from tests.models import GPT, LLAMA
 
 IDS = torch.randint(101, (2, 14), generator=torch.Generator().manual_seed(0))
 _COMMON = {"vocab_size": 101, "hidden_size": 32, "num_attention_heads": 4, "bos_token_id": 1, "eos_token_id": 2}
@@ -56,6 +58,11 @@ VARIANTS = {
     "gpt-neox": ("gpt_neox", {**_NEOX, "rotary_pct": 0.5, "rotary_emb_base": 50}),
     "gpt-neox, sequential": ("gpt_neox", {**_NEOX, "use_parallel_residual": False, "hidden_act": "gelu_fast"}),
 }
+# Models as flags describe them, which only one family computes.
+OLMO = replace(LLAMA, norm_placement="after", qk_layernorm_all_heads=True)
+GEMMA = replace(LLAMA, hidden_size=36, embedding_scale=6.0, swiglu=False, geglu=True, openai_gelu=True)
+GEMMA = replace(GEMMA, norm_placement="both", qk_layernorm=True, apply_layernorm_1p=True)
+NEOX = replace(GPT, hidden_size=64, use_rotary_position_embeddings=True, rotary_percent=0.5, parallel_residual=True)
 
 
 def make_hf(folder, variant="llama", dtype=torch.float32, shard_size="1GB", **changes):

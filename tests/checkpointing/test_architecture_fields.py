@@ -18,13 +18,15 @@ from megatron.errors import UsageError
 from megatron.parallel.group import Group
 from megatron.parallel.slices import Slice
 from tests import models
-from tests.checkpointing.sources import IDS, load_hf
+from tests.checkpointing.sources import GEMMA, IDS, NEOX, OLMO, load_hf
 from tests.models import assert_matches
 
 GPT = replace(models.GPT, kv_channels=4)
 LLAMA = replace(models.LLAMA, hidden_size=36)
 WINDOWED = replace(LLAMA, add_qkv_bias=True, attention_window=3)
 SCALED = replace(LLAMA, rope_scaling="llama3", rope_scaling_factor=4.0, rope_original_max_position_embeddings=32)
+YARN = replace(SCALED, rope_scaling="yarn")
+LONGROPE = replace(SCALED, rope_scaling="longrope", rope_short_factors=(1, 1, 1, 1), rope_long_factors=(2, 2, 2, 2))
 # For each field: a model, another value, and the name by which transformers' format and Megatron-DeepSpeed's refuse the
 # result. None means that the format carries it.
 OTHER_VALUES = {
@@ -38,15 +40,29 @@ OTHER_VALUES = {
     "max_position_embeddings": (GPT, 20, None, None),
     "normalization": (GPT, "rmsnorm", "normalization", None),
     "layernorm_epsilon": (GPT, 0.1, None, None),
-    "qk_layernorm": (LLAMA, True, "qk_layernorm", "qk_layernorm"),
+    "qk_layernorm": (LLAMA, True, None, "qk_layernorm"),
+    "qk_layernorm_all_heads": (replace(OLMO, qk_layernorm_all_heads=False), True, None, "qk_layernorm_all_heads"),
+    "apply_layernorm_1p": (GPT, True, "apply_layernorm_1p", None),
+    "norm_placement": (replace(GEMMA, norm_placement="before"), "both", None, "norm_placement"),
+    "parallel_residual": (replace(NEOX, parallel_residual=False), True, None, "parallel_residual"),
+    "geglu": (replace(GEMMA, geglu=False), True, None, "activation geglu_tanh"),
+    "embedding_scale": (GEMMA, 2.0, "embedding_scale is 2.0, not 6.0", "embedding_scale"),
+    "layers_without_rotary": (LLAMA, (1,), None, "unrotated_layers"),
+    "rope_local_theta": (replace(OLMO, attention_window=3), 20.0, None, "local_rotary_base"),
+    "rope_attention_factor": (YARN, 1.5, None, "rope_attention_factor"),
+    "rope_beta_fast": (YARN, 2.0, None, "rope_beta_fast"),
+    "rope_beta_slow": (YARN, 0.1, None, "rope_beta_slow"),
+    "rope_truncate": (YARN, False, None, "rope_truncate"),
+    "rope_short_factors": (LONGROPE, (1, 2, 3, 4), None, "rope_short_factors"),
+    "rope_long_factors": (replace(LONGROPE, rope_original_max_position_embeddings=8), (2, 3, 4, 5), None, "rope_long"),
     "swiglu": (GPT, True, "activation", None),
     "openai_gelu": (replace(GPT, bias_gelu_fusion=False), True, None, None),
     "bias_gelu_fusion": (GPT, False, None, None),
     "add_bias_linear": (LLAMA, True, None, None),
     "add_position_embedding": (GPT, False, "learned_positions", None),
-    "use_rotary_position_embeddings": (GPT, True, "rotary_channels", None),
+    "use_rotary_position_embeddings": (GPT, True, None, None),
     "rope_theta": (LLAMA, 50.0, None, None),
-    "rotary_percent": (LLAMA, 0.5, "rotary_channels", None),
+    "rotary_percent": (LLAMA, 0.5, None, None),
     "untie_embeddings_and_output_weights": (GPT, True, None, None),
     "add_qkv_bias": (LLAMA, True, None, "qkv_bias"),
     "attention_scale": (GPT, 1.0, None, "score_scale"),
@@ -103,6 +119,11 @@ def test_a_field_that_no_exporter_has_heard_of_is_refused_by_both(tmp_path):
         writer.write(tmp_path, config, None, {}, {})
     with pytest.raises(UsageError, match="no option for this model's new_variant True"):
         saved_args.export_args(Sharding(config, 1, "interleaved", 104), 1, None, None)
+
+
+def test_megatron_deepspeed_has_zero_centred_weights_only_in_layernorm():
+    with pytest.raises(UsageError, match="no option for this model's apply_layernorm_1p True"):
+        saved_args.export_args(Sharding(replace(LLAMA, apply_layernorm_1p=True), 1, "interleaved", 104), 1, None, None)
 
 
 def test_a_tensor_that_megatron_deepspeed_does_not_have_is_refused():

@@ -168,7 +168,23 @@ def save_run(folder, start, tokenizer, is_finetuned):
     return folder
 
 
-@pytest.mark.parametrize("variant", ["gpt2", "gpt-neo", "llama", "mistral", "qwen2"])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "gpt2",
+        "gpt-neo",
+        "llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "gemma3",
+        "phi3",
+        "olmo2",
+        "olmo3",
+        "smollm3",
+        "gpt-neox",
+    ],
+)
 @pytest.mark.parametrize(
     "name", ["bytes", "ids", "bpe", "pieces", "more pieces", "gpt2", "qwen2", "no vocabulary", "own code"]
 )

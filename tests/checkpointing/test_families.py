@@ -6,6 +6,7 @@ import re
 from dataclasses import fields, replace
 
 import pytest
+import torch
 import transformers
 
 import megatron
@@ -16,12 +17,7 @@ from megatron.errors import UsageError
 from megatron.families import FAMILIES, configs, llama, tensors
 from megatron.families.settings import Settings
 from megatron.parallel.slices import Slice
-from tests.checkpointing.sources import (
-    IDS,
-    VARIANTS,
-    edit_json,
-    make_hf,
-)
+from tests.checkpointing.sources import IDS, VARIANTS, assert_identical, convert, edit_json, hf_tensors, make_hf
 from tests.models import LLAMA, assert_matches
 
 
@@ -82,6 +78,16 @@ def test_an_unknown_key_that_an_older_release_stored_does_not_stop_the_export(tm
         ("gpt2", {"add_cross_attention": True}),
         ("llama", {"rope_interleaved": True}),
         ("qwen2", {"use_mrope": True}),
+        *((variant, {"attention_bias": True}) for variant in ("qwen3", "gemma3", "olmo2", "olmo3", "smollm3")),
+        ("gpt-neox", {"attention_bias": False}),
+        ("gpt-neox", {"hidden_act": "relu"}),
+        ("gemma3", {"attn_logit_softcapping": 50.0}),
+        ("gemma3", {"final_logit_softcapping": 30.0}),
+        ("gemma3", {"use_bidirectional_attention": True}),
+        ("gemma3", {"hidden_activation": "silu"}),
+        ("phi3", {"lm_head_bias": True}),
+        ("phi3", {"auto_map": {"AutoModelForCausalLM": "modeling_mine.Phi3ForCausalLM"}}),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}}),
         ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0, "mrope_section": [2, 2]}}),
         ("qwen2", {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 5.0}}}),
     ],
@@ -100,12 +106,17 @@ SAVED_BY_TRANSFORMERS_4 = {
     **{"pruned_heads": {}, "num_beams": 1, "num_beam_groups": 1, "top_k": 50, "tokenizer_class": "LlamaTokenizer"},
     **{"_attn_implementation_autoset": True, "_from_model_config": True, "gradient_checkpointing": True},
 }
+PHI_CODE = {
+    "AutoConfig": "configuration_phi3.Phi3Config",
+    "AutoModelForCausalLM": "microsoft/Phi-4-mini-instruct--modeling_phi3.Phi3ForCausalLM",
+    "AutoTokenizer": "Xenova/gpt-4o",
+}
 
 
 @pytest.mark.parametrize(
     ("variant", "inert"),
     [
-        *((variant, SAVED_BY_TRANSFORMERS_4) for variant in ("gpt2", "gpt-neo", "llama", "mistral", "qwen2")),
+        *((variant, SAVED_BY_TRANSFORMERS_4) for variant in VARIANTS),
         ("llama", {"max_sequence_length": 2048, "transformers.js_config": {"kv_cache_dtype": {}}, "bias": False}),
         ("llama", {"end_token_id": 2, "dropout": 0.0}),  # as DeepSpeed-Chat leaves them
         ("gpt2", {"n_ctx": 8, "_num_labels": 1, "id2label": {"0": "A"}, "task_specific_params": {"a": {}}}),
@@ -120,6 +131,12 @@ SAVED_BY_TRANSFORMERS_4 = {
         ("llama", {"sliding_window": 32}),  # no shorter than the model's context
         ("mistral", {"attention_bias": False, "unsloth_version": "1", "transformers_version": "4.34.0"}),
         ("qwen2", {"use_mrope": False, "sliding_window": 8, "use_sliding_window": False, "max_window_layers": 1}),
+        ("qwen3", {"sliding_window": None, "use_sliding_window": False, "max_window_layers": 28}),
+        ("gemma3", {"cache_implementation": "hybrid", "sliding_window_pattern": 6, "attn_logit_softcapping": None}),
+        ("phi3", {"auto_map": PHI_CODE, "attention_bias": False, "mlp_bias": False, "embd_pdrop": 0.1}),
+        ("phi3", {"auto_map": {}, "full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False}),
+        ("smollm3", {"max_window_layers": 28, "pretraining_tp": 2, "no_rope_layers": [1, 0, 1, 0]}),
+        ("gpt-neox", {"attention_probs_dropout_prob": 0, "rope_theta": 50, "partial_rotary_factor": 0.5}),
     ],
 )
 def test_the_inert_keys_of_published_configs_change_nothing(variant, inert):
@@ -138,3 +155,46 @@ def test_fused_tensors_follow_the_order_of_the_table():
     places = tensors.places(tensors.stored_tensors(replace(llama.FAMILY, modules=modules), parts, 8))
     assert places["layers.0.mlp.up.weight"].first_row == 0
     assert places["layers.0.mlp.gate.weight"].first_row == LLAMA.ffn_hidden_size
+
+
+def test_any_slice_of_an_interleaved_tensor_is_read_from_its_heads(tmp_path):
+    fused = make_hf(tmp_path, "gpt-neox").gpt_neox.layers[1].attention.query_key_value.weight
+    keys = fused.detach().view(6, 3, 8, 48)[:, 1].reshape(48, 48)
+    source = open_checkpoint(tmp_path)
+    for dim, span in [(0, range(48)), (0, range(5, 29)), (0, range(9, 12)), (0, range(8, 8)), (1, range(3, 7))]:
+        part = Slice("layers.1.attention.key.weight", (48, 48), dim, span)
+        assert torch.equal(source.read(part), keys.narrow(dim, span.start, len(span)))
+
+
+@pytest.mark.parametrize("head", ["embed_out", "lm_head"])
+def test_pythias_fp16_files_with_their_buffers_return_bit_for_bit(head, tmp_path):
+    make_hf(tmp_path / "in", "gpt-neox", torch.float16)
+    weights = hf_tensors(tmp_path / "in")
+    buffers = {"bias": torch.ones(1, 1, 4, 4).bool(), "masked_bias": torch.tensor(-1e9)}
+    buffers["rotary_emb.inv_freq"] = torch.ones(2)
+    state = weights | {f"gpt_neox.layers.0.attention.{name}": tensor for name, tensor in buffers.items()}
+    state[f"{head}.weight"] = state.pop("embed_out.weight")
+    (tmp_path / "in/model.safetensors").unlink()
+    torch.save(state, tmp_path / "in/pytorch_model.bin")
+    assert_identical(hf_tensors(convert(tmp_path / "in", tmp_path / "out", "hf")), weights)
+
+
+def test_phi3_has_dropout_after_its_branches_only_and_its_export_names_no_code(tmp_path):
+    make_hf(tmp_path / "in", "phi3")
+    edit_json(tmp_path / "in/config.json", auto_map=PHI_CODE, embd_pdrop=0.3)
+    output = convert(tmp_path / "in", tmp_path / "out", "hf")
+    config = open_checkpoint(output).config
+    assert (config.hidden_dropout, config.embedding_dropout) == (0.2, 0)
+    assert "auto_map" not in json.loads((output / "config.json").read_text())
+
+
+def test_a_multimodal_gemma_is_refused_with_a_way_to_its_text_model(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = make_hf(tmp_path / "unused", "gemma3").config
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    whole = transformers.Gemma3ForConditionalGeneration(config).eval()
+    whole.save_pretrained(tmp_path / "whole")
+    with pytest.raises(UsageError, match=r"'gemma3' is not supported, but .*language_model\.save_pretrained"):
+        megatron.from_pretrained(tmp_path / "whole")
+    transformers.AutoModel.from_pretrained(tmp_path / "whole").language_model.save_pretrained(tmp_path / "text")
+    assert_matches(megatron.from_pretrained(tmp_path / "text")(IDS)[0], whole(IDS).logits)

@@ -1,3 +1,4 @@
+import copy
 import shutil
 from dataclasses import replace
 from fnmatch import fnmatch
@@ -15,8 +16,12 @@ from megatron.checkpointing.hf import writer
 from megatron.checkpointing.source import logical_tensors
 from megatron.errors import UsageError
 from megatron.parallel import Mesh, launch
+from megatron.parallel.slices import parameter_layouts
 from tests.checkpointing.sources import (
+    GEMMA,
     IDS,
+    NEOX,
+    OLMO,
     VARIANTS,
     assert_identical,
     convert,
@@ -32,17 +37,29 @@ from tests.ranks import on_ranks
 CHUNKED = {"ds_sequence_parallel_fpdt": True, "ds_sequence_parallel_fpdt_chunk_size": 4}
 
 
+def gradients_by_logical_name(model, folder):
+    """A checkpoint that has the model's gradients in place of its weights."""
+    twin = copy.deepcopy(model)
+    for parameter, original in zip(twin.parameters(), model.parameters(), strict=True):
+        parameter.data = original.grad
+    twin.save_pretrained(folder)
+    return open_checkpoint(folder)
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_model_gives_transformers_logits_gradients_and_decoding(variant, tmp_path):
     peer = make_hf(tmp_path, variant)
     expected = peer(IDS).logits
     expected.sin().mean().backward()
+    gradients = gradients_by_logical_name(peer, tmp_path / "gradients")
     for settings in ({}, CHUNKED):
         model = megatron.from_pretrained(tmp_path, **settings)
         logits, _ = model(IDS)
         assert_matches(logits, expected)
         logits.sin().mean().backward()
         assert_matches(model.embedding.word_embeddings.weight.grad[:101], peer.get_input_embeddings().weight.grad)
+        for parameter, layout in parameter_layouts(model):
+            assert_matches(parameter.grad, layout.assemble(gradients.read, torch.float32), name=layout.slices[0].name)
         with torch.no_grad():
             _, past = model(IDS[:, :9], get_present=True)
             assert_matches(model(IDS[:, 9:10], layer_past=past)[0], expected[:, 9:10])
@@ -66,7 +83,9 @@ def parallel_logits(folder, settings):
     return mesh.join(model(mesh.split(IDS.to(launch.local_device()), 1))[0], 1).detach().cpu()
 
 
-@pytest.mark.parametrize(("variant", "settings"), [("gpt2", {}), ("gpt-neo", CHUNKED), ("qwen2, window", {})])
+@pytest.mark.parametrize(
+    ("variant", "settings"), [("gpt2", {}), ("gpt-neo", CHUNKED), ("qwen2, window", {}), ("gpt-neox", {}), ("phi3", {})]
+)
 def test_ranks_read_their_own_slices(variant, settings, tmp_path):
     expected = make_hf(tmp_path, variant, shard_size="20KB")(IDS).logits
     for logits in on_ranks(4, parallel_logits, tmp_path, settings):
@@ -88,6 +107,13 @@ def save_native(folder, config):
         (replace(LLAMA, hidden_size=36, rope_theta=500), "llama"),
         (replace(LLAMA, attention_window=3), "mistral"),
         (replace(LLAMA, add_qkv_bias=True), "qwen2"),
+        (replace(LLAMA, qk_layernorm=True), "qwen3"),
+        (replace(GEMMA, attention_window=3, attention_window_layers=(0,), rope_local_theta=20), "gemma3_text"),
+        (replace(LLAMA, rotary_percent=0.5), "phi3"),
+        (OLMO, "olmo2"),
+        (replace(OLMO, attention_window=3, attention_window_layers=(1,)), "olmo3"),
+        (replace(LLAMA, layers_without_rotary=(0,)), "smollm3"),
+        (NEOX, "gpt_neox"),
     ],
 )
 def test_our_own_model_is_exported_as_the_family_that_computes_it(config, family, tmp_path, monkeypatch):

@@ -53,6 +53,7 @@ CASES = {
         replace(GPT, num_key_value_heads=2),
         {"layout": "concatenated", "rename": as_fpdt, "is_new": True, "ds_sequence_parallel_fpdt": True},
     ),
+    "zero-centred norms": (replace(GPT, apply_layernorm_1p=True), {"apply_layernorm_1p": True}),
     "split positions": (GPT, {"tp": 2, "sequence_parallel": True}),
     "stages, tied": (GPT, {"tp": 2, "pp": 2}),
     "virtual stages": (GROUPED, {"tp": 4, "pp": 2, "virtual": 2}),
@@ -144,7 +145,9 @@ def test_without_its_tokenizer_the_padding_is_kept_and_that_is_said(tmp_path):
     assert_holds(open_checkpoint(tmp_path, true_vocab_size=101), GPT)
 
 
-@pytest.mark.parametrize("args", [{"num_experts": [8]}, {"apply_layernorm_1p": True}, {"squared_relu": True}])
+@pytest.mark.parametrize(
+    "args", [{"num_experts": [8]}, {"apply_layernorm_1p": True, "normalization": "rmsnorm"}, {"squared_relu": True}]
+)
 def test_another_kind_of_model_is_refused_by_name(args, tmp_path):
     write(tmp_path, GPT, **args)
     with pytest.raises(UsageError, match=next(iter(args))):

@@ -34,6 +34,8 @@ def train(ranks, corpus, *flags, run=_pretrain):
     [
         ("gpt-neo", 4, f"{layout(2, 2, 3)} {FPDT}"),
         ("qwen2, window", 4, layout(4, 1, 1)),
+        ("gpt-neox", 2, layout(2, 1, 1)),
+        ("olmo3", 4, layout(2, 2, 1)),
         ("upstream", 2, layout(1, 2, 2)),
     ],
     ids=short,
@@ -53,6 +55,10 @@ def test_finetuning_needs_no_conversion_and_no_model_flags_in_any_layout(source,
     rest = train(ranks, corpus, flags, f"--load {tmp_path}/run --save {tmp_path}/run")
     assert [step.loss for step in first.steps + rest.steps] == pytest.approx(whole.column("loss").tolist(), rel=1e-5)
     assert_same_tensors(tmp_path / "run", tmp_path / "whole")
+    if source != "upstream":
+        exported = load_hf(convert(tmp_path / "run", tmp_path / "out", "hf"))
+        assert_matches(exported(IDS).logits, megatron.from_pretrained(tmp_path / "run")(IDS)[0])
+        assert_identical(*(megatron.from_pretrained(tmp_path / name).state_dict() for name in ("out", "run")))
 
 
 @pytest.mark.parametrize(
