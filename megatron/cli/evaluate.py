@@ -11,6 +11,7 @@ from megatron.cli.startup import importing, world_size
 from megatron.config import arguments, flag, limits
 from megatron.config.flags import FLAGS
 from megatron.config.flags.parser import show_only
+from megatron.config.longer_context import ROTARY_FIELDS
 from megatron.config.run import TokenizerConfig
 from megatron.errors import UsageError
 
@@ -38,7 +39,8 @@ _SHARED_FLAGS = (
     "distributed_backend",
     "distributed_timeout_minutes",
     "local_rank",
-    *(name for name in FLAGS if name.startswith("rope_")),
+    *ROTARY_FIELDS,
+    *("rotary_base", "rotary_scaling_factor", "rope_type", "use_rope_scaling"),  # Megatron-LM's names for some
     *(field.name for field in fields(TokenizerConfig)),
 )
 # What they mean here, where that is not what they mean in training.
@@ -54,9 +56,9 @@ _NOTES = {
     "bf16": "Compute in bfloat16",
     "tokenizer_type": "Without it, the checkpoint's own tokenizer",
 }
-_LOSS_DEFAULTS = {"max_windows": 32, "position_buckets": 16, "json_key": "text"}
+_LOSS_DEFAULTS = {"max_windows": 32, "position_buckets": 16}
 _PASSKEY_DEFAULTS = {"passkey_depths": [0.0, 0.25, 0.5, 0.75, 1.0], "passkey_trials": 4}
-_LOSS_FLAGS = (*_LOSS_DEFAULTS, "pack_documents", "parse_special_tokens")
+_LOSS_FLAGS = (*_LOSS_DEFAULTS, "pack_documents", "json_key", "parse_special_tokens")
 _PASSKEY_FLAGS = (*_PASSKEY_DEFAULTS, "passkey_lengths")
 _POSITIVE_FLAGS = ("seq_length", "micro_batch_size", "max_windows", "position_buckets", "passkey_trials")
 
@@ -71,7 +73,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-windows", type=int, metavar="N", help=f"Read at most this many (default: {defaults['max_windows']})")
     add("--position-buckets", type=int, metavar="N", help=f"Rows of results (default: {defaults['position_buckets']})")
     add("--pack-documents", action="store_const", const=True, help="Join documents, and do not skip the short ones")
-    add("--json-key", metavar="KEY", help=f"The field or column with the text (default: {defaults['json_key']})")
+    add("--json-key", metavar="KEY", help="The field or column with the text (default: text)")
     add("--parse-special-tokens", action="store_const", const=True, help="Read <|im_start|> and the like as that token")
 
     add = parser.add_argument_group("Passkey retrieval").add_argument

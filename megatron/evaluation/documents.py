@@ -19,25 +19,31 @@ _MOST_BYTES_PER_TOKEN = 64
 
 
 def read_documents(
-    names: Sequence[str], tokenizer: Tokenizer, *, key: str, split: str | None, append_eod: bool, wanted: int
+    names: Sequence[str], tokenizer: Tokenizer, *, key: str | None, split: str | None, append_eod: bool, wanted: int
 ) -> Iterator[np.ndarray]:
     """Every name is checked at once, and a document is read when it is asked for.
 
     The caller needs at most `wanted` tokens. `append_eod` applies to text; an indexed dataset is read as it is.
     """
-    encoder = Encoder(tokenizer, [key], append_eod, np.dtype(np.int64))
+    encoder = Encoder(tokenizer, [key or "text"], append_eod, np.dtype(np.int64))
     readers: list[Iterator[np.ndarray]] = []
+    paths: list[Path] = []
     for name in names:
         prefix = name.removesuffix(".bin").removesuffix(".idx")
         if prefix != name or Path(f"{name}.idx").exists() or Path(f"{name}.bin").exists():
             corpus = Corpus(prefix)
             count = len(corpus.lengths)
-            readers.append(map(corpus.read, split_ranges(split, count)[1] if split else range(count)))
-        elif split:
+            readers.append(map(corpus.read, split_ranges(split, count)[1] if split is not None else range(count)))
+        elif split is not None:
             raise UsageError(f"--split divides an indexed dataset, and {name} is none; leave it out")
         else:
             for path in find_files(name, "--data-path"):
+                paths.append(path)
                 readers.append(_records(path, encoder) if holds_records(path) else _text(path, encoder, wanted))
+    if key is not None and not any(map(holds_records, paths)):
+        raise UsageError("--json-key is for files named .jsonl, .parquet and the like, and --data-path has none")
+    if tokenizer.parses_markers and not paths:
+        raise UsageError("--parse-special-tokens is for text, and --data-path is tokenized already; leave it out")
     return chain.from_iterable(readers)
 
 

@@ -15,8 +15,9 @@ _FILLER = (
     " Rain falls on the roof.",
     " The lamps are lit at dusk.",
 )
-_NEEDLE = " The passkey is {key}. Note it well: {key} is the passkey."
-_QUESTION = " What is the passkey? The passkey is"
+# Only the key ever follows "is". A small model copies whatever has followed that word before.
+_NEEDLE = " The passkey is {key}. Note it well. The passkey is {key}."
+_QUESTION = " Now recall the number. The passkey is"
 _KEYS = range(10_000, 100_000)
 _WAY_OUT = "add --no-passkey and --data-path to measure only the loss"
 

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -14,6 +13,7 @@ from megatron.cli.startup import importing
 from megatron.cli.work.loading import load_tokenizer, start_mesh
 from megatron.config import ModelConfig, arguments
 from megatron.config.limits import LONGEST_DEFAULT_EVALUATION
+from megatron.config.longer_context import ROTARY_FIELDS
 from megatron.config.model import EXECUTION_FIELDS, TrainingConfig
 from megatron.data.tokenizer import Tokenizer
 from megatron.errors import UsageError
@@ -40,13 +40,10 @@ def evaluate(args: argparse.Namespace) -> None:
         length = args.seq_length or min(own_length, LONGEST_DEFAULT_EVALUATION)
         # A scaling without a factor stretches the model to the longest sequence that it will see.
         args.seq_length = max([length if args.data_path else 0, *(args.passkey_lengths or [length])])
-        arguments.adopt(args, source.config, source.tokenizer)
+        _, *notes = arguments.adopt(args, source.config, source.tokenizer)
         tokenizer = load_tokenizer(args, source)
     config = arguments.section(ModelConfig, args, vocab_size=source.config.vocab_size)
-    stored = asdict(source.config)
-    rotary = {
-        name: value for name, value in asdict(config).items() if name.startswith("rope_") and value != stored[name]
-    }
+    rotary = {name: new for name in ROTARY_FIELDS if (new := getattr(config, name)) != getattr(source.config, name)}
     _check_positions("--seq-length", length, config)
     passkeys = None if args.no_passkey else Passkeys(tokenizer, args.passkey_trials, args.seed)
     trials = _trials(args, passkeys, length, config) if passkeys else []
@@ -56,12 +53,16 @@ def evaluate(args: argparse.Namespace) -> None:
     mesh = start_mesh(args)
     is_printer = mesh.world.rank == 0
     backends.require(args.attention_backend, launch.local_device(), dtype, config.kv_channels)
-    if is_printer and "seq_length" not in args.given and args.seq_length == length < own_length:
-        print(f"> the default length is {length}; the model's own is --seq-length {own_length}", file=sys.stderr)
+    if "seq_length" not in args.given and args.seq_length == length < own_length:
+        notes.append(f"the default length is {length}; the model's own is --seq-length {own_length}")
+    if is_printer:
+        for note in notes:
+            print(f"> {note}", file=sys.stderr)
     with torch.device(launch.local_device()):
         model = load_model(source, dtype, mesh, **rotary, **{name: getattr(args, name) for name in EXECUTION_FIELDS})
 
-    found = results.Results(args.label or str(path), str(path), str(dtype).removeprefix("torch."), rotary)
+    label = args.label or (f"{path}, rotary changed" if rotary else str(path))
+    found = results.Results(label, str(path), str(dtype).removeprefix("torch."), rotary)
     if windows:
         found.loss = loss_by_position(model, windows, args.position_buckets, args.micro_batch_size)
         if is_printer:
