@@ -116,7 +116,7 @@ def _refuse_cache_windows(settings: Settings) -> None:
             )
 
 
-def check_scaling(family: Family, config: ModelConfig) -> None:
+def _check_scaling(family: Family, config: ModelConfig) -> None:
     if config.rope_scaling not in (None, *family.scalings):
         raise UsageError(
             f"{family.model_class} cannot state rope_scaling {config.rope_scaling}, only {', '.join(family.scalings)}"
@@ -125,7 +125,7 @@ def check_scaling(family: Family, config: ModelConfig) -> None:
 
 def write_config(family: Family, config: ModelConfig, original: Mapping[str, Any]) -> "PreTrainedConfig":
     """As much of `config` as the family can express, with the other settings of the `original` config.json."""
-    check_scaling(family, config)
+    _check_scaling(family, config)
     if original.get("model_type") == family.model_type:
         # In transformers' present spelling, so that no older one can contradict what is set below.
         inherited = parse(original).to_diff_dict()

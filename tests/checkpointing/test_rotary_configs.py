@@ -116,6 +116,12 @@ def test_phi3s_legacy_scaling_has_only_the_keys_that_transformers_4_allows_or_co
     assert "load the export with transformers 5" in " ".join(notes)
 
 
+def test_a_phi3_with_yarn_is_exported_as_the_family_that_can_state_it(tmp_path):
+    source = extended(tmp_path, "phi3", TO_YARN, partial_rotary_factor=1.0)
+    assert "written as transformers' MistralForCausalLM" in convert(source, tmp_path / "out", "hf")
+    assert_same_logits(megatron.from_pretrained(tmp_path / "run"), load_hf(tmp_path / "out"), lengths=(10, 11))
+
+
 @pytest.mark.parametrize(
     ("variant", "fields", "message"),
     [

@@ -13,7 +13,7 @@ from megatron.config import ModelConfig
 from megatron.data.tokenizer import MANIFEST
 from megatron.errors import UsageError
 from megatron.families import FAMILIES
-from megatron.families.configs import check_scaling, parse, read_config, write_config
+from megatron.families.configs import parse, read_config, write_config
 from megatron.families.family import Family
 from megatron.families.tensors import Stored, stored_tensors
 from megatron.parallel.slices import Reader
@@ -63,8 +63,6 @@ def _notes(config: ModelConfig, read_back: ModelConfig, files: hf_files.Files) -
 
 def _choose_family(config: ModelConfig, original: Mapping[str, Any]) -> _Export:
     """The family of the `original` config.json if it computes what `config` does, or else the first one that does."""
-    if original.get("model_type") in FAMILIES:  # a longer context does not make it another kind of model
-        check_scaling(FAMILIES[original["model_type"]], config)
     obstacles: dict[str, list[str]] = {}
     for family in sorted(FAMILIES.values(), key=lambda family: family.model_type != original.get("model_type")):
         try:
