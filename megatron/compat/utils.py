@@ -1,6 +1,7 @@
 """The helpers of Megatron-DeepSpeed's `megatron.utils`."""
 
 import math
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from megatron.compat.global_vars import get_args
 from megatron.config.arguments import core_transformer_config_from_args
 from megatron.data.batch import document_marks
+from megatron.model import core_config
 from megatron.model.rotary import rotation_at
 from megatron.parallel import Mesh, launch
 from megatron.parallel.own_tensors import find_own_tensors, match_across_ranks
@@ -56,6 +58,13 @@ def get_ltor_masks_and_position_ids(
         positions = torch.arange(data.size(1), device=data.device).expand_as(data)
     if skip_mask:
         return documents, loss_mask, positions
+    config = core_config.flags_config()
+    if config and config.attention_window and config.attention_window < data.size(1):
+        warnings.warn(
+            f"a 4-D mask replaces the model's attention window of {config.attention_window} tokens; to keep the "
+            "window, pass skip_mask=True, which Megatron-DeepSpeed's scripts do under --use-flash-attn",
+            stacklevel=2,
+        )
     documents = torch.ones_like(data[:1]) if documents is None else documents
     return ~(documents[:, None, :, None] == documents[:, None, None]).tril_(), loss_mask, positions
 

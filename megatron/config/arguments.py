@@ -71,7 +71,8 @@ def adopt(args: argparse.Namespace, model: ModelConfig, tokenizer: TokenizerConf
         stored |= asdict(tokenizer)
     taken = {name: value for name, value in stored.items() if name not in args.given}
     vars(args).update(taken)
-    derived = [name for name in ROTARY_FIELDS if getattr(extended, name) != getattr(model, name)]
+    changeable = (*ROTARY_FIELDS, "max_position_embeddings")
+    derived = [name for name in changeable if getattr(extended, name) != getattr(model, name)]
     return [_describe_adopted({name: value for name, value in taken.items() if name not in derived}), *notes]
 
 

@@ -79,6 +79,7 @@ def test_derived_values_are_printed_as_changes_and_not_as_the_checkpoints():
     _, (taken, changed) = adopted(PLAIN, "--seq-length 96 --rope-scaling yarn")
     assert changed.endswith("--rope-scaling yarn --rope-scaling-factor 3.0 --rope-original-max-position-embeddings 32")
     assert "--rope" not in taken
+    assert "--max-position-embeddings" not in taken
 
 
 @pytest.mark.parametrize(

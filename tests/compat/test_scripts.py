@@ -115,6 +115,30 @@ def test_a_script_reproduces_upstreams_curves(name, flags):
     assert result.column("grad_norm").tolist() == pytest.approx([s["grad_norm"] for s in curve["steps"]], abs=5.1e-4)
 
 
+def test_a_script_extends_grows_and_resumes_a_model_with_list_valued_fields(corpus, tmp_path):
+    layers = "--num-attention-heads 4 --use-rotary-position-embeddings --no-rope-freq 2"
+    window = "--attention-window 4 --attention-window-layers 1"
+    on_ranks(1, run_example, words(corpus, layers, window, SGD, f"--save {tmp_path}/start"))
+    longer = f"{SGD} --seq-length 32 --max-position-embeddings 32 --vocab-size 120 --use-flash-attn"
+    scaling = "--rope-scaling longrope --rope-short-factors 1 1 1 2 --rope-long-factors 1 2 3 4"
+    start = f"{longer} {scaling} --load {tmp_path}/start --finetune"
+    on_ranks(1, _pretrain, words(corpus, start, f"--save {tmp_path}/ours"))
+    (first,) = on_ranks(1, run_example, words(corpus, start, f"--save {tmp_path}/first --save-interval 1"))
+    on_ranks(1, run_example, words(corpus, longer, f"--load {tmp_path}/first/iter_0000001 --save {tmp_path}/run"))
+    assert "> rotary positions change from" in first.output
+    assert "> the vocabulary grows from 101 to 121 words" in first.output
+    assert_same_tensors(tmp_path / "run", tmp_path / "ours")
+
+
+def test_a_script_is_told_that_its_square_mask_replaces_the_window(corpus):
+    on_ranks(1, _warns_of_the_window, words(corpus, MODELS["gpt"], SGD, "--attention-window 4 --train-iters 1"))
+
+
+def _warns_of_the_window(argv):
+    with pytest.warns(UserWarning, match="replaces the model's attention window of 4 tokens"):
+        run_example(argv)
+
+
 def test_a_scripts_own_flags_losses_and_timers_are_logged(corpus):
     argv = words(corpus, MODELS["gpt"], SGD, layout(pp=2), "--log-easy-tokens 1e9 --timing-log-level 2")
     output = on_ranks(2, run_example, argv)[-1].output
