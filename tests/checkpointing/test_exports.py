@@ -230,7 +230,7 @@ def test_a_model_that_transformers_has_cached_loads_offline(tmp_path):
         environment = os.environ | {"HF_HUB_CACHE": str(tmp_path), **settings}
         subprocess.run([sys.executable, "-c", code], env=environment, cwd=Path(__file__).parents[2], check=True)
 
-    # As transformers fetches a sharded model: that records the repository's files, but leaves most of them out.
+    # That leaves most of the repository's files out.
     name = "HuggingFaceTB/SmolLM2-135M"
-    python(f"import huggingface_hub as hub; hub.snapshot_download({name!r}, allow_patterns=['config.json', 'model*'])")
+    python(f"import transformers; transformers.AutoModelForCausalLM.from_pretrained({name!r})")
     python(f"import megatron; megatron.from_pretrained({name!r})", HF_HUB_OFFLINE="1")

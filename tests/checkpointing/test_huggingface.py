@@ -1,7 +1,6 @@
 import copy
 import shutil
 from dataclasses import replace
-from fnmatch import fnmatch
 
 import huggingface_hub
 import pytest
@@ -210,15 +209,13 @@ def test_a_hub_name_fetches_one_copy_of_the_weights_and_the_tokenizer(tmp_path, 
         (remote / name).write_text("{}")
     cache.mkdir()
 
-    def snapshot_download(name, allow_patterns):
+    def model_info(name):
         if name != "owner/model":
             raise OSError("404")
-        for path in remote.iterdir():
-            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
-                shutil.copy(path, cache)
-        return cache
+        return huggingface_hub.ModelInfo(id=name, siblings=[{"rfilename": path.name} for path in remote.iterdir()])
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file: shutil.copy(remote / file, cache))
     output = convert(convert("owner/model", tmp_path / "megatron", "megatron"), tmp_path / "out", "hf")
     assert not {"pytorch_model.bin", "model.onnx"} & {path.name for path in cache.iterdir()}
     assert_identical(hf_tensors(output), hf_tensors(remote))

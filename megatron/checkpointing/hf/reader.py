@@ -29,28 +29,41 @@ WEIGHT_FILES = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+
 
 def download(name: str) -> Path:
     """The folder in the hub's cache, with the config, the tokenizer and one copy of the weights."""
-    from huggingface_hub import snapshot_download, utils  # slow to import
+    from huggingface_hub import utils  # slow to import
 
     try:
         utils.validate_repo_id(name)
     except ValueError as error:
         raise UsageError(f"{name} does not exist; give a checkpoint's folder, or a hub name as OWNER/MODEL") from error
 
-    def fetch(*patterns: str) -> Path:
-        try:
-            return Path(snapshot_download(name, allow_patterns=list(patterns)))
-        except Exception as error:  # from the network or the hub
-            cached = _cached_by_transformers(name)
-            if cached:
-                return cached
-            cause = str(error).strip().splitlines()[0]
-            raise UsageError(f"{name} is not a folder, and the Hugging Face hub does not give it: {cause}") from error
+    try:
+        return _fetch_model(name)
+    except UsageError:
+        raise
+    except Exception as error:  # from the network or the hub
+        cached = _cached_by_transformers(name)
+        if cached:
+            return cached
+        cause = str(error).strip().splitlines()[0]
+        raise UsageError(f"{name} is not a folder, and the Hugging Face hub does not give it: {cause}") from error
 
-    folder = fetch(*hf_files.CONFIGS, *hf_files.TOKENIZER_FILES)
+
+def _fetch_model(name: str) -> Path:
+    """File by file, as transformers does. `snapshot_download` needs a listing that mirrors of the hub may not serve."""
+    from huggingface_hub import hf_hub_download, model_info, utils
+
+    listed = [file.rfilename for file in model_info(name).siblings or ()]
+
+    def fetch(*patterns: str) -> list[str]:
+        return [hf_hub_download(name, file) for file in utils.filter_repo_objects(listed, allow_patterns=[*patterns])]
+
+    folder = Path(hf_hub_download(name, "config.json")).parent
     _read_config(folder)  # before gigabytes are fetched for a model that would be refused
+    fetch(*hf_files.CONFIGS, *hf_files.TOKENIZER_FILES)
     for file in _WEIGHTS:
-        stem, suffix = file.split(".")
-        if any(fetch(file, f"{file}.index.json", f"{stem}-*.{suffix}").glob(f"{file}*")):
+        if file in listed or f"{file}.index.json" in listed:
+            stem, suffix = file.split(".")
+            fetch(file, f"{file}.index.json", f"{stem}-*.{suffix}")
             break
     return folder
 
