@@ -2,14 +2,14 @@
 
 import argparse
 import difflib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any, TypeVar, get_type_hints
 
 from megatron.config import limits
 from megatron.config.deepspeed_json import DeepSpeedJson, Setting, deepspeed_options, read_deepspeed_json
 from megatron.config.flags import FLAGS
-from megatron.config.flags.parser import build_parser
+from megatron.config.flags.script_flags import LEFT_TO_SCRIPTS, ExtraArgsProvider, script_parser
 from megatron.config.longer_context import ROTARY_FIELDS, refuse_unread_flags, with_rotary_flags
 from megatron.config.model import EXECUTION_FIELDS, ModelConfig
 from megatron.config.rules import Config
@@ -22,8 +22,6 @@ from megatron.config.run import (
     TokenizerConfig,
 )
 from megatron.errors import UsageError
-
-ExtraArgsProvider = Callable[[argparse.ArgumentParser], argparse.ArgumentParser | None]
 
 SYNONYMS = {
     "encoder_num_layers": "num_layers",
@@ -69,7 +67,7 @@ def adopt(args: argparse.Namespace, model: ModelConfig, tokenizer: TokenizerConf
     names_tokenizer = args.given & {"tokenizer_type", "vocab_file", "merge_file", "tokenizer_model"}
     if tokenizer and not names_tokenizer:
         stored |= asdict(tokenizer)
-    taken = {name: value for name, value in stored.items() if name not in args.given}
+    taken = {name: value for name, value in stored.items() if name not in args.given | args.left_to_script}
     vars(args).update(taken)
     changeable = (*ROTARY_FIELDS, "max_position_embeddings")
     derived = [name for name in changeable if getattr(extended, name) != getattr(model, name)]
@@ -101,22 +99,21 @@ def parse_args(
     `external_args` count as typed, and replace what was.
     The result also has `world_size`, `data_parallel_size`, `deepspeed_options`, and the names that were `given`.
     """
-    parser = build_parser()
-    if extra_args_provider:
-        parser = extra_args_provider(parser) or parser
+    parser, script_dests = script_parser(extra_args_provider)
+    dests = [dest for dest in FLAGS if dest not in script_dests]
     # argparse leaves an attribute that is already there alone, which tells typed flags from defaults.
-    args, unknown = parser.parse_known_args(argv, argparse.Namespace(**dict.fromkeys(FLAGS, _NOT_TYPED)))
+    args, unknown = parser.parse_known_args(argv, argparse.Namespace(**dict.fromkeys(dests, _NOT_TYPED)))
     if external_args:
         without_flag = [dest for dest in external_args if not hasattr(args, dest)]
         if without_flag:
             raise UsageError(f"external_args has {', '.join(without_flag)}, which no flag sets; see --help")
         vars(args).update(external_args)
-    typed = {dest: getattr(args, dest) for dest in FLAGS if getattr(args, dest) is not _NOT_TYPED}
+    typed = {dest: getattr(args, dest) for dest in dests if getattr(args, dest) is not _NOT_TYPED}
     given = _with_aliases(typed)
     document = _read_json(given)
 
     given_values = {dest: setting.value for dest, setting in given.items()}
-    for dest in FLAGS:
+    for dest in dests:
         setattr(args, dest, given_values.get(dest, parser.get_default(dest)))
     for dest, value in (args_defaults or {}).items():
         if getattr(args, dest, None) is None:
@@ -125,11 +122,12 @@ def parse_args(
 
     args.world_size = world_size
     args.given = set(given)
+    args.left_to_script = script_dests & LEFT_TO_SCRIPTS
     args.data_parallel_size = _build_config(ParallelConfig, vars(args)).data_parallel_size
     args.deepspeed_options = deepspeed_options(document.passed, given_values)
     _resolve_batch_sizes(args, given, document.accumulation)
     _resolve_zero_stage(args, given)
-    for dest in FLAGS:
+    for dest in dests:
         limits.check(dest, getattr(args, dest))
     if args.loss_scale == 0:
         args.loss_scale = None  # dynamic
@@ -144,7 +142,7 @@ def checkpoint_config(args: argparse.Namespace) -> CheckpointConfig:
 
 def section(config: type[_Section], args: argparse.Namespace, **changes: Any) -> _Section:
     """One config, from the flags that are named as its fields."""
-    return _build_config(config, vars(args) | changes)
+    return _build_config(config, _for_configs(args) | changes)
 
 
 def padded_vocab_size(args: argparse.Namespace) -> int | None:
@@ -160,21 +158,21 @@ def core_transformer_config_from_args(args: argparse.Namespace) -> ModelConfig:
     """The model that the flags describe. A `padded_vocab_size` that the script has set itself is all words."""
     padded = getattr(args, "padded_vocab_size", None)
     is_derived = padded is not None and padded == padded_vocab_size(args)
-    return _model_config(args, vocab_size=args.true_vocab_size if is_derived else padded)
+    return model_config(args, vocab_size=args.true_vocab_size if is_derived else padded)
 
 
 def run_config_from_args(args: argparse.Namespace) -> RunConfig:
     """Gives each config the flags that are named as its fields."""
     _check_required(args)
     # --vocab-size is an option of the tokenizer, and the tokenizer decides the model's vocabulary.
-    model = _model_config(args, vocab_size=None)
+    model = model_config(args, vocab_size=None)
     others = {name: section(config, args) for name, config in get_type_hints(RunConfig).items() if name != "model"}
     return RunConfig(model=model, **others)
 
 
-def _model_config(args: argparse.Namespace, vocab_size: int | None) -> ModelConfig:
+def model_config(args: argparse.Namespace, vocab_size: int | None) -> ModelConfig:
     """Flags that a checkpoint may complete are checked here, since it has been adopted by now."""
-    values: dict[str, Any] = vars(args) | {"vocab_size": vocab_size}
+    values: dict[str, Any] = _for_configs(args) | {"vocab_size": vocab_size}
     given = values.get("given", ())  # a script may have made the namespace itself
     refuse_unread_flags(given, values.get("rope_scaling"), has_window=values.get("attention_window") is not None)
     if values.get("rope_scaling") and values.get("rope_scaling_factor") is None:
@@ -304,6 +302,12 @@ def _check_required(args: argparse.Namespace) -> None:
     for dest in ("num_key_value_heads", "kv_channels", "ffn_hidden_size", "max_position_embeddings"):
         if getattr(args, dest) == 0:
             raise UsageError(f"{FLAGS[dest].names[0]} must be a positive whole number, not 0")
+
+
+def _for_configs(args: argparse.Namespace) -> dict[str, Any]:
+    """The values, without those of a script's own flags that only share a name with ours."""
+    left_out = getattr(args, "left_to_script", ())  # a script may have made the namespace itself
+    return {dest: value for dest, value in vars(args).items() if dest not in left_out}
 
 
 def _build_config(config: type[_Section], values: Mapping[str, Any]) -> _Section:

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from torch import nn
 
+from megatron.checkpointing import hf_files
 from megatron.checkpointing.formats import format_of, open_checkpoint
+from megatron.checkpointing.hf.writer import can_export
 from megatron.checkpointing.native import NativeCheckpoint
 from megatron.checkpointing.source import Source, differences
 from megatron.config import ModelConfig
@@ -49,7 +51,22 @@ def fitted_model(run: RunConfig, tokenizer_size: int, checkpoint: Source | None)
     """The run's model with its vocabulary, which a checkpoint may have made larger than the tokenizer's."""
     model = replace(run.model, vocab_size=vocabulary_size(tokenizer_size, checkpoint.config if checkpoint else None))
     check_same_model(model, checkpoint, run.checkpoint.finetune, run.loop.skip_train)
+    if checkpoint and not run.loop.skip_train:
+        checkpoint.notes.extend(_export_warnings(model, checkpoint))
     return model
+
+
+def _export_warnings(model: ModelConfig, checkpoint: Source) -> list[str]:
+    """`convert` would say this only once the training has been paid for."""
+    path = checkpoint.hf_files.get("config.json")
+    if path is None or all(getattr(model, name) == getattr(checkpoint.config, name) for name in ROTARY_FIELDS):
+        return []
+    if can_export(model, hf_files.read_json(path)):
+        return []
+    return [
+        "warning: no transformers config can state this model with these rotary settings, so `convert --to hf` will "
+        "refuse the result; docs/conversion.md lists the scalings of each family"
+    ]
 
 
 def vocabulary_size(tokenizer_size: int, loaded: ModelConfig | None) -> int:

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from megatron.config.arguments import parse_args, parse_run
+from megatron.config.arguments import adopt, parse_args, parse_run, run_config_from_args
 from megatron.errors import UsageError
 from tests.arguments.command_line import argv, parse, refusal
 
@@ -170,6 +170,26 @@ def test_a_script_can_add_flags_and_defaults():
     args = parse_args(argv("--colour blue"), extra_args_provider=provider, args_defaults=defaults)
     assert (args.colour, args.hidden_dropout) == ("blue", 0)
     assert (args.tokenizer_type, args.num_layers, args.seed) == ("HFTokenizer", 2, 1234)
+
+
+def test_a_script_keeps_its_flags_whose_names_lockstep_took_later():
+    def provider(parser):
+        group = parser.add_argument_group("mine")
+        group.add_argument("--qk-layernorm", action="store_true")
+        group.add_argument("--rope-type", default="spiral")
+        group.add_argument("--rotary-base", type=int)
+        group.add_argument("--input-gain", dest="embedding_scale", type=float, default="3")
+        group.add_argument("--attention-window", type=int, default=5)
+
+    args = parse_args(
+        argv("--qk-layernorm --rotary-base 7 --tokenizer-type ByteTokenizer"), extra_args_provider=provider
+    )
+    model = run_config_from_args(args).model
+    assert (model.qk_layernorm, model.rope_theta, model.embedding_scale, model.attention_window) == (False, 1e4, 1, 5)
+    adopt(args, model, None)
+    assert (args.qk_layernorm, args.rope_type, args.rotary_base, args.embedding_scale) == (True, "spiral", 7, 3)
+    with pytest.raises(UsageError, match="adds --swiglu, which is a flag already"):
+        parse_args(argv(""), extra_args_provider=lambda parser: parser.add_argument("--swiglu") and None)
 
 
 def test_ignoring_unknown_flags_still_refuses_those_that_are_not_built():

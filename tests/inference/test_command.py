@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
 import megatron
 from megatron.cli import generate
@@ -21,7 +22,7 @@ from megatron.inference.completion import Transcript
 from megatron.inference.typed_prompts import typed_prompts
 from megatron.parallel import launch
 from megatron.parallel.group import Group
-from tests.checkpointing.sources import make_hf
+from tests.checkpointing.sources import make_hf, make_tokenizer
 from tests.inference.models import NEWER_FAMILIES
 from tests.ranks import on_ranks
 from tests.training import runs
@@ -81,6 +82,22 @@ def test_a_checkpoint_of_a_newer_family_gives_transformers_text(variant, tmp_pat
     assert on_ranks(2, run, *words, "--tensor-model-parallel-size", 2) == [expected, ""]
 
 
+def test_a_tokenizer_may_have_special_tokens_that_the_model_has_no_rows_for(tmp_path):
+    """As that of the published Gemma 3 text models has."""
+    make_hf(tmp_path)
+    make_tokenizer(tmp_path)
+    words = "--load", tmp_path, "--prompt", "w5 w6", "--greedy", "--max-new-tokens", 3
+    expected = run(*words)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<image_soft_token>"]})
+    tokenizer.save_pretrained(tmp_path)
+    assert run(*words) == expected
+    tokenizer.add_tokens(["lockstep"])
+    tokenizer.save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="has 103 words, but the model 101"):
+        run(*words)
+
+
 def test_prompts_are_read_as_people_save_or_type_them_and_a_seed_decides_the_samples(trained, tmp_path):
     untidy = b"\xef\xbb\xbf" + "\r\n\r\n".join(PROMPTS).encode()
     (tmp_path / "prompts.gz").write_bytes(gzip.compress(untidy))
@@ -97,6 +114,7 @@ def test_prompts_are_read_as_people_save_or_type_them_and_a_seed_decides_the_sam
     [
         ("--temperature 0", "--greedy"),
         ("--num-layers 3", "num_layers is 2"),
+        ("--no-rope-freq 2", "unrotated_layers is"),
         ("--tokenizer-type ByteTokenizer", "257 words"),
         ("--sample-input-file absent.txt", "cannot read absent.txt"),
         ("--prompt 1 --sample-output-file absent/out", "cannot write"),

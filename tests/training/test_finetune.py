@@ -140,3 +140,11 @@ def test_the_special_ids_are_those_of_the_tokenizer_that_finetuning_used(setting
     exported = load_hf(convert(tmp_path / "run", tmp_path / "out", "hf"))
     for config in (exported.config, exported.generation_config):
         assert [config.bos_token_id, config.eos_token_id, config.pad_token_id] == ids
+
+
+@pytest.mark.parametrize(("share", "warns"), [(0.5, True), (1.0, False)])
+def test_a_scaling_that_the_export_cannot_state_is_announced_before_training(share, warns, corpus, tmp_path):
+    make_hf(tmp_path, "phi3", partial_rotary_factor=share)  # with all of a head rotating, it is also a Mistral
+    scaling = "--rope-scaling yarn --rope-scaling-factor 2"
+    output = train(1, corpus, NUMBERS, scaling, f"--load {tmp_path} --finetune --exit-interval 1").output
+    assert ("`convert --to hf` will refuse" in output) == warns

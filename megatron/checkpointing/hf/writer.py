@@ -61,6 +61,14 @@ def _notes(config: ModelConfig, read_back: ModelConfig, files: hf_files.Files) -
     return notes
 
 
+def can_export(config: ModelConfig, original: Mapping[str, Any]) -> bool:
+    try:
+        _choose_family(config, original)
+    except UsageError:
+        return False
+    return True
+
+
 def _choose_family(config: ModelConfig, original: Mapping[str, Any]) -> _Export:
     """The family of the `original` config.json if it computes what `config` does, or else the first one that does."""
     obstacles: dict[str, list[str]] = {}

@@ -95,7 +95,7 @@ class _Output:
 
 
 def _check_model_flags(args: argparse.Namespace, source: Source) -> None:
-    from_flags = arguments.section(ModelConfig, args, vocab_size=source.config.vocab_size)
+    from_flags = arguments.model_config(args, source.config.vocab_size)
     changed = differences(source.config, from_flags)
     if changed:
         name = next(iter(changed))

@@ -24,6 +24,8 @@ def load_tokenizer(args: argparse.Namespace, source: Source) -> Tokenizer:
         raise UsageError(f"{source.folder} has no tokenizer; name the one that it was trained with by --tokenizer-type")
     config = arguments.section(TokenizerConfig, args, tokenizer_type=args.tokenizer_type or DEFAULT_TOKENIZER)
     tokenizer = build_tokenizer(config, bool(args.parse_special_tokens))
-    if tokenizer.vocab_size > (source.config.vocab_size or 0):
+    # Gemma 3's tokenizer has a special token for images that its text models have no row for. No text gives such a one.
+    unused = set(tokenizer.markers.values()) - {tokenizer.eod}
+    if not unused.issuperset(range(source.config.vocab_size or 0, tokenizer.vocab_size)):
         raise UsageError(f"the tokenizer has {tokenizer.vocab_size} words, but the model {source.config.vocab_size}")
     return tokenizer

@@ -10,8 +10,13 @@ from megatron.config.flags.table import FLAGS, SECTIONS
 from megatron.errors import Parser
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = Parser(usage="%(prog)s FLAGS", description="Train a GPT or Llama model.", allow_abbrev=False)
+def build_parser(conflict_handler: str = "error") -> argparse.ArgumentParser:
+    parser = Parser(
+        usage="%(prog)s FLAGS",
+        description="Train a GPT or Llama model.",
+        allow_abbrev=False,
+        conflict_handler=conflict_handler,
+    )
     for title, flags in SECTIONS.items():
         group = parser.add_argument_group(title)
         for flag in flags:
