@@ -20,34 +20,35 @@ class Targets:
     """Tensors with a value for each token are [s, b], and cover the tokens of all TP ranks in their true order."""
 
     labels: Sequence[Tensor]  # by chunk
+    rows: Sequence[Tensor | None]  # by chunk, from `loss.target_rows`
     tp_lengths: Sequence[Lengths]  # by chunk
     group: Group
     vocabulary: loss.Vocabulary
     fused_kernels: bool
 
     def losses(self, hidden: Pieces, weight: Tensor) -> Tensor:
-        parts = [
-            loss.token_losses(tokens, weight, labels.flatten(), self.vocabulary, self.fused_kernels).view_as(labels)
-            for tokens, labels in zip(self._gathered(hidden.read(), weight), self.labels, strict=True)
-        ]
+        parts = []
+        for tokens, labels, rows in zip(self._gathered(hidden.read(), weight), self.labels, self.rows, strict=True):
+            losses = loss.token_losses(tokens, weight, labels.flatten(), self.vocabulary, self.fused_kernels, rows=rows)
+            parts.append(losses.view_as(labels))
         return torch.cat(parts)
 
     def differentiate(
-        self, hidden: Pieces, weight: Tensor, factors: Tensor, grads: Pieces
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        self, hidden: Pieces, weight: Tensor, factors: Tensor, grads: Pieces, trains_weight: bool
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The losses, a unit, and the weight's gradient in that unit. The hidden states' gradients go to `grads`."""
         factors = factors.to(accumulation_dtype(weight))
         unit, grad_weight, losses = loss.unit_of(factors.flatten()), None, []
         by_chunk = factors.split([len(labels) for labels in self.labels])
         for index, tokens in enumerate(self._gathered(hidden.read(), weight)):
-            labels, plan = self.labels[index], loss.plan_chunks(tokens, weight, self.fused_kernels)
+            labels = self.labels[index]
+            plan = loss.plan_chunks(tokens, weight, self.fused_kernels, rows=self.rows[index])
             inputs = tokens, weight, labels.flatten(), by_chunk[index].flatten()
-            found = loss.Gradients(*inputs, self.vocabulary, plan, unit, grad_weight)
+            found = loss.Gradients(*inputs, self.vocabulary, plan, unit, grad_weight, trains_weight=trains_weight)
             grad_weight = found.weight
             losses.append(found.losses.view_as(labels))
             grads.put(index, found.hidden.unflatten(0, labels.shape))
         grads.flush()
-        assert grad_weight is not None
         return torch.cat(losses), unit, grad_weight
 
     def hand_back(self, grads: Iterable[Tensor], scale: Tensor, dtype: torch.dtype, target: Pieces) -> None:
@@ -85,16 +86,19 @@ class _TokenLosses(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *chunks = ctx.saved_tensors
         unscaled = ctx.grads.like()
-        _, unit, grad_weight = ctx.targets.differentiate(ctx.grads.like(chunks), weight, grad, unscaled)
+        hidden, trains_weight = ctx.grads.like(chunks), ctx.needs_input_grad[1]
+        _, unit, grad_weight = ctx.targets.differentiate(hidden, weight, grad, unscaled, trains_weight)
         ctx.targets.hand_back(unscaled.take(), unit, chunks[0].dtype, ctx.grads)
-        return new_link(grad.device), loss.scaled(grad_weight, unit, weight.dtype), None, None
+        if grad_weight is not None:
+            grad_weight = loss.scaled(grad_weight, unit, weight.dtype)
+        return new_link(grad.device), grad_weight, None, None
 
 
 class _WeightedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, link: Tensor, weight: Tensor, source: Contents, targets: Targets, factors: Tensor) -> Tensor:
-        unscaled = source.grads.like()
-        losses, unit, grad_weight = targets.differentiate(source.values, weight, factors, unscaled)
+        unscaled, trains_weight = source.grads.like(), ctx.needs_input_grad[1]
+        losses, unit, grad_weight = targets.differentiate(source.values, weight, factors, unscaled, trains_weight)
         ctx.targets, ctx.grads, ctx.dtypes = targets, source.grads, (source.values.stored[0].dtype, weight.dtype)
         ctx.save_for_backward(losses, unit, grad_weight, *unscaled.stored.values())
         return (losses * factors).sum()
@@ -105,4 +109,6 @@ class _WeightedLoss(torch.autograd.Function):
         losses, unit, grad_weight, *unscaled = ctx.saved_tensors
         scale, (hidden_dtype, weight_dtype) = grad * unit, ctx.dtypes
         ctx.targets.hand_back(ctx.grads.like(unscaled).read(), scale, hidden_dtype, ctx.grads)
-        return new_link(grad.device), loss.scaled(grad_weight, scale, weight_dtype), None, None, losses * grad
+        if grad_weight is not None:
+            grad_weight = loss.scaled(grad_weight, scale, weight_dtype)
+        return new_link(grad.device), grad_weight, None, None, losses * grad

@@ -1,6 +1,7 @@
 """The output projection and cross-entropy as one operation that never holds all the logits.
 
 `hidden` is [tokens, h], `weight` is this rank's rows of the output matrix, and a label of -100 has no loss.
+Given `rows`, which `target_rows` finds, logits are made for those tokens alone.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch.autograd.function import once_differentiable
 from megatron.kernels import cpp_elementwise, fused, usage
 from megatron.kernels.backends.base import accumulation_dtype
 from megatron.kernels.linear import add_weight_gradient, linear
+from megatron.kernels.transfer import to_device
 
 IGNORED = -100
 # Logits in one chunk. The CPU wants them to stay in its cache; a GPU wants few, large products. The fused kernels make
@@ -28,6 +30,15 @@ class Vocabulary(NamedTuple):
     gather: Callable[[Tensor], Tensor] | None = None  # joins the ranks' tensors along dimension 0
 
 
+def target_rows(labels: Tensor, device: torch.device) -> Tensor | None:
+    """The places, on `device`, of the labels that are not ignored, or None if that is all of them.
+
+    Their number decides the products' shapes, so for labels on a GPU the host has to wait.
+    """
+    is_target = labels.flatten().long() != IGNORED
+    return None if is_target.all() else to_device(is_target.nonzero()[:, 0], device)
+
+
 def token_losses(
     hidden: Tensor,
     weight: Tensor,
@@ -35,29 +46,34 @@ def token_losses(
     vocabulary: Vocabulary,
     fused_kernels: bool = True,
     chunk_tokens: int | None = None,
+    rows: Tensor | None = None,
 ) -> Tensor:
     """The loss of each token. Backward computes the logits again."""
-    return _TokenLosses.apply(
-        hidden, weight, labels, vocabulary, plan_chunks(hidden, weight, fused_kernels, chunk_tokens)
-    )
+    plan = plan_chunks(hidden, weight, fused_kernels, chunk_tokens, rows)
+    return _TokenLosses.apply(hidden, weight, labels, vocabulary, plan)
 
 
 def weighted_loss(
-    hidden: Tensor, weight: Tensor, labels: Tensor, factors: Tensor, vocabulary: Vocabulary, fused_kernels: bool = True
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    factors: Tensor,
+    vocabulary: Vocabulary,
+    fused_kernels: bool = True,
+    rows: Tensor | None = None,
 ) -> Tensor:
     """The sum of the losses times `factors`. The gradients are made on the way, so the logits are computed once."""
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        return _WeightedLoss.apply(
-            hidden, weight, labels, factors, vocabulary, plan_chunks(hidden, weight, fused_kernels)
-        )
-    return (token_losses(hidden, weight, labels, vocabulary, fused_kernels) * factors).sum()
+        plan = plan_chunks(hidden, weight, fused_kernels, rows=rows)
+        return _WeightedLoss.apply(hidden, weight, labels, factors, vocabulary, plan)
+    return (token_losses(hidden, weight, labels, vocabulary, fused_kernels, rows=rows) * factors).sum()
 
 
 class _TorchChunk:
     """The softmax of some tokens, by torch's operators."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary) -> None:
-        self.hidden, self.weight, words = hidden, weight, vocabulary.words
+        self.hidden, words = hidden, vocabulary.words
         logits = linear(hidden, weight).to(accumulation_dtype(hidden))
         logits[:, len(words) :] = -torch.inf
         self.live = labels != IGNORED
@@ -70,19 +86,18 @@ class _TorchChunk:
         self.lse, target = _over_ranks(self.peak + self.exponentials.sum(1).log_(), target, vocabulary)
         self.losses = (self.lse - target).where(self.live, 0)
 
-    def backward(self, factors: Tensor, grad_hidden: Tensor, grad_weight: Tensor | None) -> Tensor:
-        """Fills `grad_hidden`, and gives the weight's gradient so far plus this chunk's. It overwrites the softmax."""
+    def logits_gradient(self, factors: Tensor) -> Tensor:
+        """It overwrites the softmax."""
         factors = factors * self.live
         grad = self.exponentials.mul_(((self.peak - self.lse).exp_() * factors)[:, None])
-        grad = grad.scatter_add_(1, self.column, -(factors * self.is_here)[:, None]).to(self.hidden.dtype)
-        return _through_product(grad, self.hidden, self.weight, grad_hidden, grad_weight)
+        return grad.scatter_add_(1, self.column, -(factors * self.is_here)[:, None]).to(self.hidden.dtype)
 
 
 class _KernelChunk:
     """The same by the Triton kernels or the C++ ops. Outside the products a logit is read twice and written once."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary, is_triton: bool) -> None:
-        self.hidden, self.weight, self.labels, self.is_triton = hidden, weight, labels, is_triton
+        self.hidden, self.labels, self.is_triton = hidden, labels, is_triton
         self.words = vocabulary.words.start, len(vocabulary.words)
         if is_triton:  # with `out`, autocast leaves the product alone
             self.logits = torch.mm(hidden, weight.T, out=hidden.new_empty(len(hidden), len(weight)))
@@ -94,34 +109,21 @@ class _KernelChunk:
         self.lse, target = _over_ranks(lse, target, vocabulary)
         self.losses = (self.lse - target).where(self.live, 0)
 
-    def backward(self, factors: Tensor, grad_hidden: Tensor, grad_weight: Tensor | None) -> Tensor:
+    def logits_gradient(self, factors: Tensor) -> Tensor:
         kernels = fused if self.is_triton else cpp_elementwise
         kernels.logits_to_gradient(self.logits, self.labels, self.lse, factors * self.live, *self.words)
-        through = _through_product_in_place if self.is_triton else _through_product
-        return through(self.logits.to(self.hidden.dtype), self.hidden, self.weight, grad_hidden, grad_weight)
-
-
-def _through_product(
-    grad: Tensor, hidden: Tensor, weight: Tensor, grad_hidden: Tensor, grad_weight: Tensor | None
-) -> Tensor:
-    """From the logits' gradient: fills `grad_hidden`, and gives the weight's gradient so far plus this chunk's."""
-    grad_hidden.copy_(linear(grad, weight.T))
-    return add_weight_gradient(_zero_gradient(weight) if grad_weight is None else grad_weight, grad, hidden)
-
-
-def _through_product_in_place(
-    grad: Tensor, hidden: Tensor, weight: Tensor, grad_hidden: Tensor, grad_weight: Tensor | None
-) -> Tensor:
-    """The same for a GPU, whose products write straight into both gradients."""
-    torch.mm(grad, weight, out=grad_hidden)
-    total = weight.new_empty(weight.shape, dtype=torch.float32) if grad_weight is None else grad_weight
-    _add_product(total, grad.T, hidden, 0.0 if grad_weight is None else 1.0)
-    return total
+        return self.logits.to(self.hidden.dtype)
 
 
 class _Plan(NamedTuple):
     version: str  # "torch", "cpp" or "triton"
-    spans: list[slice]  # the tokens of each chunk
+    spans: list[slice] | list[Tensor]  # the tokens of each chunk: a stretch, or the places of targets
+    skips_tokens: bool
+
+    def new_result(self, hidden: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
+        """With a row for each token, which is zero if no chunk is going to fill it."""
+        make = hidden.new_zeros if self.skips_tokens else hidden.new_empty
+        return make((len(hidden), *shape), dtype=dtype)
 
     def chunk(
         self, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary
@@ -130,8 +132,27 @@ class _Plan(NamedTuple):
             return _TorchChunk(hidden, weight, labels, vocabulary)
         return _KernelChunk(hidden, weight, labels, vocabulary, is_triton=self.version == "triton")
 
+    def fill_hidden_gradient(self, grad_hidden: Tensor, span: slice | Tensor, grad: Tensor, weight: Tensor) -> None:
+        """`grad` is that of the chunk's logits. A GPU's product writes straight into a stretch of tokens."""
+        if self.version != "triton":
+            grad_hidden[span] = linear(grad, weight.T).to(grad_hidden.dtype)
+        elif isinstance(span, slice):
+            torch.mm(grad, weight, out=grad_hidden[span])
+        else:
+            grad_hidden[span] = torch.mm(grad, weight, out=grad.new_empty(len(grad), weight.size(1)))
 
-def plan_chunks(hidden: Tensor, weight: Tensor, fused_kernels: bool, chunk_tokens: int | None = None) -> _Plan:
+    def add_to_weight_gradient(self, total: Tensor | None, grad: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
+        """The weight's gradient so far plus this chunk's."""
+        if self.version != "triton":
+            return add_weight_gradient(_zero_gradient(weight) if total is None else total, grad, hidden)
+        result = weight.new_empty(weight.shape, dtype=torch.float32) if total is None else total
+        _add_product(result, grad.T, hidden, 0.0 if total is None else 1.0)
+        return result
+
+
+def plan_chunks(
+    hidden: Tensor, weight: Tensor, fused_kernels: bool, chunk_tokens: int | None = None, rows: Tensor | None = None
+) -> _Plan:
     is_fused = fused_kernels and fused.serves(hidden, weight) and hidden.dtype == weight.dtype
     version = "torch"
     if is_fused:
@@ -140,13 +161,14 @@ def plan_chunks(hidden: Tensor, weight: Tensor, fused_kernels: bool, chunk_token
         version = "cpp"
     if not torch.compiler.is_compiling():
         usage.record("loss", version)
-    # Ranks must cut alike, and they do: all hold the same number of rows.
+    # Ranks must cut alike, and they do: all have the same labels, and the same number of rows of the weight.
     fitting = CHUNK_LOGITS.get("fused" if is_fused else hidden.device.type, 0) // len(weight)
     if is_fused:
         fitting -= fitting % _MIN_CHUNK_TOKENS  # whole tiles of the matrix products
     size = chunk_tokens or max(_MIN_CHUNK_TOKENS, fitting)
-    spans = [slice(start, start + size) for start in range(0, len(hidden), size)]
-    return _Plan(version, spans)
+    if rows is not None:
+        return _Plan(version, [rows[start : start + size] for start in range(0, len(rows), size)], skips_tokens=True)
+    return _Plan(version, [slice(start, start + size) for start in range(0, len(hidden), size)], skips_tokens=False)
 
 
 def _over_ranks(lse: Tensor, target: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
@@ -194,19 +216,26 @@ class Gradients:
         plan: _Plan,
         unit: Tensor | None = None,
         grad_weight: Tensor | None = None,
+        *,
+        trains_weight: bool,
     ) -> None:
         """A pass that continues an earlier one gets its `unit`, and adds to its `grad_weight`."""
         dtype = accumulation_dtype(hidden)
-        self.losses = hidden.new_empty(len(hidden), dtype=dtype)
-        self.hidden = hidden.new_empty(hidden.shape)
+        self.losses = plan.new_result(hidden, dtype=dtype)
+        self.hidden = plan.new_result(hidden, hidden.size(1), dtype=hidden.dtype)
         factors = factors.to(dtype)
         self.unit = unit_of(factors) if unit is None else unit
         for span in plan.spans:
             chunk = plan.chunk(hidden[span], weight, labels[span], vocabulary)
             self.losses[span] = chunk.losses
-            grad_weight = chunk.backward(factors[span] / self.unit, self.hidden[span], grad_weight)
-            del chunk  # or its logits would stay while the next ones are made
-        self.weight = _zero_gradient(weight) if grad_weight is None else grad_weight
+            grad = chunk.logits_gradient(factors[span] / self.unit)
+            plan.fill_hidden_gradient(self.hidden, span, grad, weight)
+            if trains_weight:
+                grad_weight = plan.add_to_weight_gradient(grad_weight, grad, chunk.hidden, weight)
+            del chunk, grad  # or these logits would stay while the next ones are made
+        if trains_weight and grad_weight is None:
+            grad_weight = _zero_gradient(weight)  # a rank without targets still takes part in ZeRO's reductions
+        self.weight = grad_weight
 
 
 def scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -222,7 +251,7 @@ class _TokenLosses(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, labels)
         ctx.vocabulary, ctx.plan = vocabulary, plan
-        losses = hidden.new_empty(len(hidden), dtype=accumulation_dtype(hidden))
+        losses = plan.new_result(hidden, dtype=accumulation_dtype(hidden))
         for span in plan.spans:
             losses[span] = plan.chunk(hidden[span], weight, labels[span], vocabulary).losses
         return losses
@@ -231,8 +260,10 @@ class _TokenLosses(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels = ctx.saved_tensors
-        grads = Gradients(hidden, weight, labels, grad, ctx.vocabulary, ctx.plan)
-        if weight.is_cpu or weight.dtype == grads.weight.dtype:  # the CPU would make an fp32 copy before it casts
+        grads = Gradients(hidden, weight, labels, grad, ctx.vocabulary, ctx.plan, trains_weight=ctx.needs_input_grad[1])
+        if grads.weight is None:
+            grad_weight = None
+        elif weight.is_cpu or weight.dtype == grads.weight.dtype:  # the CPU would make an fp32 copy before it casts
             grad_weight = grads.weight.mul_(grads.unit)
         else:
             grad_weight = scaled(grads.weight, grads.unit, weight.dtype)
@@ -250,7 +281,7 @@ class _WeightedLoss(torch.autograd.Function):
         vocabulary: Vocabulary,
         plan: _Plan,
     ) -> Tensor:
-        grads = Gradients(hidden, weight, labels, factors, vocabulary, plan)
+        grads = Gradients(hidden, weight, labels, factors, vocabulary, plan, trains_weight=ctx.needs_input_grad[1])
         ctx.save_for_backward(grads.hidden, grads.weight, grads.unit, grads.losses)
         ctx.weight_dtype = weight.dtype
         return (grads.losses * factors).sum()
@@ -260,4 +291,6 @@ class _WeightedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight, unit, losses = ctx.saved_tensors
         grad_hidden = scaled(grad_hidden, grad * unit, grad_hidden.dtype)
-        return grad_hidden, scaled(grad_weight, grad * unit, ctx.weight_dtype), None, losses * grad, None, None
+        if grad_weight is not None:
+            grad_weight = scaled(grad_weight, grad * unit, ctx.weight_dtype)
+        return grad_hidden, grad_weight, None, losses * grad, None, None

@@ -5,6 +5,7 @@ from torch import Tensor
 from megatron.execution.chunked_loss import Targets, chunked_loss
 from megatron.execution.chunks import Chunks, as_chunks
 from megatron.execution.context import Context
+from megatron.kernels.loss import target_rows
 from megatron.parallel.layers import Lengths
 from megatron.parallel.vocabulary import VocabParallelOutput
 
@@ -34,7 +35,9 @@ class OutputLayer(VocabParallelOutput):
         return self._in_chunks(chunks, labels, context.in_order(factors), context)
 
     def _in_chunks(self, hidden: Chunks, labels: Tensor, factors: Tensor | None, context: Context) -> Tensor:
-        by_chunk = self.checked_labels(labels).split(context.sp_cut.held_by(context.mesh.sp_rank))
+        lengths = context.sp_cut.held_by(context.mesh.sp_rank)
+        by_chunk = self.checked_labels(labels).split(lengths)
+        rows = [target_rows(part, self.weight.device) for part in labels.split(lengths)]
         tp_lengths = [context.chunk_tp_lengths(index) for index in range(context.chunk_count)]
-        targets = Targets(by_chunk, tp_lengths, self.group, self.vocabulary(), self.fused_kernels)
+        targets = Targets(by_chunk, rows, tp_lengths, self.group, self.vocabulary(), self.fused_kernels)
         return chunked_loss(hidden, self.autocast(self.weight), targets, factors)

@@ -97,10 +97,10 @@ class VocabParallelOutput(_WordTable):
             return collectives.join(logits.movedim(2, 0), self.group, self.counts).movedim(0, 2)
 
         inputs = self.autocast(hidden).flatten(0, 1), self.autocast(self.weight), self.checked_labels(labels.flatten())
-        vocabulary = self.vocabulary()
+        vocabulary, rows = self.vocabulary(), loss.target_rows(labels, self.weight.device)
         if factors is None:
-            return loss.token_losses(*inputs, vocabulary, self.fused_kernels).view(labels.shape)
-        return loss.weighted_loss(*inputs, factors.flatten(), vocabulary, self.fused_kernels)
+            return loss.token_losses(*inputs, vocabulary, self.fused_kernels, rows=rows).view(labels.shape)
+        return loss.weighted_loss(*inputs, factors.flatten(), vocabulary, self.fused_kernels, rows)
 
     def checked_labels(self, labels: Tensor) -> Tensor:
         """On the weight's device."""

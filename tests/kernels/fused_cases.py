@@ -411,3 +411,19 @@ def test_the_decoding_step_uses_the_kernels():
         ("rotary", "triton"),
         ("decode attention", "torch"),
     }
+
+
+@pytest.mark.parametrize("scale", [1, 30])
+def test_the_loss_of_chosen_rows_is_exactly_that_of_those_rows_alone(scale, monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK_LOGITS", {})
+    monkeypatch.setattr(loss, "_MIN_CHUNK_TOKENS", 3)
+    labels, words = torch.tensor([0, loss.IGNORED, 36, 1, loss.IGNORED, 20]), loss.Vocabulary(range(37))
+    hidden, weight = (scale * torch.randn(6, 8)).requires_grad_(), torch.randn(40, 8, requires_grad=True)
+    factors, rows = torch.rand(6) * (labels != loss.IGNORED), loss.target_rows(labels, labels.device)
+    chosen = loss.weighted_loss(hidden, weight, labels, factors, words, rows=rows)
+    alone = loss.weighted_loss(hidden[rows], weight, labels[rows], factors[rows], words)
+    assert_matches(chosen, alone)
+    for actual, expected in zip(
+        *(torch.autograd.grad(each, (hidden, weight)) for each in (chosen, alone)), strict=True
+    ):
+        assert torch.equal(actual, expected)

@@ -23,9 +23,10 @@ def inputs(dtype=torch.float32):
 
 
 def ours(form, hidden, weight, labels, factors):
+    rows = loss.target_rows(labels, hidden.device)
     if form == "weighted":
-        return loss.weighted_loss(hidden, weight, labels, factors, WORDS)
-    return (loss.token_losses(hidden, weight, labels, WORDS) * factors).sum()
+        return loss.weighted_loss(hidden, weight, labels, factors, WORDS, rows=rows)
+    return (loss.token_losses(hidden, weight, labels, WORDS, rows=rows) * factors).sum()
 
 
 def plain(hidden, weight, labels, factors):
