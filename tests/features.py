@@ -68,6 +68,7 @@ STRUCTURE_FEATURES = {
         *(Choice(name, flags) for name, flags in FAMILIES.items()),
     ),
     "QK norm": switch("--qk-layernorm"),
+    "LoRA": switch("--lora-rank 3 --lora-alpha 12"),
     "tensor parallel": sizes("tp", "--tensor-model-parallel-size", 1, 2, 4),
     "Megatron sequence parallel": switch("--sequence-parallel", needs=("tp2", "tp4")),
     "Ulysses": sizes("sp", "--ds-sequence-parallel-size", 1, 2, 4),

@@ -69,8 +69,11 @@ def assert_gradients_match(model, weights):
     """This rank's slices against the reference's gradients. A fused parameter is compared whole, padding included."""
     grads = {name: weight.grad for name, weight in weights.items()}
     for parameter, layout in parameter_layouts(model):
-        expected = layout.assemble(reader(grads), torch.float64)
         name = layout.slices[0].name
+        if not weights[name].requires_grad:
+            assert parameter.grad is None, name
+            continue
+        expected = layout.assemble(reader(grads), torch.float64)
         if name.endswith("key_norm.bias") and expected.abs().max() < 1e-12:
             # Without rotary it shifts all of a query's scores alike. A zero has no size, so the weight's stands in.
             assert parameter.grad.abs().max() <= 1e-5 * grads[name.replace(".bias", ".weight")].abs().max(), name

@@ -26,6 +26,18 @@ def visibility(queries, keys, segments=None, causal=True, window=None):
     return visible & (own == segments[:, None, None]) & (own != 0)
 
 
+def lora_a_of(config, projection):
+    """The module whose A serves a projection such as "mlp.up", or None."""
+    block, part = projection.split(".")
+    own = {"output": "o_proj", "gate": "gate_proj", "up": "up_proj", "down": "down_proj"}.get(part, f"{part[0]}_proj")
+    targets = config.lora_targets or [own]
+    if "qkv_proj" in targets and part in ("query", "key", "value"):
+        return f"{block}.query_key_value"
+    if "gate_up_proj" in targets and part in ("gate", "up"):
+        return f"{block}.gate_up"
+    return projection if own in targets else None
+
+
 def random_weights(config, seed=0):
     """Every logical tensor, large and with no zero bias. The names are those of checkpoint format 1."""
     h, d, ffn = config.hidden_size, config.kv_channels, config.ffn_hidden_size
@@ -46,6 +58,9 @@ def random_weights(config, seed=0):
                 norms[f"layers.{layer}.attention.{part}_norm"] = width if config.qk_layernorm_all_heads else d
         for name, shape in linears.items():
             shapes[f"layers.{layer}.{name}.weight"] = shape
+            if config.lora_rank and (owner := lora_a_of(config, name)):
+                shapes[f"layers.{layer}.{owner}.lora_A"] = (config.lora_rank, shape[1])
+                shapes[f"layers.{layer}.{name}.lora_B"] = (shape[0], config.lora_rank)
             is_qkv = name in ("attention.query", "attention.key", "attention.value")
             if config.add_qkv_bias if is_qkv and config.add_qkv_bias is not None else config.add_bias_linear:
                 shapes[f"layers.{layer}.{name}.bias"] = shape[:1]
@@ -88,7 +103,12 @@ def transformer(config, w, x, visible, positions, bias=0.0, lengths=None, window
     lengths = (positions.max() + 1).view(1, 1) if lengths is None else lengths
 
     def linear(name, x):
-        return F.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
+        weight = w[f"{name}.weight"]
+        if f"{name}.lora_B" in w:
+            _, layer, projection = name.split(".", 2)
+            update = w[f"{name}.lora_B"] @ w[f"layers.{layer}.{lora_a_of(config, projection)}.lora_A"]
+            weight = weight + update * (config.lora_alpha or config.lora_rank) / config.lora_rank
+        return F.linear(x, weight, w.get(f"{name}.bias"))
 
     def norm(name, x):
         if f"{name}.weight" not in w:
@@ -152,4 +172,7 @@ def token_losses(logits, labels):
 
 
 def leaves(weights):
-    return {name: tensor.to(torch.empty(0).device, torch.float64).requires_grad_() for name, tensor in weights.items()}
+    """Beside an adapter, the other weights are frozen."""
+    trained = [name for name in weights if ".lora_" in name] or weights
+    device = torch.empty(0).device
+    return {name: tensor.to(device, torch.float64).requires_grad_(name in trained) for name, tensor in weights.items()}

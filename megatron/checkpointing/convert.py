@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from megatron.checkpointing import folders, hf_files, native, plain_tokenizers, tokenizer_classes
+from megatron.checkpointing.adapted import Merged
 from megatron.checkpointing.formats import HF_NAMES, RUN_NAMES, checkpoint_entries
 from megatron.checkpointing.hf import writer as hf
 from megatron.checkpointing.lock import locked
@@ -38,6 +39,8 @@ def convert(
     """The weights keep their dtype unless one is given. Returns notes for the user."""
     _check_output(source, output, to, overwrite)
     source.verify_weights(Group())
+    if isinstance(source, Merged):  # whose sums are in fp32
+        dtype = dtype or source.config.params_dtype
     config = replace(source.config, **precision_fields(dtype)) if dtype else source.config
     logical = logical_tensors(config).values()
     has_tokenizer = hf_files.has_vocabulary(source.hf_files)

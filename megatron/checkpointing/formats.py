@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from megatron.checkpointing import folders, hf_files, native
+from megatron.checkpointing.adapted import Merged
 from megatron.checkpointing.hf.reader import WEIGHT_FILES, HuggingFaceCheckpoint, download
 from megatron.checkpointing.megads.files import find_save, is_save
 from megatron.checkpointing.megads.reader import MegatronCheckpoint
@@ -68,8 +69,12 @@ def open_checkpoint(
     qkv_layout: str | None = None,
     true_vocab_size: int | None = None,
     allows_own_tensors: bool = False,
+    keeps_adapter: bool = False,
 ) -> Source:
-    """A folder in any format, or the name of a model on the Hugging Face hub."""
+    """A folder in any format, or the name of a model on the Hugging Face hub.
+
+    Without `keeps_adapter`, a model with a LoRA adapter reads as the plain model with the merged weights.
+    """
     checkpoint = _open(source, qkv_layout, true_vocab_size)
     if checkpoint.own_tensors and not allows_own_tensors:
         raise UsageError(
@@ -83,13 +88,14 @@ def open_checkpoint(
             "outputs and needs fine-tuning",
             stacklevel=2,
         )
-    return checkpoint
+    return Merged(checkpoint) if checkpoint.config.lora_rank and not keeps_adapter else checkpoint
 
 
 def _open(source: str | PathLike[str], qkv_layout: str | None, true_vocab_size: int | None) -> Source:
     path = Path(source).expanduser()
+    name = str(path.resolve())
     if not path.exists():
-        path = download(str(source))
+        name, path = str(source), download(str(source))
     if not path.is_dir():
         raise UsageError(f"{path} is a file; give the checkpoint's folder")
     found = format_of(path)
@@ -101,4 +107,4 @@ def _open(source: str | PathLike[str], qkv_layout: str | None, true_vocab_size: 
         raise UsageError(f"{path} holds no checkpoint: it has no {folders.TRACKER}, config.json or model files{hint}")
     if qkv_layout or true_vocab_size is not None:
         raise UsageError(f"a QKV layout or a true vocabulary size applies to Megatron-DeepSpeed's files, not to {path}")
-    return HuggingFaceCheckpoint(path) if found == "hf" else native.NativeCheckpoint.find(path)
+    return HuggingFaceCheckpoint(path, name) if found == "hf" else native.NativeCheckpoint.find(path)

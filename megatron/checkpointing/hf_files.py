@@ -14,6 +14,8 @@ from megatron.checkpointing.source import Source
 from megatron.config.run import TokenizerConfig
 from megatron.data.tokenizer import MANIFEST, auto_tokenizer, build_tokenizer
 from megatron.errors import UsageError
+from megatron.families import FAMILIES
+from megatron.families.family import Family
 
 if TYPE_CHECKING:
     from sentencepiece import SentencePieceProcessor
@@ -77,6 +79,12 @@ def gather(inherited: Mapping[str, Path], tokenizer: TokenizerConfig | None) -> 
 
 def model_type(files: Files) -> str | None:
     return json.loads(files["config.json"]).get("model_type") if "config.json" in files else None
+
+
+def stored_family(source: Source) -> Family | None:
+    """That of the transformers model from which a checkpoint comes, if it comes from one."""
+    path = source.hf_files.get("config.json")
+    return FAMILIES.get(read_json(path).get("model_type", "")) if path else None
 
 
 def for_run(start: Source | None, tokenizer: TokenizerConfig | None) -> dict[str, bytes]:

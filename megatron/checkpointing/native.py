@@ -2,12 +2,13 @@
 
 import json
 import math
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -18,19 +19,49 @@ from megatron.checkpointing import folders, hf_files
 from megatron.checkpointing.checksums import check_file, check_seal, file_record, sealed
 from megatron.checkpointing.source import Source, logical_tensors, some
 from megatron.config import EXECUTION_FIELDS, ModelConfig
+from megatron.config.lora import NO_ADAPTER
 from megatron.config.run import TokenizerConfig
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
 from megatron.parallel.slices import OWN_PREFIX, Reader, Slice
 
-FORMAT_VERSION = 2  # the newest. A checkpoint that needs nothing of it is written as format 1.
+FORMAT_VERSION = 3  # the newest. A checkpoint is written in the oldest format that can hold it.
 MANIFEST = "manifest.json"
 WEIGHTS = "weights"  # the kind of tensor that every checkpoint has
 MASTER = "master"  # fp32 weights, when the model's are in half precision
+BASE = "base"  # the frozen weights under an adapter: of the kind WEIGHTS, but in files that a run's saves share
 BUFFER_BYTES = 2**29  # a rank writes a file once it holds this much, of all kinds together
 
 # By one rank: the record of each file, and the kind, slice and file of each tensor.
 _Written = tuple[dict[str, Any], list[tuple[str, Slice, str]]]
+
+
+class BaseFiles(NamedTuple):
+    """The files in which a checkpoint keeps its frozen base, and what its manifest says of them."""
+
+    folder: Path
+    files: dict[str, Any]
+    tensors: dict[str, Any]
+
+    @classmethod
+    def of(cls, folder: Path, manifest: Mapping[str, Any]) -> "BaseFiles":
+        files = {name: record for name, record in manifest["files"].items() if name.startswith(f"{BASE}-")}
+        weights = manifest["tensors"][WEIGHTS]
+        tensors = {name: entry for name, entry in weights.items() if entry["slices"][0]["file"] in files}
+        return cls(folder, files, tensors)
+
+    def are_there(self) -> bool:
+        sizes = {self.folder / name: record["bytes"] for name, record in self.files.items()}
+        return all(path.is_file() and path.stat().st_size == size for path, size in sizes.items())
+
+    def link_into(self, folder: Path) -> None:
+        """With hard links each save is whole by itself, and the disk holds the base once."""
+        for name in self.files:
+            try:
+                (folder / name).hardlink_to((self.folder / name).resolve())
+            except OSError:  # another file system, or one without hard links
+                shutil.copyfile(self.folder / name, folder / name)
+                folders.sync(folder / name)
 
 
 def save(
@@ -44,8 +75,12 @@ def save(
     file_bytes: int = BUFFER_BYTES,
     *,
     keep: int | None = None,
+    base: BaseFiles | None = None,
 ) -> Path:
-    """Every rank calls this with the (kind, slice, values) that it is to write. Each element comes from one rank."""
+    """Every rank calls this with the (kind, slice, values) that it is to write. Each element comes from one rank.
+
+    Rank 0 may give an earlier save's `base`, whose tensors no rank then gives.
+    """
     with folders.new_iteration(root, iteration, ranks) as draft:
         writer = _Writer(draft, ranks.rank, file_bytes)
         for kind, part, tensor in tensors:
@@ -56,7 +91,7 @@ def save(
         written = ranks.gather_objects((writer.files, writer.entries))
         with folders.together(ranks, f"cannot save to {root}"):
             if ranks.rank == 0:
-                _write_manifest(draft, iteration, config, state, written, files or {})
+                _write_manifest(draft, iteration, config, state, written, files or {}, base)
     with folders.together(ranks, f"cannot remove an old checkpoint from {root}"):
         if keep and ranks.rank == 0:
             folders.remove_old(root, iteration, keep)
@@ -70,16 +105,22 @@ def _write_manifest(
     state: Mapping[str, Any],
     written: list[_Written],
     tokenizer_files: hf_files.Files,
+    base: BaseFiles | None,
 ) -> None:
     index = _index(written)
+    if base:
+        base.link_into(draft)
+        index["files"] |= base.files
+        index["tensors"][WEIGHTS] |= base.tensors
+    left_out = EXECUTION_FIELDS if config.lora_rank else (*EXECUTION_FIELDS, *NO_ADAPTER)
     for name in index["files"]:
         if not (draft / name).is_file():
             raise UsageError(f"{draft / name} has vanished; is another job saving there?")
     hf_files.write(draft / hf_files.FOLDER, tokenizer_files)
     manifest = {
-        "format_version": _oldest_format(index["tensors"]),
+        "format_version": _oldest_format(config, index["tensors"]),
         "iteration": iteration,
-        "model": {name: value for name, value in asdict(config).items() if name not in EXECUTION_FIELDS},
+        "model": {name: value for name, value in asdict(config).items() if name not in left_out},
         **state,
         **index,
         "companions": {name: file_record(draft / hf_files.FOLDER / name) for name in tokenizer_files},
@@ -89,8 +130,10 @@ def _write_manifest(
         folders.sync(path)
 
 
-def _oldest_format(tensors: Mapping[str, Mapping[str, Any]]) -> int:
-    """Format 1 has no tensors of a user's own, and has each of the model's in every kind."""
+def _oldest_format(config: ModelConfig, tensors: Mapping[str, Mapping[str, Any]]) -> int:
+    """Format 1 has no tensors of a user's own, and has each of the model's in every kind. Format 2 has no adapter."""
+    if config.lora_rank:
+        return 3
     weights = tensors.get(WEIGHTS, {})
     has_own = any(name.startswith(OWN_PREFIX) for name in weights)
     has_frozen = any(weights.keys() - entries.keys() for entries in tensors.values())
@@ -132,7 +175,7 @@ class _Writer:
         path = self.folder / f"{kind}-{self.rank:05d}-{len(self.files):03d}.safetensors"
         folders.save_tensors({part.name: tensor for part, tensor in pending.items()}, path)
         self.files[path.name] = file_record(path)
-        self.entries += [(kind, part, path.name) for part in pending]
+        self.entries += [(WEIGHTS if kind == BASE else kind, part, path.name) for part in pending]
 
 
 def _index(written: list[_Written]) -> dict[str, Any]:
@@ -187,6 +230,7 @@ class NativeCheckpoint(Source):
             self.notes = []
             self.hf_files = hf_files.find(folder / hf_files.FOLDER)
             self.rotary_fault = self.manifest.get("rotary_fault")
+            self.base_name = self.manifest.get("base_model")
             recorded = self.manifest.get("tokenizer")
             self.tokenizer = hf_files.stored_tokenizer(recorded and TokenizerConfig(**recorded), self.hf_files)
         except (OSError, RuntimeError, ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
@@ -252,6 +296,9 @@ class NativeCheckpoint(Source):
     def verify_weights(self, ranks: Group) -> None:
         self.verify([WEIGHTS], ranks)
 
+    def verify_exact_weights(self, ranks: Group) -> None:
+        self.verify([kind for kind in (WEIGHTS, MASTER) if kind in self.tensors], ranks)
+
     def stored_weights(self) -> dict[str, Slice]:
         """Each tensor of the saved model, whole. A user's own come last."""
         weights = self.tensors[WEIGHTS]
@@ -260,6 +307,9 @@ class NativeCheckpoint(Source):
 
     def read(self, part: Slice) -> Tensor:
         return self._read(WEIGHTS, part)
+
+    def read_exact(self, part: Slice) -> Tensor:
+        return self._read(MASTER, part)
 
     def reader(self, kind: str) -> Reader:
         """Where there is no `MASTER`, as in fp32 or for a frozen tensor, the weights are exact and serve for it."""

@@ -31,6 +31,7 @@ class Source(ABC):
     hf_files: Mapping[str, Path] = {}  # the tokenizer's files and transformers' configs, by name
     own_tensors: tuple[str, ...] = ()  # the names of those that a script added to the model that `config` describes
     rotary_fault: str | None = None  # how the rotary that the weights were trained under was wrong
+    base_name: str | None = None  # the hub name or folder of a transformers model that has these weights, adapter aside
 
     @abstractmethod
     def read(self, part: Slice) -> Tensor:
@@ -38,6 +39,13 @@ class Source(ABC):
 
     def verify_weights(self, ranks: Group) -> None:  # noqa: B027
         """Compare the files with their checksums, where the format has any."""
+
+    def read_exact(self, part: Slice) -> Tensor:
+        """From the fp32 copy, where a run in half precision has kept one."""
+        return self.read(part)
+
+    def verify_exact_weights(self, ranks: Group) -> None:
+        self.verify_weights(ranks)
 
 
 def logical_tensors(config: ModelConfig) -> dict[str, Slice]:

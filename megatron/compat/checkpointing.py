@@ -22,12 +22,13 @@ from megatron.errors import UsageError
 from megatron.parallel import Mesh
 from megatron.parallel.slices import Slice
 from megatron.training import zero
+from megatron.training.frozen_base import FrozenBase
 from megatron.training.loop import Trainer
 from megatron.training.model_tensors import ModelTensors, kept_note, load_values, weight_slices
 from megatron.training.new_words import new_words_note, with_new_words
 from megatron.training.resume import check_destination
 from megatron.training.saving import Saver
-from megatron.training.starting_point import check_same_model, find_checkpoint, find_gpt
+from megatron.training.starting_point import check_same_model, find_checkpoint, find_gpt, with_adapter_of
 
 Model = nn.Module | Sequence[nn.Module]
 _COUNTS = {
@@ -49,7 +50,7 @@ def save_checkpoint(
     files = _hf_files(tokenizer) if mesh.world.rank == 0 else {}
     if trainer := _trainer_of(stages, optimizer, opt_param_scheduler):
         run = replace(trainer.run, checkpoint=replace(options, async_save=False))
-        saver = Saver(run, mesh, files, trainer.flags_model)
+        saver = Saver(run, mesh, files, trainer.flags_model, trainer.saver.base)
         trainer.saver.wait()
         _claim_destination(options, iteration, mesh)
         progress = replace(trainer.progress, iteration=iteration)
@@ -134,6 +135,7 @@ def load_checkpoint(
         return 0
     config = find_gpt(stages[0]).config
     check_same_model(config, checkpoint, options.finetune, args.skip_train)
+    checkpoint = with_adapter_of(config, checkpoint, args.seed)
     checkpoint.verify_weights(mesh.world)
     get_globals().checkpoint = get_globals().checkpoint or checkpoint  # a folder that it came from is the run's own
     tensors = trainer.engine.tensors if trainer else ModelTensors(stages, mesh)
@@ -144,7 +146,9 @@ def load_checkpoint(
         print_rank_0(f"> {grown}")
     read = with_new_words(checkpoint.read, checkpoint.config)
     if trainer:
+        trainer.saver.wait()
         trainer.engine.load({MASTER: read}, kept)
+        trainer.saver.base = FrozenBase(checkpoint, config)
     else:
         load_values(tensors.all(), read, kept)
     if takes_weights or not isinstance(checkpoint, NativeCheckpoint):

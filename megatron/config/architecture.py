@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
+from megatron.config.lora import resolve_targets
 from megatron.config.rules import Config, NotNegative, Positive, Size, SizeOrUnset, flag, one_of
 from megatron.errors import UsageError
 
@@ -14,7 +15,7 @@ SCALING_FIELDS = {
     "yarn": (*_FROM_A_SHORTER_MODEL, "rope_attention_factor", "rope_beta_fast", "rope_beta_slow", "rope_truncate"),
     "longrope": (*_FROM_A_SHORTER_MODEL, "rope_attention_factor", "rope_short_factors", "rope_long_factors"),
 }
-_LISTS = ("attention_window_layers", "layers_without_rotary", "rope_short_factors", "rope_long_factors")
+_LISTS = ("attention_window_layers", "layers_without_rotary", "rope_short_factors", "rope_long_factors", "lora_targets")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,9 +73,15 @@ class ArchitectureConfig(Config):
     rope_short_factors: tuple[float, ...] | None = None  # each divides one frequency, up to the original length
     rope_long_factors: tuple[float, ...] | None = None  # and beyond it
 
+    lora_rank: SizeOrUnset[int] = 0  # if set, the targets get low-rank adapters, and all other weights are frozen
+    lora_alpha: Positive[float | None] = None  # an adapter's output is multiplied by alpha / rank. None: the rank
+    lora_targets: tuple[str, ...] | None = None  # see config/lora.py. None: every linear layer but the output layer
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._derive_sizes()
+        if isinstance(self.lora_targets, str):
+            object.__setattr__(self, "lora_targets", (self.lora_targets,))
         for name in _LISTS:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, tuple(getattr(self, name)))
@@ -92,6 +99,7 @@ class ArchitectureConfig(Config):
                 raise UsageError(
                     f"{name} {getattr(self, name)} are not all below num_layers, {self.num_layers}; they count from 0"
                 )
+        resolve_targets(self.lora_targets, self.is_gated)
         if self.use_rotary_position_embeddings:
             self._check_rotary()
             self._check_scaling()
@@ -197,6 +205,14 @@ class ArchitectureConfig(Config):
         is_same = self.rope_local_theta == self.rope_theta and not self.rope_scaling
         return None if self.rope_local_theta is None or is_same or not self.windows else self.rope_local_theta
 
+    @property
+    def adapter_targets(self) -> tuple[str, ...]:
+        return resolve_targets(self.lora_targets, self.is_gated) if self.lora_rank else ()
+
+    @property
+    def adapter_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_rank and self.lora_alpha else 1.0
+
     def _unused_fields(self) -> list[str]:
         """The fields that, given the others, do not change the model's output."""
         unused = ["embedding_padding_id"]  # it changes only a gradient
@@ -225,4 +241,6 @@ RESOLVED_AS = {
     "attention_scale": "score_scale",
     "attention_window": "windows",
     "attention_window_layers": "windows",
+    "lora_alpha": "adapter_scale",
+    "lora_targets": "adapter_targets",
 }

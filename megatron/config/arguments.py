@@ -11,6 +11,7 @@ from megatron.config.deepspeed_json import DeepSpeedJson, Setting, deepspeed_opt
 from megatron.config.flags import FLAGS
 from megatron.config.flags.script_flags import LEFT_TO_SCRIPTS, ExtraArgsProvider, script_parser
 from megatron.config.longer_context import ROTARY_FIELDS, refuse_unread_flags, with_rotary_flags
+from megatron.config.lora import NO_ADAPTER, refuse_flags_without_rank
 from megatron.config.model import EXECUTION_FIELDS, ModelConfig
 from megatron.config.rules import Config
 from megatron.config.run import (
@@ -64,6 +65,8 @@ def adopt(args: argparse.Namespace, model: ModelConfig, tokenizer: TokenizerConf
     stored = {name: value for name, value in asdict(extended).items() if name not in _NOT_ADOPTED}
     if "hidden_dropout" in args.given:
         del stored["embedding_dropout"]  # it has no flag, so it follows --hidden-dropout
+    if "lora_rank" in args.given and not args.lora_rank:
+        stored |= NO_ADAPTER
     names_tokenizer = args.given & {"tokenizer_type", "vocab_file", "merge_file", "tokenizer_model"}
     if tokenizer and not names_tokenizer:
         stored |= asdict(tokenizer)
@@ -175,6 +178,7 @@ def model_config(args: argparse.Namespace, vocab_size: int | None) -> ModelConfi
     values: dict[str, Any] = _for_configs(args) | {"vocab_size": vocab_size}
     given = values.get("given", ())  # a script may have made the namespace itself
     refuse_unread_flags(given, values.get("rope_scaling"), has_window=values.get("attention_window") is not None)
+    refuse_flags_without_rank(given, values.get("lora_rank"))
     if values.get("rope_scaling") and values.get("rope_scaling_factor") is None:
         if not values.get("use_rope_scaling"):
             raise UsageError(

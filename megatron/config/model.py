@@ -19,6 +19,7 @@ class TrainingConfig(Config):
     attention_dropout: Fraction[float] = 0.1
     hidden_dropout: Fraction[float] = 0.1
     embedding_dropout: float | None = None  # None: as hidden_dropout. It has no flag
+    lora_dropout: Fraction[float] = 0.0
     init_method_std: NotNegative[float] = 0.02
     fp16: bool = False
     bf16: bool = False

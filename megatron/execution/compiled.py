@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -48,12 +48,21 @@ def run_compiled(block: Block, hidden: Tensor, context: Context, past: Past | No
 def _with_opaque_operators(context: Context) -> Context:
     """The same kernel and dropout, with everything that differs between layers or steps inside a tensor."""
     assert context.kernel_for_heads is not None
-    dropouts = {}
-    for branch, dropout in context.branch_dropouts.items():
-        assert isinstance(dropout, Dropout)
-        dropouts[branch] = opaque.OpaqueDropout(dropout)
     handle = opaque.new_handle(context.kernel_for_heads)
-    return replace(context, kernel_for_heads=partial(opaque.OpaqueKernel, handle), branch_dropouts=dropouts)
+    return replace(
+        context,
+        kernel_for_heads=partial(opaque.OpaqueKernel, handle),
+        branch_dropouts=_opaque_dropouts(context.branch_dropouts),
+        adapter_dropouts=_opaque_dropouts(context.adapter_dropouts),
+    )
+
+
+def _opaque_dropouts(originals: Mapping[str, Callable[[Tensor], Tensor]]) -> dict[str, opaque.OpaqueDropout]:
+    dropouts = {}
+    for site, dropout in originals.items():
+        assert isinstance(dropout, Dropout)
+        dropouts[site] = opaque.OpaqueDropout(dropout)
+    return dropouts
 
 
 @cache

@@ -11,6 +11,7 @@ from megatron.config import ModelConfig
 from megatron.kernels import Dropout, Mask
 from megatron.kernels.bound import KernelForHeads
 from megatron.kernels.dropout import derive_seed
+from megatron.parallel.adapters import SPLIT_SITES, WHOLE_SITES, Dropouts
 from megatron.parallel.group import spans
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.sequence.cut import Cut
@@ -57,7 +58,13 @@ class Context:
     # compiled graph serves all layers.
     kernel_for_heads: KernelForHeads | None = None
     branch_dropouts: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    adapter_dropouts: Dropouts = field(default_factory=dict)
     is_chunk: bool = False
+
+    @property
+    def adapter_options(self) -> dict[str, Dropouts]:
+        """Keywords for the linear layers and the MLP. A user's module in their place gets none without LoRA dropout."""
+        return {"dropouts": self.adapter_dropouts} if self.adapter_dropouts else {}
 
     @property
     def has_cache(self) -> bool:
@@ -118,6 +125,14 @@ class Context:
         """TP ranks that hold the same tokens must drop the same features."""
         rate = self.config.hidden_dropout if rate is None else rate
         return self._dropout(rate, self.mesh.tp_rank if self.tp_lengths else 0, *site)
+
+    def dropouts_for_adapters(self, layer_number: int) -> dict[str, Dropout]:
+        rate = self.config.lora_dropout
+        if not rate:
+            return {}
+        dropouts = {site: self.hidden_dropout(layer_number, site, rate=rate) for site in WHOLE_SITES}
+        dropouts |= {site: self._dropout(rate, self.mesh.tp_rank, layer_number, site) for site in SPLIT_SITES}
+        return {site: dropout for site, dropout in dropouts.items() if dropout}
 
     def _dropout(self, probability: float, *labels: int | str) -> Dropout | None:
         if self.seed is None or not probability:

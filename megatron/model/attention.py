@@ -54,7 +54,8 @@ class ParallelAttention(Block):
         self.execution = choose_execution(config, compiles=False, is_recomputed=config.recomputes(index))
 
     def before_attention(self, hidden: Tensor, context: Context) -> QueryKeyValue:
-        query, key, value = self.query_key_value(hidden, context.tp_lengths)  # strided views of one matrix product
+        # These are strided views of one matrix product.
+        query, key, value = self.query_key_value(hidden, context.tp_lengths, **context.adapter_options)
         if self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query), self.key_norm(key)
         if context.rotation is not None:
@@ -79,7 +80,7 @@ class ParallelAttention(Block):
         return strategy.gather(attended, lengths), present if context.get_present else ()
 
     def after_attention(self, hidden: Tensor, attended: Tensor, context: Context) -> Tensor:
-        return self.dense(attended.flatten(2), context.tp_lengths)
+        return self.dense(attended.flatten(2), context.tp_lengths, **context.adapter_options)
 
     def attention_settings(self) -> AttentionSettings:
         return AttentionSettings(self.strategy.heads, self.window, self.scale)

@@ -157,6 +157,7 @@ def _rotations(
 
 def _dropout_seed(module: CalledModule, call: Call) -> int | None:
     config = module.config
-    if not module.training or not (config.hidden_dropout or config.attention_dropout or config.embedding_dropout):
+    rates = config.hidden_dropout, config.attention_dropout, config.embedding_dropout, config.lora_dropout
+    if not module.training or not any(rates):
         return None
     return module.mesh.draw_seed() if call.dropout_seed is None else call.dropout_seed

@@ -21,6 +21,7 @@ from megatron.model.output import OutputLayer
 from megatron.model.transformer import ParallelTransformer
 from megatron.model.unsupported import refuse
 from megatron.parallel import collectives
+from megatron.parallel.adapters import freeze_base
 from megatron.parallel.initialization import Initializer
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.stage import Stage
@@ -60,6 +61,8 @@ class GPTModel(nn.Module):
         )
         if stage.is_last:
             self.output_layer = self._output_layer(initializer)
+        if config.lora_rank:
+            freeze_base(self)
 
     def _output_layer(self, initializer: Initializer) -> OutputLayer:
         config, mesh = self.config, self.mesh

@@ -82,7 +82,8 @@ class ParallelTransformerLayer(Block):
             hidden = hidden + update
         else:
             hidden, normed = add_and_normalize(norm, hidden, update, lengths)
-        return hidden + _finish_branch(self.mlp(normed, lengths), self.mlp_output_layernorm, context, "mlp")
+        mlp_output = self.mlp(normed, lengths, **context.adapter_options)
+        return hidden + _finish_branch(mlp_output, self.mlp_output_layernorm, context, "mlp")
 
     def forward(
         self,

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
 from megatron.kernels.elementwise import geglu, swiglu
+from megatron.parallel.adapters import Dropouts
 from megatron.parallel.group import even_lengths, spans
 from megatron.parallel.initialization import Initializer
 from megatron.parallel.layers import ColumnParallelLinear, Lengths, RowParallelLinear
@@ -42,12 +43,12 @@ class ParallelMLP(nn.Module):
         self.activation = _activation(config)
         self.recomputes = config.recompute_granularity == "selective" and not config.chunk_size
 
-    def forward(self, hidden: Tensor, lengths: Lengths = None) -> Tensor:
-        features = self.dense_h_to_4h(hidden, lengths)
+    def forward(self, hidden: Tensor, lengths: Lengths = None, **adapter_options: Dropouts) -> Tensor:
+        features = self.dense_h_to_4h(hidden, lengths, **adapter_options)
         if self.recomputes and torch.is_grad_enabled():
             # Recomputation stops once the projection has its input, so only the activation runs again.
-            return checkpoint(self._project, features, lengths, use_reentrant=False)
-        return self._project(features, lengths)
+            return checkpoint(self._project, features, lengths, adapter_options, use_reentrant=False)
+        return self._project(features, lengths, adapter_options)
 
-    def _project(self, features: Tensor, lengths: Lengths) -> Tensor:
-        return self.dense_4h_to_h(self.activation(features), lengths)
+    def _project(self, features: Tensor, lengths: Lengths, adapter_options: dict[str, Dropouts]) -> Tensor:
+        return self.dense_4h_to_h(self.activation(features), lengths, **adapter_options)

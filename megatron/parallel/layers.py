@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 from megatron.config import ModelConfig
 from megatron.kernels.linear import linear, weight_gradient
 from megatron.parallel import collectives, overlap
+from megatron.parallel.adapters import ColumnAdapter, Dropouts, RowAdapter, name_of_a
 from megatron.parallel.group import Group
 from megatron.parallel.initialization import Initializer, constant
 from megatron.parallel.mesh import Mesh
@@ -57,8 +58,15 @@ class ColumnParallelLinear(SlicedModule):
         initializer = initializer or Initializer.default(mesh)
         self.weight = self.new_parameter("weight", weights, initializer.normal(weights, config.init_method_std, dtype))
         self.bias = self.new_parameter("bias", biases, constant(biases, 0, dtype)) if bias else None
+        is_adapted = any(name_of_a(config, name) for name in outputs)
+        self.adapter = ColumnAdapter(config, self.group, outputs, initializer) if is_adapted else None
 
-    def forward(self, hidden: Tensor, lengths: Lengths = None) -> Tensor:
+    def forward(self, hidden: Tensor, lengths: Lengths = None, dropouts: Dropouts | None = None) -> Tensor:
+        if self.adapter is None:
+            return self._product(hidden, lengths)
+        return self.adapter(hidden, lengths, dropouts) + self._product(hidden, lengths)
+
+    def _product(self, hidden: Tensor, lengths: Lengths) -> Tensor:
         if self.group.size == 1:
             return linear(hidden, self.weight, self.bias)
         return _ColumnProduct.apply(_autocast(hidden), self.weight, self.bias, self.group, lengths)
@@ -84,8 +92,16 @@ class RowParallelLinear(SlicedModule):
         initializer = initializer or Initializer.default(mesh)
         self.weight = self.new_parameter("weight", weight, initializer.normal(weight, std, dtype))
         self.bias = self.new_parameter("bias", bias, constant(bias, 0, dtype)) if config.add_bias_linear else None
+        is_adapted = name_of_a(config, name) is not None
+        self.adapter = RowAdapter(config, self.group, name, width, columns, initializer) if is_adapted else None
 
-    def forward(self, features: Tensor, lengths: Lengths = None) -> Tensor:
+    def forward(self, features: Tensor, lengths: Lengths = None, dropouts: Dropouts | None = None) -> Tensor:
+        if self.adapter is None:
+            return self._product(features, lengths)
+        # The adapter comes first, so that recomputation can still stop before the large product.
+        return self.adapter(features, lengths, dropouts) + self._product(features, lengths)
+
+    def _product(self, features: Tensor, lengths: Lengths) -> Tensor:
         if self.group.size == 1:
             return linear(features, self.weight, self.bias)
         features = _autocast(features)

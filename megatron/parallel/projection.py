@@ -7,6 +7,7 @@ from torch import Tensor
 
 from megatron.config import ModelConfig
 from megatron.parallel import collectives
+from megatron.parallel.adapters import Dropouts
 from megatron.parallel.heads import tensor_parallel_heads
 from megatron.parallel.initialization import Initializer
 from megatron.parallel.layers import ColumnParallelLinear, Lengths
@@ -41,9 +42,11 @@ class QueryKeyValueLinear(ColumnParallelLinear):
         self.sent = [int(other.key_values.start in heads.owned_key_values) for other in ranks]
         self.received = [int(heads.key_values.start in other.owned_key_values) for other in ranks]
 
-    def forward(self, hidden: Tensor, lengths: Lengths = None) -> Sequence[Tensor]:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, hidden: Tensor, lengths: Lengths = None, dropouts: Dropouts | None = None
+    ) -> Sequence[Tensor]:
         """q, k and v as [s, b, heads, d]: strided views of one product."""
-        return self.split(super().forward(hidden, lengths))
+        return self.split(super().forward(hidden, lengths, dropouts))
 
     def split(self, product: Tensor) -> Sequence[Tensor]:
         projected = product.unflatten(2, (-1, self.head_size))

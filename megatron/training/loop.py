@@ -24,6 +24,7 @@ from megatron.parallel import Mesh, launch
 from megatron.parallel.initialization import UNINITIALIZED, Initializer
 from megatron.training import resume
 from megatron.training.engine import Engine
+from megatron.training.frozen_base import FrozenBase
 from megatron.training.logs import StepReport, TrainingLog
 from megatron.training.losses import MeanLosses
 from megatron.training.memory import check_weights_fit
@@ -32,7 +33,7 @@ from megatron.training.new_words import new_words_note
 from megatron.training.pipeline import Batches, Stages, run_passes
 from megatron.training.saving import Saver, connect_background_saves
 from megatron.training.schedule import Schedule
-from megatron.training.starting_point import built_model
+from megatron.training.starting_point import built_model, with_adapter_of
 from megatron.training.stopping import EarlyExit
 from megatron.training.task import Task
 from megatron.training.timers import Timers
@@ -55,6 +56,7 @@ class Trainer:
         )
         self.tokenizer, self.timers = self.task.tokenizer, self.task.timers
         self.run = run = replace(run, model=self.task.config(checkpoint))
+        checkpoint = checkpoint and with_adapter_of(run.model, checkpoint, run.loop.seed)
         if checkpoint is None:  # a checkpoint's sizes are believed only once its files have been checked
             check_weights_fit(run, mesh)
         self.schedule = Schedule(run.schedule, run.data.seq_length, mesh.dp)
@@ -82,7 +84,7 @@ class Trainer:
         self.stages = list(self.engine.model.children())
         self.flags_model = run.model
         self.run = replace(run, model=built_model(self.stages[0], run, checkpoint))
-        self.saver = Saver(self.run, mesh, files, self.flags_model)
+        self.saver = Saver(self.run, mesh, files, self.flags_model, FrozenBase(checkpoint, self.run.model))
         if not run.loop.skip_train and not self.engine.tensors.trained_names():
             raise UsageError("every parameter of the model is frozen; add --skip-train to evaluate it")
         kept = resume.restore_tensors(checkpoint, run, self.engine) if checkpoint else []

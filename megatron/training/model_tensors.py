@@ -24,7 +24,8 @@ class ModelTensors:
         self._model, self._mesh = model, mesh
         self.own, self.shared = match_across_ranks(model, mesh)
         first_stage = model[0] if isinstance(model, nn.ModuleList) else model
-        self._logical_names = set(logical_tensors(find_gpt(first_stage).config))
+        config = find_gpt(first_stage).config
+        self._logical_names, self._has_adapter = set(logical_tensors(config)), bool(config.lora_rank)
 
     def parameters(self) -> list[tuple[Tensor, Layout]]:
         """Frozen ones too. A scalar's layout has one dimension."""
@@ -120,6 +121,15 @@ class ModelTensors:
         trained = [layout for tensor, layout in self.parameters() if tensor.requires_grad and not layout.is_copy]
         return set(self._gather({part.name: part.shape for layout in trained for part in layout.slices}))
 
+    def is_base(self, parameter: Tensor, layout: Layout) -> bool:
+        """Whether it is one of the weights that LoRA has frozen."""
+        return self._has_adapter and not parameter.requires_grad and layout.slices[0].name in self._logical_names
+
+    def base_names(self) -> set[str]:
+        """On all stages."""
+        base = [layout for parameter, layout in self.parameters() if self.is_base(parameter, layout)]
+        return set(self._gather({part.name: part.shape for layout in base for part in layout.slices}))
+
     def _gather(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
         by_stage = self._mesh.pp_group.gather_objects(shapes)
         return {name: shape for theirs in by_stage for name, shape in theirs.items()}
@@ -152,12 +162,14 @@ def load_values(tensors: Iterable[tuple[Tensor, Layout]], read: Reader, kept: Co
             zero.overwrite(tensor, layout.assemble(read, tensor.dtype, "cpu"))
 
 
-def weight_slices(tensor: Tensor, layout: Layout, is_writer: bool) -> Iterator[tuple[str, Slice, Tensor]]:
+def weight_slices(
+    tensor: Tensor, layout: Layout, is_writer: bool, kind: str = WEIGHTS
+) -> Iterator[tuple[str, Slice, Tensor]]:
     """The model's tensor itself, for a checkpoint. All ranks with the same model call this, and one writes."""
     with zero.gathered([tensor]):
         if is_writer:
             for part, values in layout.views(tensor.detach().reshape(layout.shape)):
-                yield WEIGHTS, part, values
+                yield kind, part, values
 
 
 def kept_note(checkpoint: Source, kept: Collection[str]) -> str:

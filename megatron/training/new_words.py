@@ -51,7 +51,8 @@ def new_words_note(loaded: ModelConfig, model: ModelConfig) -> str | None:
     if words <= old_words:
         return None
     tables = "the embedding and of the output layer" if model.untie_embeddings_and_output_weights else "the embedding"
+    frozen = ", and stays there, since LoRA trains no embedding" if model.lora_rank else ""
     return (
         f"the vocabulary grows from {old_words} to {words} words; "
-        f"each new row of {tables} starts from the mean of the old rows"
+        f"each new row of {tables} starts from the mean of the old rows{frozen}"
     )

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron.checkpointing.native import MASTER, WEIGHTS
+from megatron.checkpointing.native import BASE, MASTER, WEIGHTS
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import Layout, Reader, Slice
 from megatron.training import zero
@@ -63,7 +63,7 @@ class OptimizerState:
         self._set_steps(state["steps"])
         self._partitions.load_scaler_state(state["loss_scaler"])
 
-    def tensors(self, with_optimizer: bool = True) -> Iterator[tuple[str, Slice, Tensor]]:
+    def tensors(self, with_optimizer: bool = True, with_base: bool = True) -> Iterator[tuple[str, Slice, Tensor]]:
         """This rank's share of a checkpoint. Ranks with the same model take its parameters in turn."""
         self._tensors.warn_of_unequal_buffers()
         replicas = self._mesh.replica_group
@@ -81,8 +81,9 @@ class OptimizerState:
                 for kind in kinds:
                     yield from self._slices(parameter, layout, kind, writer, with_optimizer)
         for parameter, layout in self._frozen:
-            if self._tensors.is_counted(layout):
-                yield from weight_slices(parameter, layout, is_writer=replicas.rank == next_writer(layout))
+            kind = BASE if self._tensors.is_base(parameter, layout) else WEIGHTS
+            if self._tensors.is_counted(layout) and (with_base or kind != BASE):
+                yield from weight_slices(parameter, layout, replicas.rank == next_writer(layout), kind)
         for buffer, layout in self._tensors.buffers():
             if self._tensors.is_counted(layout):
                 yield from weight_slices(buffer, layout, is_writer=replicas.rank == 0)

@@ -14,6 +14,7 @@ from megatron.errors import UsageError
 from megatron.parallel import Mesh
 from megatron.training import resume
 from megatron.training.engine import Engine
+from megatron.training.frozen_base import FrozenBase
 from megatron.training.memory import save_buffer_bytes
 from megatron.training.schedule import Schedule
 
@@ -39,8 +40,10 @@ def connect_background_saves(mesh: Mesh) -> None:
 class Saver:
     """Every rank makes the same calls. Each gives the folders that have become whole since the last."""
 
-    def __init__(self, run: RunConfig, mesh: Mesh, files: hf_files.Files, flags_model: ModelConfig) -> None:
-        self._run, self._mesh, self.files = run, mesh, files
+    def __init__(
+        self, run: RunConfig, mesh: Mesh, files: hf_files.Files, flags_model: ModelConfig, base: FrozenBase
+    ) -> None:
+        self._run, self._mesh, self.files, self.base = run, mesh, files, base
         self._origin = {} if flags_model == run.model else {"flags_model": asdict(flags_model)}
         self._pending: Future[Path] | None = None
 
@@ -50,7 +53,13 @@ class Saver:
         keep = options.keep_checkpoints if prunes else None
         assert options.save
         state = resume.run_state(self._run, progress, schedule, engine) | self._origin
-        tensors = engine.state.tensors(with_optimizer=not options.no_save_optim)
+        base, has_base = None, False
+        if self._run.model.lora_rank:
+            state["base_model"] = self.base.name
+            names, world = engine.tensors.base_names(), self._mesh.world
+            base = self.base.saved_files(names) if world.rank == 0 else None
+            has_base = any(world.gather_ints(int(base is not None)))
+        tensors = engine.state.tensors(with_optimizer=not options.no_save_optim, with_base=not has_base)
         write = partial(
             native.save,
             Path(options.save),
@@ -60,9 +69,10 @@ class Saver:
             files=self.files,
             file_bytes=save_buffer_bytes(engine.model),
             keep=keep,
+            base=base,
         )
         if not options.async_save:
-            return [write(tensors, ranks=self._mesh.world)]
+            return self._finished(write(tensors, ranks=self._mesh.world))
         copies = [(kind, part, values.detach().to("cpu", copy=True)) for kind, part, values in tensors]
         thread = ThreadPoolExecutor(1)
         self._pending = thread.submit(write, copies, ranks=self._mesh.side_group())
@@ -76,4 +86,8 @@ class Saver:
 
     def wait(self) -> list[Path]:
         pending, self._pending = self._pending, None
-        return [pending.result()] if pending else []
+        return self._finished(pending.result()) if pending else []
+
+    def _finished(self, folder: Path) -> list[Path]:
+        self.base.folder = folder
+        return [folder]

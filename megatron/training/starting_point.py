@@ -6,8 +6,10 @@ from pathlib import Path
 from torch import nn
 
 from megatron.checkpointing import hf_files
+from megatron.checkpointing.adapted import Merged, WithNewAdapter
 from megatron.checkpointing.formats import format_of, open_checkpoint
 from megatron.checkpointing.hf.writer import can_export
+from megatron.checkpointing.hf_files import stored_family
 from megatron.checkpointing.native import NativeCheckpoint
 from megatron.checkpointing.source import Source, differences
 from megatron.config import ModelConfig
@@ -15,10 +17,12 @@ from megatron.config.architecture import RESOLVED_AS
 from megatron.config.longer_context import ROTARY_FIELDS
 from megatron.config.run import CheckpointConfig, RunConfig
 from megatron.errors import UsageError
+from megatron.families.adapters import family_targets
 from megatron.model import GPTModel
 
+_ADAPTER = ("lora_rank", "adapter_scale", "adapter_targets")
 # --finetune may change these, and so may a run that only evaluates.
-_TUNABLE = ("layernorm_epsilon", *(RESOLVED_AS.get(name, name) for name in ROTARY_FIELDS))
+_TUNABLE = ("layernorm_epsilon", *_ADAPTER, *(RESOLVED_AS.get(name, name) for name in ROTARY_FIELDS))
 
 
 def find_checkpoint(options: CheckpointConfig, only_evaluates: bool) -> Source | None:
@@ -38,7 +42,7 @@ def find_checkpoint(options: CheckpointConfig, only_evaluates: bool) -> Source |
     # Only weights can come from the hub.
     if not path.exists() and (options.load_tag or not weights_suffice):
         raise UsageError(f"--load {path} holds no checkpoint; correct it, or leave it out to start afresh")
-    checkpoint = open_checkpoint(path, qkv_layout=options.qkv_layout, allows_own_tensors=True)
+    checkpoint = open_checkpoint(path, qkv_layout=options.qkv_layout, allows_own_tensors=True, keeps_adapter=True)
     if not isinstance(checkpoint, NativeCheckpoint) and not weights_suffice:
         raise UsageError(
             f"--load {path} is a {checkpoint.format} checkpoint, whose optimizer state is not imported; "
@@ -85,8 +89,20 @@ def built_model(module: nn.Module, run: RunConfig, checkpoint: Source | None) ->
     model = find_gpt(module).config
     if model.params_dtype != run.model.params_dtype:
         raise UsageError(f"the model is in {model.params_dtype} and the run in {run.model.params_dtype}; use the flags")
+    if model.lora_rank:
+        family = stored_family(checkpoint) if checkpoint else None
+        targets = family_targets(family, model.lora_targets) if family else model.adapter_targets
+        model = replace(model, lora_targets=targets)
     check_same_model(model, checkpoint, run.checkpoint.finetune, run.loop.skip_train)
     return model
+
+
+def with_adapter_of(model: ModelConfig, checkpoint: Source, seed: int) -> Source:
+    """The checkpoint as `model` starts from it. An adapter other than the model's is merged into the weights."""
+    if differences(checkpoint.config, model).keys().isdisjoint(_ADAPTER):
+        return checkpoint
+    plain = Merged(checkpoint) if checkpoint.config.lora_rank else checkpoint
+    return WithNewAdapter(plain, model, seed) if model.lora_rank else plain
 
 
 def find_gpt(module: nn.Module) -> GPTModel:

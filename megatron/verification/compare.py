@@ -61,7 +61,8 @@ def _by_tensor(
     """Each error is relative to the largest value in its module, since the key bias's own gradient is exactly zero."""
     errors = []
     module_sizes: dict[tuple[int | None, str], float] = defaultdict(float)
-    for part in logical_tensors(expected.last.config).values():
+    logical = logical_tensors(expected.last.config).values()
+    for part in (part for part in logical if part.name in expected.last.tensors["exp_avg"]):  # the others are frozen
         layer, module, _ = part.address
         reference = read(expected, part)
         error = (read(actual, part) - reference).abs().max().item()

@@ -42,7 +42,7 @@ def short_run(args: argparse.Namespace, steps: int, *, loads_weights: bool) -> R
         start = CheckpointConfig(load=str(checkpoint.folder), finetune=True, qkv_layout=options.qkv_layout)
     return replace(
         run,
-        model=replace(model, attention_dropout=0, hidden_dropout=0, embedding_dropout=None),
+        model=replace(model, attention_dropout=0, hidden_dropout=0, embedding_dropout=None, lora_dropout=0),
         parallel=replace(run.parallel, distributed_backend=None),
         data=replace(run.data, dataloader_type="single", num_workers=0),
         optimizer=_with_adam(run.optimizer),

@@ -18,6 +18,7 @@ MODELS = {
     **dict.fromkeys(("rope_attention_factor", "rope_beta_fast", "rope_beta_slow", "rope_truncate"), YARN),
     **dict.fromkeys(("rope_short_factors", "rope_long_factors"), LONGROPE),
     "layers_without_rotary": LLAMA,
+    **dict.fromkeys(("lora_alpha", "lora_targets"), replace(GPT, lora_rank=4)),
 }
 # Values for the fields that cannot simply be doubled or switched.
 OTHER_VALUES = {
@@ -29,6 +30,8 @@ OTHER_VALUES = {
     "rope_short_factors": (3,) * 4,
     "rope_long_factors": (3,) * 4,
     "embedding_dropout": 0.5,
+    "lora_dropout": 0.5,
+    "lora_targets": ("q_proj",),
 }
 
 

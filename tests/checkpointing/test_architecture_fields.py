@@ -73,6 +73,9 @@ OTHER_VALUES = {
     "rope_low_freq_factor": (SCALED, 0.25, None, "rope_low_freq_factor"),
     "rope_high_freq_factor": (SCALED, 8.0, None, "rope_high_freq_factor"),
     "rope_original_max_position_embeddings": (SCALED, 16, None, "rope_original_max_position_embeddings"),
+    "lora_rank": (LLAMA, 2, None, None),
+    "lora_alpha": (replace(LLAMA, lora_rank=2), 5.0, None, None),
+    "lora_targets": (replace(GPT, lora_rank=2), ("c_attn",), None, None),
     "embedding_padding_id": (LLAMA, 5, None, None),
 }
 
@@ -103,7 +106,7 @@ def test_each_export_carries_a_field_or_is_refused_by_name(field, tmp_path):
         logits = load_hf(output)(IDS).logits if to == "hf" else megatron.from_pretrained(output)(IDS)[0]
         assert_matches(logits, expected)
         exported = open_checkpoint(output).config
-        assert exported.architecture == config.architecture
+        assert exported.architecture == replace(config, lora_rank=0).architecture  # an adapter is merged
         if config.architecture == base.architecture:  # the field matters only in training
             assert getattr(exported, field) == value or any(field in note for note in notes)
 

@@ -21,7 +21,7 @@ from tests.models import GPT, assert_matches, build
 from tests.ranks import on_ranks
 
 # The architecture fields that the step does not compute. Any value but the default takes the general path.
-GENERAL_PATH_FIELDS = ()
+GENERAL_PATH_FIELDS = ("lora_rank", "lora_alpha", "lora_targets")
 
 _ROTARY = {"use_rotary_position_embeddings": True}
 _LLAMA3 = {**_ROTARY, "rope_scaling": "llama3", "rope_scaling_factor": 8.0}
@@ -60,6 +60,9 @@ OTHER_VALUES = {
     "rope_local_theta": {**_ROTARY, "rope_local_theta": 30.0, "attention_window": 3, "attention_window_layers": (1,)},
     "layers_without_rotary": {**_ROTARY, "layers_without_rotary": (1,)},
     "norm_placement": {"norm_placement": "both"},
+    "lora_rank": {"lora_rank": 2},
+    "lora_alpha": {"lora_rank": 2, "lora_alpha": 5.0},
+    "lora_targets": {"lora_rank": 2, "lora_targets": ("v_proj",)},
     "embedding_scale": {"embedding_scale": 3.0},
     "embedding_padding_id": {"embedding_padding_id": 0},
 }

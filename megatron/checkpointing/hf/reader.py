@@ -91,8 +91,9 @@ def _read_config(folder: Path) -> tuple[Family, ModelConfig]:
 
 
 class HuggingFaceCheckpoint(Source):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, name: str | None = None) -> None:
         self._family, self.config = _read_config(folder)
+        self.base_name = name
         self.folder, self.format, self.notes = folder, f"Hugging Face ({self._family.model_type})", []
         self.hf_files = hf_files.find(folder)
         self.tokenizer = hf_files.stored_tokenizer(None, self.hf_files)

@@ -123,6 +123,13 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         refused("--init-method-xavier-uniform", False, INITIALIZATION),
         refused("--no-initialization", True, INITIALIZATION, dest="perform_initialization"),
     ),
+    "LoRA": (
+        built("--lora-rank", "Train low-rank adapters of this rank, and freeze all other weights. 0 trains them all"),
+        built("--lora-alpha", "An adapter's output is multiplied by this over the rank. It defaults to the rank"),
+        built("--lora-dropout", "Dropout on the adapters' inputs"),
+        built("--lora-targets", "The layers that get an adapter, as peft names them, such as `q_proj v_proj`. "
+              "The default is `all-linear`"),
+    ),
     "Precision": (
         built("--fp16", "Train in float16, with loss scaling"),
         built("--bf16", "Train in bfloat16"),
