@@ -73,7 +73,8 @@ def is_plain(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() not in (*text_files.DECOMPRESSORS, *TABLES)
 
 
-def read_chunks(paths: Sequence[Path], keys: Sequence[str]) -> Iterator[Chunk]:
+def read_chunks(paths: Sequence[Path], keys: Sequence[str] | None) -> Iterator[Chunk]:
+    """Of a table, only the columns `keys` are read, or all if that is None."""
     for path in paths:
         number = 1
         chunks = _rows(path, keys) if path.suffix.lower() in TABLES else _lines(path)
@@ -88,19 +89,20 @@ def _lines(path: Path) -> Iterator[list[bytes]]:
             yield lines
 
 
-def _rows(path: Path, keys: Sequence[str]) -> Iterator[list[dict[str, Any]]]:
+def _rows(path: Path, keys: Sequence[str] | None) -> Iterator[list[dict[str, Any]]]:
     import pyarrow  # slow to import
 
     try:
         with pyarrow.OSFile(str(path)) as file:
             for batch in _batches(file, path, keys):
+                columns = batch if keys is None else batch.select(keys)
                 for start in range(0, len(batch), _ROWS_AT_ONCE):
-                    yield batch.select(keys).slice(start, _ROWS_AT_ONCE).to_pylist()
+                    yield columns.slice(start, _ROWS_AT_ONCE).to_pylist()
     except (OSError, pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise UsageError(f"cannot read {path}: {error}") from error
 
 
-def _batches(file: "pyarrow.NativeFile", path: Path, keys: Sequence[str]) -> Iterator["pyarrow.RecordBatch"]:
+def _batches(file: "pyarrow.NativeFile", path: Path, keys: Sequence[str] | None) -> Iterator["pyarrow.RecordBatch"]:
     from pyarrow import ipc, parquet
 
     if path.suffix.lower() == ".parquet":
@@ -113,7 +115,7 @@ def _batches(file: "pyarrow.NativeFile", path: Path, keys: Sequence[str]) -> Ite
         file.seek(0)
         batches = ipc.open_stream(file)
         schema = batches.schema
-    if missing := [key for key in keys if key not in schema.names]:
+    if missing := [key for key in keys or () if key not in schema.names]:
         raise UsageError(
             f"{path} has no column {missing[0]!r}, only {schema.names}; name the right one with --json-keys"
         )

@@ -192,7 +192,7 @@ class HFTokenizer(Tokenizer):
         self._tokenizer = tokenizer = auto_tokenizer(config, split_special_tokens=not parses_markers)
         self.parses_markers = parses_markers
         if tokenizer.is_fast and not parses_markers:
-            _keep_controls_from_unigram(tokenizer.backend_tokenizer, tokenizer.all_special_tokens)
+            keep_controls_from_unigram(tokenizer.backend_tokenizer, tokenizer.all_special_tokens)
         added = tokenizer.added_tokens_decoder
         self.markers = {token.content: number for number, token in added.items() if token.special}
         self.eod = tokenizer.eos_token_id
@@ -273,7 +273,7 @@ def marker_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, spellings))})" if spellings else r"(?!)")
 
 
-def _keep_controls_from_unigram(backend: tokenizers.Tokenizer, controls: list[str]) -> None:
+def keep_controls_from_unigram(backend: tokenizers.Tokenizer, controls: list[str]) -> None:
     """A Unigram model holds control tokens as pieces and finds them in text, unless their spelling is cut in two."""
     from tokenizers import Regex, models, pre_tokenizers
 
