@@ -113,7 +113,8 @@ RUN_FEATURES = {
         Choice("sgd", "--optimizer sgd --lr 0.1 --clip-grad 0.5"),
         Choice("adam", "--lr 0.01 --adam-eps 1e-3 --clip-grad 0.5"),
     ),
-    "packed documents": switch("--reset-attention-mask --reset-position-ids --eod-mask-loss"),
+    "objective": (Choice("next token"), Choice("sft"), Choice("dpo", slowdown=2)),
+    "packed documents": switch("--reset-attention-mask --reset-position-ids --eod-mask-loss", needs=("next token",)),
     "per-token loss": switch("--calculate-per-token-loss", needs=("reset-attention-mask",)),
     "precision": (
         Choice("fp32"),

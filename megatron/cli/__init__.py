@@ -10,6 +10,7 @@ from megatron.errors import UsageError, message_once
 
 COMMANDS = {
     "pretrain": "train a GPT or Llama model",
+    "finetune": "fine-tune a model on conversations",
     "verify": "check that a layout trains as one process does",
     "preprocess": "turn JSON Lines into an indexed dataset",
     "merge": "join indexed datasets",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from megatron.cli.startup import importing, world_size
-from megatron.config import arguments
+from megatron.config import arguments, finetune
 from megatron.config.flags.parser import build_parser, show_only
 from megatron.config.limits import ROUNDING_MARGIN
 from megatron.config.run import DEFAULT_TOKENIZER
@@ -16,8 +16,9 @@ _MOST_REPLICAS = 64  # the largest data-parallel size that is tried against a De
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
     parser.prog, parser.description = "python -m megatron verify", __doc__
-    parser.epilog = "Give it the flags of pretrain_gpt.py too."
+    parser.epilog = "Give it the flags of pretrain_gpt.py, or of finetune, too."
     show_only(parser, [])
+    finetune.add_flags(parser)
     add = parser.add_argument_group("Verification").add_argument
     add("--shrink", action="store_true", help="Scale the model down, keeping its heads, remainders and features")
     add("--data-parallel-size", type=int, dest="replicas", metavar="N", help="(default: 1, or 2 if ZeRO needs them)")
@@ -51,6 +52,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
     def parse(replicas: int) -> argparse.Namespace:
         defaults = {"micro_batch_size": 2, "tokenizer_type": DEFAULT_TOKENIZER}
+        if finetune.is_asked_for(typed):
+            defaults = finetune.DEFAULTS
         return arguments.parse_args(
             argv, replica_size * replicas, extra_args_provider=_add_flags, args_defaults=defaults
         )
@@ -67,7 +70,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         # Nothing would be split, so take two replicas if the batch sizes allow that.
         with suppress(UsageError):
             doubled = parse(2)
-            if doubled.global_batch_size % (2 * doubled.micro_batch_size) == 0:
+            if finetune.is_asked_for(typed) or doubled.global_batch_size % (2 * doubled.micro_batch_size) == 0:
                 return doubled
     return args
 

@@ -50,7 +50,7 @@ def save_checkpoint(
     files = _hf_files(tokenizer) if mesh.world.rank == 0 else {}
     if trainer := _trainer_of(stages, optimizer, opt_param_scheduler):
         run = replace(trainer.run, checkpoint=replace(options, async_save=False))
-        saver = Saver(run, mesh, files, trainer.flags_model, trainer.saver.base)
+        saver = Saver(run, mesh, files, trainer.flags_model, trainer.saver.base, trainer.task.state)
         trainer.saver.wait()
         _claim_destination(options, iteration, mesh)
         progress = replace(trainer.progress, iteration=iteration)

@@ -67,14 +67,24 @@ def adopt(args: argparse.Namespace, model: ModelConfig, tokenizer: TokenizerConf
         del stored["embedding_dropout"]  # it has no flag, so it follows --hidden-dropout
     if "lora_rank" in args.given and not args.lora_rank:
         stored |= NO_ADAPTER
-    names_tokenizer = args.given & {"tokenizer_type", "vocab_file", "merge_file", "tokenizer_model"}
-    if tokenizer and not names_tokenizer:
-        stored |= asdict(tokenizer)
+    stored |= _adopted_tokenizer(args, tokenizer)
     taken = {name: value for name, value in stored.items() if name not in args.given | args.left_to_script}
     vars(args).update(taken)
     changeable = (*ROTARY_FIELDS, "max_position_embeddings")
     derived = [name for name in changeable if getattr(extended, name) != getattr(model, name)]
     return [_describe_adopted({name: value for name, value in taken.items() if name not in derived}), *notes]
+
+
+def _adopted_tokenizer(args: argparse.Namespace, stored: TokenizerConfig | None) -> dict[str, Any]:
+    names_tokenizer = args.given & {"tokenizer_type", "vocab_file", "merge_file", "tokenizer_model"}
+    if stored is None or names_tokenizer:
+        return {}
+    return {name: value for name, value in asdict(stored).items() if name not in args.given}
+
+
+def chosen_tokenizer(args: argparse.Namespace, stored: TokenizerConfig | None) -> TokenizerConfig:
+    """The one that the run will have after `adopt`."""
+    return section(TokenizerConfig, args, **_adopted_tokenizer(args, stored))
 
 
 def _describe_adopted(taken: Mapping[str, Any]) -> str:
@@ -165,12 +175,16 @@ def core_transformer_config_from_args(args: argparse.Namespace) -> ModelConfig:
 
 
 def run_config_from_args(args: argparse.Namespace) -> RunConfig:
-    """Gives each config the flags that are named as its fields."""
+    return RunConfig(**sections_from_args(args))
+
+
+def sections_from_args(args: argparse.Namespace) -> dict[str, Any]:
+    """Gives each of a run's configs the flags that are named as its fields."""
     _check_required(args)
     # --vocab-size is an option of the tokenizer, and the tokenizer decides the model's vocabulary.
     model = model_config(args, vocab_size=None)
     others = {name: section(config, args) for name, config in get_type_hints(RunConfig).items() if name != "model"}
-    return RunConfig(model=model, **others)
+    return {"model": model, **others}
 
 
 def model_config(args: argparse.Namespace, vocab_size: int | None) -> ModelConfig:

@@ -4,13 +4,12 @@ import math
 import resource
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from megatron.config import ModelConfig
-from megatron.config.lora import TARGETS
 from megatron.config.run import RunConfig
 from megatron.errors import UsageError
 from megatron.training.charts import Charts
@@ -36,6 +35,10 @@ class StepReport:
     # "variance_l2" is drawn as optimizer/variance_l2.
     optimizer_stats: Mapping[str, float] = field(default_factory=dict)
     named_losses: Mapping[str, float] = field(default_factory=dict)  # what a script logs in place of `loss`
+    statistics: Mapping[str, float] = field(default_factory=dict)  # logged beside the losses, whatever their sign
+    # None if every sample has --seq-length tokens.
+    tokens: int | None = None
+    sample_length: int | None = None
 
     @property
     def losses(self) -> Mapping[str, float]:
@@ -51,27 +54,8 @@ def flops_per_token(model: ModelConfig, seq_length: int) -> int:
     projections = model.hidden_size * (2 * query_width + 2 * key_width)
     mlp = model.hidden_size * model.ffn_hidden_size * (3 if model.is_gated else 2)
     attention = seq_length * query_width  # scores and values, each over half the square
-    weights = model.num_layers * (projections + mlp) + model.hidden_size * model.vocab_size
-    # A multiplication and an addition, once forward and twice backward. A frozen matrix gets no gradient of its own.
-    by_weights = 4 * weights + 6 * model.num_layers * _adapter_weights(model) if model.lora_rank else 6 * weights
-    return by_weights + 6 * model.num_layers * attention
-
-
-def _adapter_weights(model: ModelConfig) -> int:
-    """Of one layer."""
-    hidden, ffn = model.hidden_size, model.ffn_hidden_size
-    queries, keys = model.num_attention_heads * model.kv_channels, model.num_key_value_heads * model.kv_channels
-    inputs = {"attention.output": queries, "mlp.down": ffn}
-    outputs = {
-        "attention.query": queries,
-        "attention.key": keys,
-        "attention.value": keys,
-        "mlp.gate": ffn,
-        "mlp.up": ffn,
-    }
-    widths = [inputs.get(target, hidden) for target in model.adapter_targets]
-    widths += [outputs.get(part, hidden) for target in model.adapter_targets for part in TARGETS[target]]
-    return model.lora_rank * sum(widths)
+    multiplications = model.num_layers * (projections + mlp + attention) + model.hidden_size * model.vocab_size
+    return 6 * multiplications  # a multiplication and an addition, once forward and twice backward
 
 
 class TrainingLog:
@@ -81,7 +65,6 @@ class TrainingLog:
         self._run = run
         self._train_iters = train_iters
         self._active = active
-        self._flops_per_token = flops_per_token(run.model, run.data.seq_length)
         self._interval: list[StepReport] = []
         self.charts = Charts(run, active)
 
@@ -110,6 +93,7 @@ class TrainingLog:
         consumed_tokens: int,
         samples: int | None,
         split: str,
+        statistics: Mapping[str, float] | None = None,
     ) -> None:
         """`split` is "validation" or "test". Without `samples` the line does not name the draw."""
         if not self._active:
@@ -122,6 +106,9 @@ class TrainingLog:
             scalars[f"lm-loss-validation/{name} {split}"] = value
             if self._run.logging.log_validation_ppl_to_tensorboard:
                 scalars[f"lm-loss-validation/{name} {split} ppl"] = perplexity
+        for name, value in (statistics or {}).items():
+            line += f"{name}: {value:.6E} | "
+            scalars[f"lm-loss-validation/{name} {split}"] = value
         print(line, flush=True)
         self.charts.draw(scalars, iteration, consumed_samples, consumed_tokens)
 
@@ -131,13 +118,14 @@ class TrainingLog:
     def _line(self, last: StepReport, seconds: float) -> str:
         steps, seq_length = self._interval, self._run.data.seq_length
         losses = [step.losses for step in steps if not step.skipped]
-        by_name = defaultdict(list)
-        for named_losses in losses:
-            for name, value in named_losses.items():
-                by_name[name].append(value)
-        means = {name: sum(found) / len(found) for name, found in by_name.items()}
-        samples_per_second = sum(step.batch_size for step in steps) / seconds if seconds else math.inf
-        tokens_per_rank_second = samples_per_second * seq_length / self._run.parallel.world_size
+        statistics = _means([step.statistics for step in steps if not step.skipped])
+        tokens = [step.tokens or step.batch_size * seq_length for step in steps]
+        flops = sum(
+            count * flops_per_token(self._run.model, step.sample_length or seq_length)
+            for count, step in zip(tokens, steps, strict=True)
+        )
+        per_second = 1 / seconds if seconds else math.inf
+        per_rank_second = per_second / self._run.parallel.world_size
         fields = [
             f"iteration {last.iteration:8d}/{self._train_iters:8d}",
             f"consumed samples: {last.consumed_samples:12d}",
@@ -145,23 +133,24 @@ class TrainingLog:
             f"elapsed time per iteration (ms): {1000 * seconds / len(steps):.1f}",
             f"learning rate: {last.learning_rate:.3E}",
             f"global batch size: {last.batch_size:5d}",
-            *(f"{name}: {mean:.6E}" for name, mean in means.items() if mean > 0),
+            *(f"{name}: {mean:.6E}" for name, mean in _means(losses).items() if mean > 0),
+            *(f"{name}: {mean:.6E}" for name, mean in statistics.items()),
             f"loss scale: {last.loss_scale:.1f}",
             f"grad norm: {last.grad_norm:.3f}",
             "" if last.params_norm is None else f"params norm: {last.params_norm:.3f}",
             f"actual seqlen: {seq_length:5d}",
             f"number of skipped iterations: {len(steps) - len(losses):3d}",
             f"number of nan iterations: {sum(not math.isfinite(step.loss) for step in steps):3d}",
-            f"samples per second: {samples_per_second:.3f}",
-            f"tokens per gpu per second (tgs): {tokens_per_rank_second:.3f}",
-            f"TFLOPs: {tokens_per_rank_second * self._flops_per_token / 1e12:.2f}",
+            f"samples per second: {sum(step.batch_size for step in steps) * per_second:.3f}",
+            f"tokens per gpu per second (tgs): {sum(tokens) * per_rank_second:.3f}",
+            f"TFLOPs: {flops * per_rank_second / 1e12:.2f}",
         ]
         return "".join(f" {text} |" for text in fields if text)
 
     def _step_scalars(self, report: StepReport) -> dict[str, float]:
         run, options = self._run, self._run.logging
         scalars = {
-            **{f"lm-loss-training/{name}": value for name, value in report.losses.items()},
+            **{f"lm-loss-training/{name}": value for name, value in {**report.losses, **report.statistics}.items()},
             "grad-norm/grad-norm": report.grad_norm,
             "seqlen/actual_seq_length": run.data.seq_length,
         }
@@ -187,6 +176,14 @@ class TrainingLog:
             charts.draw(norms, report.iteration, tokens=report.consumed_tokens)
         if options.log_memory_to_tensorboard:
             charts.draw(_memory(), report.iteration)
+
+
+def _means(steps: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    by_name = defaultdict(list)
+    for named in steps:
+        for name, value in named.items():
+            by_name[name].append(value)
+    return {name: sum(found) / len(found) for name, found in by_name.items()}
 
 
 def _memory() -> dict[str, int]:

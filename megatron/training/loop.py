@@ -2,20 +2,17 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from itertools import tee
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from megatron.checkpointing import hf_files
 from megatron.checkpointing.source import Source, some
 from megatron.config.run import RunConfig
-from megatron.data.loader import corpus_fingerprints, micro_batches
 from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
 from megatron.kernels import usage
@@ -23,6 +20,7 @@ from megatron.kernels.dropout import derive_seed
 from megatron.parallel import Mesh, launch
 from megatron.parallel.initialization import UNINITIALIZED, Initializer
 from megatron.training import resume
+from megatron.training.batches import BatchReader, GlobalBatch
 from megatron.training.engine import Engine
 from megatron.training.frozen_base import FrozenBase
 from megatron.training.logs import StepReport, TrainingLog
@@ -30,7 +28,7 @@ from megatron.training.losses import MeanLosses
 from megatron.training.memory import check_weights_fit
 from megatron.training.model_tensors import kept_note
 from megatron.training.new_words import new_words_note
-from megatron.training.pipeline import Batches, Stages, run_passes
+from megatron.training.pipeline import Stages, run_passes
 from megatron.training.saving import Saver, connect_background_saves
 from megatron.training.schedule import Schedule
 from megatron.training.starting_point import built_model, with_adapter_of
@@ -42,6 +40,10 @@ from megatron.training.token_weights import TokenWeights
 MAX_SKIPS = 10  # in a row
 
 
+def run_timers(run: RunConfig, mesh: Mesh) -> Timers:
+    return Timers(run.logging.timing_log_level, run.logging.timing_log_option, mesh.world)
+
+
 class Trainer:
     """One run on one rank. Everything that can be refused is refused before the model is built."""
 
@@ -49,11 +51,8 @@ class Trainer:
         self.mesh, self.device = mesh, launch.local_device()
         self.skips = 0  # the latest steps in a row that were skipped for a gradient that is not finite
         self.early_exit = EarlyExit(run.loop, mesh.world)
-        self.task = task or Task(
-            run,
-            build_tokenizer(run.tokenizer),
-            Timers(run.logging.timing_log_level, run.logging.timing_log_option, mesh.world),
-        )
+        self.task = task or Task(run, build_tokenizer(run.tokenizer), run_timers(run, mesh))
+        self._start = checkpoint
         self.tokenizer, self.timers = self.task.tokenizer, self.task.timers
         self.run = run = replace(run, model=self.task.config(checkpoint))
         checkpoint = checkpoint and with_adapter_of(run.model, checkpoint, run.loop.seed)
@@ -65,13 +64,13 @@ class Trainer:
             resume.check_destination(run.checkpoint, checkpoint, self.progress.iteration, mesh.world)
             if run.checkpoint.save and run.checkpoint.async_save:
                 connect_background_saves(mesh)
-        self.log = TrainingLog(run, train_iters=self.schedule.train_iters, active=self._is_printer)
+        self.log = TrainingLog(run, train_iters=self.schedule.train_iters, active=self.is_printer)
         self.task.observe(self)
         self.train_data, self.valid_data, self.test_data = self.task.datasets(self._sample_counts())
         self._report_missing_data()
         self._note_data()
         is_writer = run.checkpoint.save and mesh.world.rank == 0
-        files = hf_files.for_run(checkpoint, run.tokenizer) if is_writer else {}
+        files = self.task.files(checkpoint) if is_writer else {}
         if checkpoint:
             resume.verify_tensors(checkpoint, run, mesh.world)
             check_weights_fit(run, mesh)
@@ -84,7 +83,8 @@ class Trainer:
         self.stages = list(self.engine.model.children())
         self.flags_model = run.model
         self.run = replace(run, model=built_model(self.stages[0], run, checkpoint))
-        self.saver = Saver(self.run, mesh, files, self.flags_model, FrozenBase(checkpoint, self.run.model))
+        base = FrozenBase(checkpoint, self.run.model)
+        self.saver = Saver(self.run, mesh, files, self.flags_model, base, self.task.state)
         if not run.loop.skip_train and not self.engine.tensors.trained_names():
             raise UsageError("every parameter of the model is frozen; add --skip-train to evaluate it")
         kept = resume.restore_tensors(checkpoint, run, self.engine) if checkpoint else []
@@ -115,11 +115,11 @@ class Trainer:
         self._say(f"training on {self.device.type} with {self.mesh}")
 
     @property
-    def _is_printer(self) -> bool:
+    def is_printer(self) -> bool:
         return self.mesh.world.rank == self.mesh.world.size - 1
 
     def _say(self, message: str) -> None:
-        if self._is_printer:
+        if self.is_printer:
             print(f"> {message}", flush=True)
 
     def _sample_counts(self) -> tuple[int, int, int]:
@@ -139,8 +139,8 @@ class Trainer:
             progress.shuffled_for = None
         elif progress.shuffled_for is None:
             progress.shuffled_for = [run.schedule.micro_batch_size, self.mesh.dp]
-        if self._is_printer or self.mesh.world.rank == 0:  # which writes the manifest
-            progress.corpora = corpus_fingerprints(self.train_data)
+        if self.is_printer or self.mesh.world.rank == 0:  # which writes the manifest
+            progress.corpora = self.task.fingerprints(self.train_data)
 
     def _report_missing_data(self) -> None:
         if self.run.loop.skip_train and self.valid_data is None and self.test_data is None:
@@ -152,6 +152,7 @@ class Trainer:
         """Train to the end and evaluate, or train to an early exit and say False."""
         with ExitStack() as stack:
             stack.callback(self.log.close)
+            self.task.begin(self, self._start)
             valid = None
             if self.valid_data is not None:
                 valid = stack.enter_context(self._batches(self.valid_data, self.progress.consumed_valid_samples))
@@ -169,7 +170,7 @@ class Trainer:
                 self._evaluate(stack.enter_context(self._batches(self.test_data, 0)), "test", final=True)
         return True
 
-    def _train(self, train: Batches, valid: Batches | None, on_step: Callable[[StepReport], None]) -> bool:
+    def _train(self, train: BatchReader, valid: BatchReader | None, on_step: Callable[[StepReport], None]) -> bool:
         """Whether the run reached its end."""
         progress = self.progress
         loop, saving, logging = self.run.loop, self.run.checkpoint, self.run.logging
@@ -224,23 +225,24 @@ class Trainer:
     def _is_finished(self) -> bool:
         return self.schedule.finished(self.progress.iteration, self.progress.consumed_tokens)
 
-    def step(self, batches: Batches) -> StepReport:
+    def step(self, batches: BatchReader) -> StepReport:
         """One update, on a global batch."""
         start = time.perf_counter()
         progress, schedule = self.progress, self.schedule
         batch_size = schedule.batch_size(progress.consumed_samples)
         torch.manual_seed(derive_seed(progress.dropout_seed, "iteration", progress.iteration))
         with self.timers("forward-backward", log_level=1):
-            losses = self._run_batch(batches, batch_size, trains=True)
+            batch = batches.read(batch_size)
+            losses = self.run_batch(batch, trains=True)
         with self.timers("optimizer", log_level=1):
             update = self.engine.step(schedule.learning_rate, schedule.weight_decay)
-        loss, named_losses = losses.read()
+        loss, named_losses, statistics = self._read(losses)
 
         if not update.skipped:
             schedule.advance(batch_size, progress.consumed_tokens)
         progress.iteration += 1
         progress.consumed_samples += batch_size
-        progress.consumed_tokens += batch_size * self.run.data.seq_length
+        progress.consumed_tokens += batch.tokens
         logging = self.run.logging
         is_drawn = logging.writes_scalars and progress.iteration % logging.tensorboard_log_interval == 0
         wants_statistics = is_drawn and logging.log_optimizer_states_to_tensorboard
@@ -251,6 +253,9 @@ class Trainer:
             batch_size=batch_size,
             loss=loss,
             named_losses=named_losses,
+            statistics=statistics,
+            tokens=batch.tokens,
+            sample_length=batch.sample_length,
             learning_rate=schedule.learning_rate,
             **update._asdict(),
             seconds=time.perf_counter() - start,
@@ -259,41 +264,36 @@ class Trainer:
         )
 
     @torch.no_grad()
-    def _evaluate(self, batches: Batches, split: str, final: bool) -> None:
+    def _evaluate(self, batches: BatchReader, split: str, final: bool) -> None:
         progress = self.progress
-        samples = self.run.loop.eval_iters * self.run.schedule.global_batch_size
-        loss, named_losses = self._run_batch(batches, samples, trains=False).read()
+        batch = batches.read(self.run.loop.eval_iters * self.run.schedule.global_batch_size)
+        loss, named_losses, statistics = self._read(self.run_batch(batch, trains=False))
         self.log.validation(
             named_losses or loss,
             iteration=progress.iteration,
             consumed_samples=progress.consumed_samples,
             consumed_tokens=progress.consumed_tokens,
-            samples=samples if final else None,
+            samples=batch.samples if final else None,
             split=split,
+            statistics=statistics,
         )
         if split == "validation":
-            progress.consumed_valid_samples += samples
+            progress.consumed_valid_samples += batch.samples
             self.task.observe(self)
 
-    @contextmanager
-    def _batches(self, dataset: Any, consumed: int) -> Iterator[Batches]:
-        """Ranks that work on one sample each read it for themselves, so every stage has its masks and positions."""
-        stream = micro_batches(
-            dataset,
-            self.run.data,
-            consumed_samples=consumed,
-            micro_batch_size=self.run.schedule.micro_batch_size,
-            dp_rank=self.mesh.dp_rank,
-            dp_size=self.mesh.dp,
-            shuffled_for=self.progress.shuffled_for,
-        )
-        with closing(stream) as batches:
-            yield tee(batches, len(self.stages)) if len(self.stages) > 1 else [batches]
+    def _read(self, losses: MeanLosses) -> tuple[float, dict[str, float], dict[str, float]]:
+        """The mean loss, the losses that the task named, and its statistics."""
+        loss, named = losses.read()
+        statistics = {name: named.pop(name) for name in self.task.statistics if name in named}
+        return loss, named, statistics
 
-    def _run_batch(self, batches: Batches, samples: int, trains: bool) -> MeanLosses:
+    def _batches(self, dataset: Any, consumed: int) -> closing[BatchReader]:
+        return closing(self.task.reader(dataset, consumed, self))
+
+    def run_batch(self, batch: GlobalBatch, trains: bool) -> MeanLosses:
         """Only the last stage's losses mean anything."""
         self.engine.model.train(trains)
-        count = samples // (self.run.schedule.micro_batch_size * self.mesh.dp)
+        batches, count = batch.micro_batches, batch.count
         if not self.run.data.calculate_per_token_loss:
             return MeanLosses(run_passes(self.engine, self.task, batches, count, trains), self.mesh.dp_group)
         targets = TokenWeights(self.task.count_targets, self.mesh.dp_group)

@@ -1,9 +1,9 @@
 """The order in which a rank takes its stages' forward and backward passes: 1F1B, plain or interleaved."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -11,10 +11,9 @@ from megatron.errors import UsageError
 from megatron.parallel import Mesh
 from megatron.parallel.links import BACKWARD, FORWARD, Links, TensorSpec
 from megatron.parallel.stage import Stage
+from megatron.training.batches import Batches
 from megatron.training.engine import Engine
 from megatron.training.task import Loss, Task
-
-Batches = Sequence[Iterator[Any]]  # the same micro-batches for each of this rank's stages
 
 
 class Pass(NamedTuple):

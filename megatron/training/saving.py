@@ -1,10 +1,12 @@
 """Saves a run, at once or while it trains on."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from megatron.checkpointing import hf_files, native
 from megatron.checkpointing.lock import locked
@@ -41,8 +43,15 @@ class Saver:
     """Every rank makes the same calls. Each gives the folders that have become whole since the last."""
 
     def __init__(
-        self, run: RunConfig, mesh: Mesh, files: hf_files.Files, flags_model: ModelConfig, base: FrozenBase
+        self,
+        run: RunConfig,
+        mesh: Mesh,
+        files: hf_files.Files,
+        flags_model: ModelConfig,
+        base: FrozenBase,
+        task_state: Callable[[], dict[str, Any]],
     ) -> None:
+        self._task_state = task_state
         self._run, self._mesh, self.files, self.base = run, mesh, files, base
         self._origin = {} if flags_model == run.model else {"flags_model": asdict(flags_model)}
         self._pending: Future[Path] | None = None
@@ -52,7 +61,7 @@ class Saver:
         options = self._run.checkpoint
         keep = options.keep_checkpoints if prunes else None
         assert options.save
-        state = resume.run_state(self._run, progress, schedule, engine) | self._origin
+        state = resume.run_state(self._run, progress, schedule, engine) | self._origin | self._task_state()
         base, has_base = None, False
         if self._run.model.lora_rank:
             state["base_model"] = self.base.name

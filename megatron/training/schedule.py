@@ -91,7 +91,7 @@ class Schedule:
         full = self._config.global_batch_size
         start, step, samples = self._config.rampup_batch_size or (full, 1, 0)
         if start == full or consumed_samples > samples:
-            return full
+            return self._config.largest_batch(consumed_samples)
         # In floating point, as Megatron-DeepSpeed has it, so that the batch grows at the same sample.
         samples_per_step = samples / ((full - start) // step)
         return start + int(consumed_samples / samples_per_step) * step

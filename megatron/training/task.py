@@ -13,13 +13,14 @@ from megatron.checkpointing.source import Source
 from megatron.config import ModelConfig
 from megatron.config.run import RunConfig
 from megatron.data.batch import Batch, document_lengths, make_batch
-from megatron.data.loader import build_datasets
+from megatron.data.loader import build_datasets, corpus_fingerprints, micro_batches
 from megatron.data.tokenizer import Tokenizer
 from megatron.model import GPTModel
 from megatron.parallel.initialization import Initializer
 from megatron.parallel.links import TensorSpec
 from megatron.parallel.sequence.cut import Cut, chunk_lengths
 from megatron.parallel.stage import Stage
+from megatron.training.batches import BatchReader, EqualBatches
 from megatron.training.starting_point import find_gpt, fitted_model
 from megatron.training.timers import Timers
 
@@ -31,6 +32,8 @@ Loss = tuple[Tensor, Mapping[str, Any]]  # what is minimised, and what is logged
 
 class Task:
     """Next-token prediction on indexed datasets."""
+
+    statistics: tuple[str, ...] = ()  # the names in a `Loss` that are logged beside the losses, and are none
 
     def __init__(self, run: RunConfig, tokenizer: Tokenizer, timers: Timers) -> None:
         self.run, self.tokenizer, self.timers = run, tokenizer, timers
@@ -46,6 +49,27 @@ class Task:
         """For training, validation and test; None where there is none."""
         return build_datasets(self.run.data, samples, self.run.loop.seed)
 
+    def fingerprints(self, dataset: Any) -> dict[str, str]:
+        """Of the training data, by name, so that a resumed run notices when it has changed."""
+        return corpus_fingerprints(dataset)
+
+    def files(self, checkpoint: Source | None) -> hf_files.Files:
+        """What each checkpoint carries beside its tensors."""
+        return hf_files.for_run(checkpoint, self.run.tokenizer)
+
+    def reader(self, dataset: Any, consumed: int, trainer: "Trainer") -> BatchReader:
+        """The batches that follow so many samples."""
+        stream = micro_batches(
+            dataset,
+            self.run.data,
+            consumed_samples=consumed,
+            micro_batch_size=self.run.schedule.micro_batch_size,
+            dp_rank=trainer.mesh.dp_rank,
+            dp_size=trainer.mesh.dp,
+            shuffled_for=trainer.progress.shuffled_for,
+        )
+        return EqualBatches(stream, self.run, trainer.mesh.dp, len(trainer.stages))
+
     def model(self, config: ModelConfig, stage: Stage, initializer: Initializer) -> nn.Module:
         return GPTModel(config, mesh=stage.mesh, stage=stage, initializer=initializer)
 
@@ -53,9 +77,7 @@ class Task:
         """Of the next micro-batch. A stage before the last gives what its model returns."""
         with self.timers("batch-generator", log_level=2):
             batch = make_batch(next(batches)["text"], self.run.data, self.tokenizer.eod)
-        # The batch stays on the host, and the loop seeds all ranks alike, so the model has nothing to wait for.
-        seed = int(torch.randint(2**62, (), device="cpu"))
-        return mean_loss(model, batch, sequence_length=batch.tokens.size(1), dropout_seed=seed), {}
+        return mean_loss(model, batch, **call_options(batch)), {}
 
     def count_targets(self, micro_batch: Any) -> int:
         """The number of tokens over which `loss` takes its mean."""
@@ -76,9 +98,26 @@ class Task:
     def observe(self, trainer: "Trainer") -> None:
         """Called before the providers above, and whenever the run's counts have moved."""
 
+    def begin(self, trainer: "Trainer", checkpoint: Source | None) -> None:
+        """Called once the weights are loaded, before the first batch."""
+
+    def state(self) -> dict[str, Any]:
+        """Keys of the task's own for each checkpoint's manifest."""
+        return {}
+
+
+def call_options(batch: Batch) -> dict[str, int]:
+    """The batch stays on the host, and the loop seeds all ranks alike, so the model has nothing to wait for."""
+    return {"sequence_length": batch.tokens.size(1), "dropout_seed": int(torch.randint(2**62, (), device="cpu"))}
+
 
 def mean_loss(model: nn.Module, batch: Batch, **options: Any) -> Tensor:
     """The batch holds whole sequences. `options` go to the model."""
+    return token_losses(model, batch, loss_mask=batch.loss_mask, **options)
+
+
+def token_losses(model: nn.Module, batch: Batch, **options: Any) -> Tensor:
+    """[b, s], with the parts of the ranks that share a sequence end to end."""
     gpt = model if isinstance(model, GPTModel) else find_gpt(model)
     own_part = partial(gpt.mesh.split, dim=1, config=gpt.config)
     tokens, labels = own_part(batch.tokens), own_part(batch.labels)
@@ -86,4 +125,4 @@ def mean_loss(model: nn.Module, batch: Batch, **options: Any) -> Tensor:
     if batch.position_ids is not None and gpt.config.rope_scaling == "longrope":
         # Otherwise the longest document of a micro-batch would choose the angles of all the others.
         options["rotary_lengths"] = own_part(document_lengths(batch.position_ids))
-    return model(tokens, positions, batch.attention_mask, labels=labels, loss_mask=batch.loss_mask, **options)[0]
+    return model(tokens, positions, batch.attention_mask, labels=labels, **options)[0]

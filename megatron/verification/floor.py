@@ -17,29 +17,31 @@ from megatron.data.tokenizer import Tokenizer
 from megatron.errors import UsageError
 from megatron.parallel.initialization import Initializer
 from megatron.parallel.stage import Stage
+from megatron.training.task import Task
 from megatron.training.timers import Timers
 from megatron.verification.compare import STEP_QUANTITIES, TENSOR_QUANTITIES, Difference, differences
-from megatron.verification.trial import RandomTask, Trial, run_trial
+from megatron.verification.trial import Trial, random_task, run_trial
 
 _MOST_TRIALS = 3
 _QUANTITIES = (*STEP_QUANTITIES, *TENSOR_QUANTITIES)
 
 
-class OtherRounding(RandomTask):
-    """Moves the last bit of the embedding's output at random. Every later sum then rounds differently."""
+def _with_other_rounding(run: RunConfig, tokenizer: Tokenizer, timers: Timers, *, seed: int) -> Task:
+    """The run's task, with the last bit of the embedding's output moved at random, so later sums round otherwise."""
+    task, generator = random_task(run)(run, tokenizer, timers), torch.Generator().manual_seed(seed)
+    build = task.model
 
-    def __init__(self, run: RunConfig, tokenizer: Tokenizer, timers: Timers, *, seed: int) -> None:
-        super().__init__(run, tokenizer, timers)
-        self.generator = torch.Generator().manual_seed(seed)
+    def move_last_bit(module: nn.Module, inputs: object, hidden: Tensor) -> Tensor:
+        directions = torch.randint(-1, 2, hidden.shape, generator=generator, device="cpu").to(hidden)
+        return hidden + hidden.detach() * directions * torch.finfo(hidden.dtype).eps
 
-    def model(self, config: ModelConfig, stage: Stage, initializer: Initializer) -> nn.Module:
-        model = super().model(config, stage, initializer)
-        model.get_submodule("embedding").register_forward_hook(self._move_last_bit)
+    def hooked_model(config: ModelConfig, stage: Stage, initializer: Initializer) -> nn.Module:
+        model = build(config, stage, initializer)
+        model.get_submodule("embedding").register_forward_hook(move_last_bit)
         return model
 
-    def _move_last_bit(self, module: nn.Module, inputs: object, hidden: Tensor) -> Tensor:
-        directions = torch.randint(-1, 2, hidden.shape, generator=self.generator, device="cpu").to(hidden)
-        return hidden + hidden.detach() * directions * torch.finfo(hidden.dtype).eps
+    task.model = hooked_model  # type: ignore[method-assign]
+    return task
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def measure_floors(run: RunConfig, expected: Trial, found: Sequence[Difference],
     """
     measured: list[Difference] = []
     for seed in range(_MOST_TRIALS):
-        trial = run_trial(run, folder, partial(OtherRounding, seed=seed))
+        trial = run_trial(run, folder, partial(_with_other_rounding, seed=seed))
         measured += differences(trial, expected)
         shutil.rmtree(folder)
         floors = _rounding_floors(measured)

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import asdict, fields, replace
 
-from megatron.config import arguments
+from megatron.config import arguments, finetune
 from megatron.config.execution import ExecutionConfig
 from megatron.config.run import (
     DEFAULT_TOKENIZER,
@@ -23,17 +23,21 @@ _LEARNING_RATE = 1e-3  # constant, since a warm-up would leave the weights almos
 _ADAM_EPSILON = 1e-3  # with a tiny one, Adam turns rounding noise into whole steps
 _LOSS_SCALE = 256  # low enough that no step is skipped
 _VOCAB_SIZE = 257  # when neither a tokenizer nor a checkpoint gives one
+_CONVERSATION_LENGTH = 128  # without --seq-length, which `finetune` takes from its data
 _KEPT_FROM_SCHEDULE = ("micro_batch_size", "global_batch_size", "weight_decay")
 
 
-def short_run(args: argparse.Namespace, steps: int, *, loads_weights: bool) -> RunConfig:
+def short_run(args: argparse.Namespace, steps: int, *, loads_weights: bool, finetunes: bool = False) -> RunConfig:
     """The flags' model and layout, on a schedule of its own. It reads no data and writes to no folder of the user's."""
+    finetuning = finetune.finetune_config(args) if finetunes else None
+    if finetuning:
+        args.finetune, args.seq_length = bool(args.load), args.seq_length or _CONVERSATION_LENGTH
     options = replace(arguments.checkpoint_config(args), exit_on_missing_checkpoint=False)
     checkpoint = find_checkpoint(options, only_evaluates=False)
     if checkpoint:
         arguments.adopt(args, checkpoint.config, checkpoint.tokenizer)
     _replace_schedule(args, steps)
-    run = arguments.run_config_from_args(args)
+    run = finetune.finetune_run(args, finetuning) if finetuning else arguments.run_config_from_args(args)
 
     vocab_size = _vocab_size(run.tokenizer, has_checkpoint=checkpoint is not None)
     model = fitted_model(run, vocab_size, checkpoint)

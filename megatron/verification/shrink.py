@@ -68,7 +68,7 @@ def _fewer_layers(chosen: tuple[int, ...] | None, total: int, layers: int) -> tu
 
 def _with_small_batches(schedule: ScheduleConfig, parallel: ParallelConfig) -> ScheduleConfig:
     replicas, stages = parallel.data_parallel_size, parallel.pipeline_model_parallel_size
-    micro_batches = schedule.global_batch_size // (schedule.micro_batch_size * replicas)
+    micro_batches = max(1, schedule.global_batch_size // (schedule.micro_batch_size * replicas))
     micro_batches = _same_remainder(micro_batches, stages, least=2 * stages)
     size = min(schedule.micro_batch_size, 2)
     return replace(schedule, micro_batch_size=size, global_batch_size=size * micro_batches * replicas)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from megatron.config.finetune import FinetuneRun
 from megatron.config.run import RunConfig
 from megatron.verification.compare import STEP_QUANTITIES, TENSOR_QUANTITIES, Difference
 from megatron.verification.floor import Limits
@@ -13,6 +14,12 @@ from megatron.verification.trial import describe_devices
 def describe_run(run: RunConfig) -> str:
     model, parallel, schedule = run.model, run.parallel, run.schedule
     chunks = f", FPDT in chunks of {model.chunk_size}" if model.chunk_size else ""
+    batch = f"{schedule.global_batch_size} x {run.data.seq_length} random tokens"
+    if isinstance(run, FinetuneRun):
+        batch = (
+            f"{schedule.global_batch_size} random samples of up to {run.data.seq_length} tokens, "
+            f"with --objective {run.finetuning.objective}"
+        )
     return (
         f"layout: TP {parallel.tensor_model_parallel_size} x Ulysses {parallel.ds_sequence_parallel_size} x "
         f"PP {parallel.pipeline_model_parallel_size} x DP {parallel.data_parallel_size}, "
@@ -20,8 +27,7 @@ def describe_run(run: RunConfig) -> str:
         f"model: {model.num_layers} layers, hidden size {model.hidden_size}, {model.num_attention_heads} query and "
         f"{model.num_key_value_heads} K/V heads of {model.kv_channels}, MLP {model.ffn_hidden_size}, "
         f"{model.vocab_size} words, from {run.checkpoint.load or 'random weights'}\n"
-        f"steps: {schedule.train_iters} of Adam at {schedule.lr:g} on {schedule.global_batch_size} x "
-        f"{run.data.seq_length} random tokens, without dropout"
+        f"steps: {schedule.train_iters} of Adam at {schedule.lr:g} on {batch}, without dropout"
     )
 
 

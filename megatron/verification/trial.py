@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ import torch.multiprocessing
 
 from megatron.checkpointing.folders import iteration_folder
 from megatron.checkpointing.native import NativeCheckpoint
+from megatron.config.finetune import FinetuneRun
 from megatron.config.run import ParallelConfig, RunConfig, TokenizerConfig
 from megatron.data.tokenizer import Tokenizer, build_tokenizer
 from megatron.errors import UsageError
@@ -23,6 +25,7 @@ from megatron.training.logs import StepReport
 from megatron.training.starting_point import find_checkpoint
 from megatron.training.task import Task
 from megatron.training.timers import Timers
+from megatron.verification.conversations import random_chat_task
 
 MakeTask = Callable[[RunConfig, Tokenizer, Timers], Task]
 
@@ -58,6 +61,11 @@ class RandomTask(Task):
         return _RandomTexts(samples[0], self.run.data.seq_length + 1, self.tokenizer.eod), None, None
 
 
+def random_task(run: RunConfig) -> MakeTask:
+    """For the run's objective."""
+    return cast(MakeTask, random_chat_task) if isinstance(run, FinetuneRun) else RandomTask
+
+
 def describe_devices(ranks: int) -> str:
     gpus = torch.cuda.device_count()
     if not gpus:
@@ -76,7 +84,7 @@ def run_trial(run: RunConfig, folder: Path, make_task: MakeTask | None = None) -
         tokenizer=TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=(run.model.vocab_size or 0) - 1),
         checkpoint=replace(run.checkpoint, save=str(saved)),
     )
-    _run_ranks(run, folder, make_task or RandomTask)
+    _run_ranks(run, folder, make_task or random_task(run))
     steps = json.loads((folder / "steps.json").read_text())
     return Trial(
         run=run,

@@ -2,6 +2,8 @@
 
 import torch
 
+from tests.finetuning.chats import finetune
+from tests.finetuning.combined import ChatRun
 from tests.models import assert_matches
 from tests.ranks import on_ranks
 from tests.training import plain_loop
@@ -18,13 +20,22 @@ def check_run(row, corpus, folder, schedule="", tuning=""):
     # One micro-batch more than stages, so that gradients accumulate and a pipeline fills.
     samples = 2 * (row.choice("pipeline").ranks + 1) * row.choice("data parallel").ranks
     common = f"--global-batch-size {samples} {schedule} --save {folder}/run --load {folder}/run"
-    (expected,) = on_ranks(1, plain_loop.train, words(corpus, row.flags_without_layout(), common))
+    objective = row.choice("objective").name
+    chat_run = None if objective == "next token" else ChatRun(objective, samples, folder)
+
+    def train(ranks, *flags):
+        if chat_run is None:
+            return pretrain(ranks, corpus, *flags)
+        return finetune(ranks, *chat_run.argv(words(corpus, *flags)))
+
+    plainly = chat_run.train if chat_run else plain_loop.train
+    (expected,) = on_ranks(1, plainly, words(corpus, row.flags_without_layout(), common))
     assert (expected.grad_norms > 0.5).all(), "clipping must be active"
 
     steps = []
     if other_layout := row.choice("resuming").first_step:
-        steps = pretrain(2, corpus, row.flags_without_layout(), other_layout, common, "--exit-interval 1").steps
-    rest = pretrain(row.ranks, corpus, row.flags(), common, tuning)
+        steps = train(2, row.flags_without_layout(), other_layout, common, "--exit-interval 1").steps
+    rest = train(row.ranks, row.flags(), common, tuning)
     result = Result(steps + rest.steps, rest.output)
 
     tolerance = TOLERANCES[row.choice("precision").name]

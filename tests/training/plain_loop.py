@@ -60,13 +60,19 @@ def learning_rate(schedule, step):
     return schedule.lr * (schedule.train_iters - step) / (schedule.train_iters - warmup)
 
 
-def train(argv):
-    """`argv` are the flags of one process, with one batch to an evaluation."""
-    run = parse_run(argv)
-    run = replace(run, model=replace(run.model, vocab_size=WORDS, fp16=False, bf16=False))
+def corpus_losses(run):
+    """A function that gives the loss of a split's batch."""
     size, steps, interval = run.schedule.global_batch_size, run.schedule.train_iters, run.loop.eval_interval
     counts = steps * size, (1 + steps // interval) * size, size
-    training, validation, test = build_datasets(run.data, counts, run.loop.seed)
+    datasets = dict(zip(("train", "valid", "test"), build_datasets(run.data, counts, run.loop.seed), strict=True))
+    return lambda run, weights, split, number: batch_loss(run, weights, datasets[split], number)
+
+
+def train(argv, loss_of=None):
+    """`argv` are the flags of one process, with one batch to an evaluation. `loss_of` replaces `corpus_losses`."""
+    run = parse_run(argv)
+    run = replace(run, model=replace(run.model, vocab_size=WORDS, fp16=False, bf16=False))
+    steps, interval, loss_of = run.schedule.train_iters, run.loop.eval_interval, loss_of or corpus_losses(run)
     weights = initial_weights(run.model, run.loop.seed)
     groups = [
         {"params": [weight for weight in weights.values() if weight.dim() == 2], "weight_decay": 0.1},
@@ -80,15 +86,15 @@ def train(argv):
     losses, norms, evaluations = [], [], []
     for step in range(steps):
         optimizer.zero_grad()
-        losses.append(batch_loss(run, weights, training, step))
+        losses.append(loss_of(run, weights, "train", step))
         losses[-1].backward()
         norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), run.optimizer.clip_grad or math.inf))
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(run.schedule, step)
         optimizer.step()
         if (step + 1) % interval == 0:
-            evaluations.append(batch_loss(run, weights, validation, len(evaluations)))
-    evaluations += [batch_loss(run, weights, validation, len(evaluations)), batch_loss(run, weights, test, 0)]
+            evaluations.append(loss_of(run, weights, "valid", len(evaluations)))
+    evaluations += [loss_of(run, weights, "valid", len(evaluations)), loss_of(run, weights, "test", 0)]
 
     tensors = {("weights", name): weight.detach() for name, weight in weights.items()}
     for name, weight in weights.items():

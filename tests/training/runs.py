@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -61,7 +62,7 @@ class Result:
 
     @property
     def validation(self):
-        return torch.tensor([float(line.split()[-7]) for line in self.output.splitlines() if "validation loss" in line])
+        return torch.tensor([float(value) for value in re.findall(r"validation loss .*? value: (\S+)", self.output)])
 
 
 def words(corpus, *flags):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from megatron.config import precision_fields
+from megatron.config import finetune, precision_fields
 from megatron.config.run import RunConfig
 from megatron.verification.compare import differences
 from megatron.verification.floor import Limits, measure_floors
@@ -20,7 +20,7 @@ from megatron.verification.trial import run_trial
 
 
 def verify(args: argparse.Namespace) -> None:
-    run = short_run(args, args.steps, loads_weights=not args.shrink)
+    run = short_run(args, args.steps, loads_weights=not args.shrink, finetunes=finetune.is_asked_for(args))
     if args.shrink:
         run = shrink(run)
     print(describe_run(run), flush=True)

@@ -34,6 +34,13 @@ def show_only(parser: argparse.ArgumentParser, dests: Sequence[str], notes: Mapp
             action.help = notes[action.dest]
 
 
+def describe_only(parser: argparse.ArgumentParser, texts: Mapping[str, str | None]) -> None:
+    """`show_only`, for a command in which some flags mean something else. None keeps the table's text."""
+    show_only(parser, list(texts))
+    for action in parser._actions:
+        action.help = texts.get(action.dest) or action.help
+
+
 def _value_options(flag: Flag) -> dict[str, Any]:
     if flag.type is None:
         return {"action": "store_const", "const": not flag.default}

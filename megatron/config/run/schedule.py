@@ -103,6 +103,9 @@ class ScheduleConfig(Config):
         elif start > end:
             raise UsageError(f"--start-weight-decay {start} is above --end-weight-decay {end}; it can only rise")
 
+    def largest_batch(self, consumed_samples: int) -> int:
+        return self.global_batch_size
+
     def check_fit(self, seq_length: int, data_parallel_size: int) -> None:
         """The checks that need numbers from the other configs."""
         self._check_batches(data_parallel_size)

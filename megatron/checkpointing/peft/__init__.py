@@ -1,1 +1,0 @@
-"""The adapters of the peft library, in both directions."""

@@ -1,0 +1,105 @@
+"""Opens the model, reads the conversations, and gives the training loop its task."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from megatron.checkpointing import hf_files
+from megatron.checkpointing.chat_files import with_chat_template
+from megatron.checkpointing.native import NativeCheckpoint
+from megatron.checkpointing.source import Source
+from megatron.cli.work.pretrain import pretrain
+from megatron.config import arguments, finetune
+from megatron.config.finetune import FinetuneConfig
+from megatron.data import chats
+from megatron.data.gpt_dataset import SPLITS
+from megatron.errors import UsageError, is_first_local_rank
+from megatron.training.finetuning.splits import Split, Splits, read_splits
+from megatron.training.finetuning.tasks import TASKS
+from megatron.training.starting_point import find_checkpoint
+
+
+def run_finetune(args: argparse.Namespace) -> None:
+    options = finetune.finetune_config(args)
+    checkpoint = find_checkpoint(replace(arguments.checkpoint_config(args), finetune=True), only_evaluates=False)
+    assert checkpoint is not None
+    tokenizer = chats.chat_tokenizer(arguments.chosen_tokenizer(args, checkpoint.tokenizer), options.chat_template)
+    own_length = checkpoint.config.max_position_embeddings
+    train, *held_out = splits = _read_data(args, options, tokenizer, args.seq_length or own_length)
+    if options.preview:
+        return
+    if train is None and not args.skip_train:
+        raise UsageError(f"--split {args.split!r} leaves no conversation to train on; raise its first weight")
+
+    if args.seq_length is None:
+        longest = max((int(split.records.lengths.max()) for split in splits if split), default=0)
+        args.seq_length = max(longest, min(finetune.ROW_LENGTH, own_length or finetune.ROW_LENGTH))
+    args.finetune = args.finetune or not _resumes(args, options, checkpoint, train)
+    checkpoint.notes.extend(arguments.adopt(args, checkpoint.config, checkpoint.tokenizer))
+    epoch_samples = finetune.fill_defaults(args, len(train or ()), max(len(split or ()) for split in held_out))
+    run = finetune.finetune_run(args, options, epoch_samples)
+    checkpoint.notes.extend(_describe(run, checkpoint))
+    files = with_chat_template(hf_files.for_run(checkpoint, run.tokenizer), tokenizer) if args.save else {}
+    pretrain(run, checkpoint, lambda tokenizer, timers: TASKS[options.objective](run, tokenizer, timers, splits, files))
+
+
+def _read_data(
+    args: argparse.Namespace, options: FinetuneConfig, tokenizer: PreTrainedTokenizerBase, longest: int | None
+) -> Splits:
+    """Before the ranks connect, so that none runs into a timeout while another tokenizes."""
+    say = partial(print, flush=True) if os.environ.get("RANK", "0") == "0" else lambda text: None
+
+    def load(paths: Sequence[str]) -> chats.Chats:
+        records = chats.load_chats(
+            paths,
+            tokenizer,
+            pairs=options.objective == "dpo",
+            longest=longest,
+            too_long=options.long_conversations,
+            cache_folder=args.data_cache_path,
+            shows_progress=is_first_local_rank(),
+        )
+        for note in records.notes:
+            say(f"> {note}")
+        if options.preview:
+            say(chats.preview(records, tokenizer, options.preview))
+        return records
+
+    paths = {"all": args.data_path, **{name: getattr(args, f"{name}_data_path") for name in SPLITS}}
+    return read_splits(paths, args.split if "split" in args.given else None, args.seed, load)
+
+
+def _resumes(args: argparse.Namespace, options: FinetuneConfig, checkpoint: Source, train: Split | None) -> bool:
+    """A run goes on in its own folder, or elsewhere with the same objective and data. Anything else begins anew."""
+    manifest = checkpoint.manifest if isinstance(checkpoint, NativeCheckpoint) else {}
+    objective = manifest.get("objective", {}).get("name")
+    if objective and args.save and Path(args.save).resolve() == Path(args.load).resolve():
+        if objective != options.objective:
+            raise UsageError(
+                f"{args.load} is a run with --objective {objective}; give that to resume it, or --save to another "
+                "folder to begin a new run from its weights"
+            )
+        return True
+    if objective != options.objective:
+        return False
+    return train is None or train.records.fingerprint in manifest["training"]["corpora"].values()
+
+
+def _describe(run: finetune.FinetuneRun, checkpoint: Source) -> list[str]:
+    if run.loop.skip_train:
+        return []
+    schedule, unit = run.schedule, "pairs" if run.finetuning.objective == "dpo" else "conversations"
+    notes = [
+        f"each step takes {schedule.global_batch_size} {unit}, packed into rows of up to {run.data.seq_length} tokens; "
+        f"the learning rate is {schedule.lr:g}"
+    ]
+    if not run.checkpoint.finetune:
+        notes.append(f"resuming the run in {checkpoint.folder.parent}; --finetune would begin anew from its weights")
+    if not run.checkpoint.save:
+        notes.append("warning: without --save FOLDER the result is not kept")
+    return notes

@@ -1,0 +1,71 @@
+"""A step's conversations as micro-batches. Each rank makes the same plan from the lengths, and waits for no other."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from megatron.config.run import RunConfig
+from megatron.data.batch import Batch
+from megatron.data.chats import Conversation
+from megatron.data.packing import pack, plan_rows
+from megatron.parallel import Mesh
+from megatron.training.batches import GlobalBatch
+from megatron.training.finetuning.splits import Records, Split
+from megatron.training.logs import flops_per_token
+
+
+class PackedRow(NamedTuple):
+    """A micro-batch. The loop takes the plain mean of the micro-batches' losses over all ranks."""
+
+    batch: Batch
+    source: Records
+    records: list[int]  # in the row's order. A row that only keeps its rank in step with the others has none
+    # A sum over this row's targets, or over its records, times this is the row's part in that mean.
+    per_target: float
+    per_record: float
+
+
+class PackedBatches:
+    def __init__(self, split: Split, consumed: int, run: RunConfig, mesh: Mesh, stages: int) -> None:
+        self._split, self._consumed = split, consumed
+        self._model, self._mesh, self._stages = run.model, mesh, stages
+        # A micro-batch's rows lie end to end, so none needs padding.
+        self._capacity = run.schedule.micro_batch_size * run.data.seq_length
+
+    def read(self, samples: int) -> GlobalBatch:
+        records = self._split.take(self._consumed, samples)
+        self._consumed += len(records)
+        return self.batch_of(records)
+
+    def batch_of(self, records: Sequence[int]) -> GlobalBatch:
+        source, mesh = self._split.records, self._mesh
+        lengths = source.lengths[list(records)].astype(np.int64)
+        plan = plan_rows(lengths.sum(1), self._costs(lengths).sum(1), self._capacity, mesh.dp)
+        own_rows = [[records[place] for place in row] for row in plan[mesh.dp_rank]]
+        all_rows = len(own_rows) * mesh.dp
+        targets = sum(int(each.is_target.sum()) for record in records for each in source[record])
+
+        def packed(row: list[int]) -> PackedRow:
+            conversations = [each for record in row for each in source[record]] or [self._filler()]
+            return PackedRow(pack(conversations), source, row, all_rows / targets, all_rows / len(records))
+
+        return GlobalBatch(
+            micro_batches=[map(packed, own_rows) for _ in range(self._stages)],
+            count=len(own_rows),
+            samples=len(records),
+            tokens=int(lengths.sum()),
+            sample_length=round((lengths**2).sum() / lengths.sum()),
+        )
+
+    def _costs(self, lengths: np.ndarray) -> np.ndarray:
+        """Each conversation's FLOPs. Attention's grow with the square of its length."""
+        fixed = flops_per_token(self._model, 0)
+        return lengths * (fixed + float(flops_per_token(self._model, 1) - fixed) * lengths)
+
+    def _filler(self) -> Conversation:
+        length = self._mesh.tp * self._mesh.sp
+        return Conversation(np.zeros(length, np.int64), np.zeros(length, bool))
+
+    def close(self) -> None:
+        """It holds nothing open."""
