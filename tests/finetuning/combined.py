@@ -23,7 +23,7 @@ class ChatRun:
     def __init__(self, objective, samples, folder):
         self.objective, self.folder = objective, folder
         make = chats.pairs if objective == "dpo" else chats.conversations
-        replies = [1 + 5 * number % 8 for number in range(samples)]
+        replies = [1 + 5 * number % 6 for number in range(samples)]
         self.records = {split: make(replies, seed) for seed, split in enumerate(("train", "valid", "test"))}
         self._reference = {}
 
