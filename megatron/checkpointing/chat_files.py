@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from megatron.checkpointing.hf_files import Files
+from megatron.data.chats import closing_token_id
 from megatron.data.tokenizer import MANIFEST
 from megatron.errors import UsageError
 
@@ -59,12 +60,8 @@ def end_ids(settings: Mapping[str, Any]) -> list[int]:
 
 def closing_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The marker that the template puts after a reply, if it has one."""
-    reply = "This is the reply"
-    turns = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": reply}]
-    after_reply = str(tokenizer.apply_chat_template(turns, tokenize=False)).rpartition(reply)[2]
-    ids = tokenizer.encode(after_reply, add_special_tokens=False, split_special_tokens=False)
-    added = tokenizer.added_tokens_decoder
-    return [token for token in ids if token in added and added[token].content.strip()][:1]
+    token = closing_token_id(tokenizer)
+    return [] if token is None else [token]
 
 
 def _by_name(template: str | Mapping[str, str] | list[dict[str, str]] | None) -> dict[str, str]:

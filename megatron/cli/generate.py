@@ -1,4 +1,4 @@
-"""Continue prompts with any checkpoint that Lockstep reads, and print the text as it comes."""
+"""Continue prompts or chat with any checkpoint that Lockstep reads, and print the text as it comes."""
 
 import argparse
 import os
@@ -45,11 +45,13 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--sample-input-file", "--prompt-file", type=Path, help="One prompt on each line")
     add("--num-samples", type=int, default=0, help="This many texts from no prompt")
     add("--sample-output-file", "--genfile", type=Path, help='Also append {"prompt", "text"} lines to this file')
-    add("--max-new-tokens", "--out-seq-length", type=int, default=128, help="(default: %(default)s)")
+    add("--chat", action="store_true", help="Each prompt is a user's turn. Typed turns make one conversation")
+    add("--system", help="The system turn that starts each conversation of --chat")
+    add("--max-new-tokens", "--out-seq-length", type=int, help="(default: 128; with --chat, the checkpoint's or 1024)")
     add("--greedy", action="store_true", help="Take the likeliest token, and do not sample")
-    add("--temperature", type=float, default=1.0)
-    add("--top-k", "--top_k", type=int, default=0, help="Sample among this many tokens; 0 is all")
-    add("--top-p", "--top_p", type=float, default=0.0, help="Sample within this much probability; 0 is all")
+    add("--temperature", type=float, help="(default: 1; with --chat, the checkpoint's)")
+    add("--top-k", "--top_k", type=int, help="Sample among this many tokens; 0 is all")
+    add("--top-p", "--top_p", type=float, help="Sample within this much probability; 0 is all")
     add("--prompt-chunk-size", type=int, default=2048, help="Prompt tokens read at once (default: %(default)s)")
     add("--parse-special-tokens", action="store_true", help="Read a prompt's <|im_start|> and the like as that token")
     add("--recompute", action="store_true", help="No effect: the cache gives the same result")
@@ -58,7 +60,10 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 def main(argv: Sequence[str]) -> None:
     args = arguments.parse_args(argv, world_size(), extra_args_provider=_add_flags)
     _check(args)
+    _check_chat(args)
     prompts = _given_prompts(args)
+    if args.system:
+        args.system = text_files.decode(os.fsencode(args.system))
     with importing():
         from megatron.cli.work.generate import generate
     generate(args, prompts)
@@ -78,8 +83,22 @@ def _check(args: argparse.Namespace) -> None:
         if value is not None and not value > 0:
             hint = "; for the likeliest token use --greedy" if name == "temperature" else ""
             raise UsageError(f"{flag(name)} must be positive, not {value}{hint}")
-    if args.top_k < 0 or args.num_samples < 0 or not 0 <= args.top_p <= 1:
+    if (args.top_k or 0) < 0 or args.num_samples < 0 or not 0 <= (args.top_p or 0) <= 1:
         raise UsageError("--top-k and --num-samples must not be negative, and --top-p must be from 0 to 1")
+
+
+def _check_chat(args: argparse.Namespace) -> None:
+    if not args.chat:
+        if args.system is not None:
+            raise UsageError("--system is a turn of a conversation; add --chat")
+        return
+    if args.num_samples:
+        raise UsageError("--num-samples generates from no prompt, but --chat answers one; repeat --prompt instead")
+    if args.parse_special_tokens:
+        raise UsageError("with --chat, only the template writes special tokens; leave out --parse-special-tokens")
+    for name in ("temperature", "top_k", "top_p"):
+        if args.greedy and getattr(args, name) is not None:
+            raise UsageError(f"{flag(name)} is for sampling, which --greedy turns off; leave out one of them")
 
 
 def _given_prompts(args: argparse.Namespace) -> list[str]:

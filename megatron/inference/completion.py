@@ -29,6 +29,10 @@ class Transcript:
         context = self.ids_of_prompts[row][-_CONTEXT:]
         return self._tokenizer.detokenize(context + self._ids[row])[len(self._tokenizer.detokenize(context)) :]
 
+    def longest(self) -> int:
+        """The tokens of the longest continuation, without the one that ended it."""
+        return max(map(len, self._ids))
+
     def put(self, tokens: Tensor) -> None:
         if tokens.dim() == 1:  # the prompts come first, as a matrix
             for row, token in enumerate(tokens.tolist()):
@@ -55,10 +59,25 @@ class Transcript:
             self._row, self._shown = self._row + 1, 0
 
 
+class Replies(Transcript):
+    """A transcript that shows the replies alone. Its prompts are conversations that a chat template has encoded."""
+
+    def __init__(
+        self, prompts: list[list[int]], tokenizer: Tokenizer, endings: Sequence[int], write: Callable[[str], object]
+    ) -> None:
+        super().__init__([""] * len(prompts), tokenizer, endings, write)
+        self.ids_of_prompts = prompts
+
+    def text(self, row: int) -> str:
+        return self._tokenizer.detokenize(self._ids[row])
+
+
 def complete(model: Generator, transcript: Transcript, padding: int, **settings: Any) -> None:
     """One batch, padded on the left."""
     rows = [torch.tensor(ids, device=model.device) for ids in transcript.ids_of_prompts]
     pad = torch.nn.utils.rnn.pad_sequence
-    ids = pad(rows, batch_first=True, padding_value=padding, padding_side="left")
+    ids = pad(rows, batch_first=True, padding_side="left")
     mask = pad([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
+    # A repetition penalty counts the padding too, so each row is padded with a token that it has anyway.
+    ids = ids.where(mask.bool(), torch.stack([row[:1] for row in rows]))
     model.generate(ids, attention_mask=mask, pad_token_id=padding, streamer=transcript, **settings)

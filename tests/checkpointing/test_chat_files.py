@@ -15,8 +15,11 @@ from megatron.parallel.group import Group
 from tests.checkpointing.sources import convert, edit_json, load_hf, make_hf, make_tokenizer
 
 EOS, CLOSER = 2, 4
-OLD = "{% for turn in messages %}w3{{ turn.content }}w2{% endfor %}{# été #}"
-NEW = "{% for turn in messages %}w3{{ turn.content }} w4\n{% endfor %}w2"
+OLD = (
+    "{% for turn in messages %}w3{{ turn.role }}\n{{ turn.content }}w2{% endfor %}{# été #}"
+    "{% if add_generation_prompt %}w3assistant\n{% endif %}"
+)
+NEW = OLD.replace("w2", "w4")
 PLACES = ["nowhere", "config", "list in the config", "jinja", "several files", "everywhere"]
 
 
@@ -68,7 +71,7 @@ def test_files_that_are_right_pass_through_a_run_and_every_format_unchanged(plac
 
 
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("template", [NEW, {"default": NEW, "rag": NEW + "w5"}], ids=["one", "two"])
+@pytest.mark.parametrize("template", [NEW, {"default": NEW, "rag": NEW + "{# another #}"}], ids=["one", "two"])
 def test_another_template_replaces_every_copy_of_the_old_one(place, template, tmp_path):
     start = chat_model(tmp_path / "start", place)
     before, after = saved_files(start, template)

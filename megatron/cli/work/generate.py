@@ -4,15 +4,16 @@ import argparse
 import io
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import torch
 import torch.distributed as dist
 
+from megatron.checkpointing.chat_files import end_ids
 from megatron.checkpointing.formats import open_checkpoint
 from megatron.checkpointing.hf_files import read_json
 from megatron.checkpointing.pretrained import load_model
@@ -27,7 +28,11 @@ from megatron.kernels import backends, usage
 from megatron.parallel import Mesh, launch
 from megatron.parallel.group import Group
 
+if TYPE_CHECKING:
+    from megatron.cli.work.chat import Chat
+
 _BATCH_SIZE = 8  # without --micro-batch-size
+_NEW_TOKENS = 128  # without --max-new-tokens or --chat
 
 
 def generate(args: argparse.Namespace, prompts: list[str]) -> None:
@@ -39,28 +44,39 @@ def generate(args: argparse.Namespace, prompts: list[str]) -> None:
         arguments.adopt(args, source.config, source.tokenizer)
         _check_model_flags(args, source)
         tokenizer = load_tokenizer(args, source)
-    max_new_tokens = _max_new_tokens(args, source.config, prompts, tokenizer)
+        chat = _start_chat(args, source) if args.chat else None
+    encode = chat.encode if chat else tokenizer.tokenize
+    settings = _generation_settings(args, source, tokenizer, chat)
+    wanted_tokens = settings.pop("max_new_tokens")
+    max_new_tokens = _max_new_tokens(wanted_tokens, source.config, map(encode, prompts))
     was_running = dist.is_initialized()
     mesh = start_mesh(args)
     backends.require(args.attention_backend, launch.local_device(), dtype, source.config.kv_channels)
     with importing():  # transformers' models take seconds, which the refusals above should not wait for
-        from megatron.inference.completion import Transcript, complete
+        from megatron.inference.completion import Replies, Transcript, complete
         from megatron.inference.generator import Generator
 
-    settings = _generation_settings(args, source, tokenizer)
     with closing(_Output(args.sample_output_file, is_silent=mesh.world.rank != 0)) as output:
+        if chat and chat.unfollowed:
+            output.note(f"--chat does not follow the generation config's {', '.join(chat.unfollowed)}")
         with torch.device(launch.local_device()):
             options = {"attention_backend": args.attention_backend, "fused_kernels": args.fused_kernels}
             model = Generator(load_model(source, dtype, mesh, **options))
         torch.manual_seed(args.seed)
         usage.take()  # forgets the kernels that this process ran before
         for batch in _batches(args, prompts, mesh):
+            ids = list(map(encode, batch))
             if not prompts:  # this one has just been typed
-                max_new_tokens = _max_new_tokens(args, source.config, batch, tokenizer)
-            transcript = Transcript(batch, tokenizer, settings["eos_token_id"], output.show)
+                max_new_tokens = _max_new_tokens(wanted_tokens, source.config, ids)
+            streaming = tokenizer, settings["eos_token_id"], output.show
+            transcript = Replies(ids, *streaming) if chat else Transcript(batch, *streaming)
             complete(model, transcript, tokenizer.eod, max_new_tokens=max_new_tokens, **settings)
             for row, prompt in enumerate(batch):
                 output.record(prompt, transcript.text(row))
+            if chat and transcript.longest() == wanted_tokens:
+                output.note(f"a reply was cut off after {wanted_tokens} tokens; --max-new-tokens allows more")
+            if chat and not prompts:
+                chat.remember(batch[0], transcript.text(0))
     _report_kernels(mesh.world)
     if dist.is_initialized() and not was_running:
         dist.barrier()
@@ -85,6 +101,10 @@ class _Output:
         if not self._is_silent:
             print(text, end="", flush=True)
 
+    def note(self, text: str) -> None:
+        if not self._is_silent:
+            print(text, file=sys.stderr, flush=True)
+
     def record(self, prompt: str, text: str) -> None:
         if self._file:
             print(json.dumps({"prompt": prompt, "text": text}, ensure_ascii=False), file=self._file, flush=True)
@@ -103,41 +123,52 @@ def _check_model_flags(args: argparse.Namespace, source: Source) -> None:
         raise UsageError(f"{name} is {stored} in {source.folder}, but the flags make it {typed}; leave them out")
 
 
-def _max_new_tokens(args: argparse.Namespace, config: ModelConfig, prompts: Sequence[str], tokenizer: Tokenizer) -> int:
+def _start_chat(args: argparse.Namespace, source: Source) -> "Chat":
+    from megatron.cli.work.chat import Chat  # it imports transformers, which plain text may not need yet
+
+    return Chat(args, source)
+
+
+def _max_new_tokens(wanted: int, config: ModelConfig, prompts: Iterable[list[int]]) -> int:
     """How many tokens may follow the longest prompt. Only learned positions limit that."""
     if not config.learned_positions:
-        return args.max_new_tokens
+        return wanted
     positions = config.max_position_embeddings or 0
-    lengths = [len(tokenizer.tokenize(prompt)) for prompt in prompts]
+    lengths = list(map(len, prompts))
     longest = max([1, *lengths])  # an empty prompt is one end-of-document token
     if longest > positions:
         raise UsageError(f"a prompt has {longest} tokens, but the model has positions for {positions}; shorten it")
-    count = min(args.max_new_tokens, positions - longest + 1)
-    if prompts and count < args.max_new_tokens:
+    count = min(wanted, positions - longest + 1)
+    if lengths and count < wanted:
         print(f"the model has positions for {positions} tokens, so texts end after {count} new ones", file=sys.stderr)
     return count
 
 
-def _generation_settings(args: argparse.Namespace, source: Source, tokenizer: Tokenizer) -> dict[str, Any]:
+def _generation_settings(
+    args: argparse.Namespace, source: Source, tokenizer: Tokenizer, chat: "Chat | None"
+) -> dict[str, Any]:
     """The arguments of transformers' `generate`."""
-    padding_ids = list(range(tokenizer.vocab_size, source.config.vocab_size or 0))
-    settings = {
-        "eos_token_id": [tokenizer.eod, *_stored_eos_ids(source)],
+    settings = chat.settings if chat else _text_settings(args, source)
+    # Rows that only pad a checkpoint's vocabulary have no text.
+    padding_ids = range(tokenizer.vocab_size, source.config.vocab_size or 0)
+    return settings | {
+        "eos_token_id": [tokenizer.eod, *settings["eos_token_id"]],
         "prefill_chunk_size": args.prompt_chunk_size,
-        "suppress_tokens": padding_ids or None,  # rows that only pad a checkpoint's vocabulary have no text
+        "suppress_tokens": [*settings.get("suppress_tokens", []), *padding_ids] or None,
+    }
+
+
+def _text_settings(args: argparse.Namespace, source: Source) -> dict[str, Any]:
+    """Plain text takes nothing but the end tokens from the checkpoint's generation config."""
+    path = source.hf_files.get("generation_config.json")
+    settings = {
+        "eos_token_id": end_ids(read_json(path)) if path else [],
+        "max_new_tokens": args.max_new_tokens or _NEW_TOKENS,
         "do_sample": not args.greedy,
     }
     if not args.greedy:
-        settings.update(temperature=args.temperature, top_k=args.top_k, top_p=args.top_p or 1)
+        settings.update(temperature=args.temperature or 1.0, top_k=args.top_k or 0, top_p=args.top_p or 1)
     return settings
-
-
-def _stored_eos_ids(source: Source) -> list[int]:
-    path = source.hf_files.get("generation_config.json")
-    ids = read_json(path).get("eos_token_id") if path else None
-    if ids is None:
-        return []
-    return ids if isinstance(ids, list) else [ids]
 
 
 def _batches(args: argparse.Namespace, prompts: list[str], mesh: Mesh) -> Iterable[list[str]]:
