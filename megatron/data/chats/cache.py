@@ -25,7 +25,7 @@ from megatron.errors import UsageError, is_first_local_rank
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_FORMAT = 1  # Raise it when the same key would give other tokens or targets.
+_FORMAT = 2  # Raise it when the same key would give other tokens or targets.
 _CHARACTERS_AT_ONCE = 2**18
 _ENTRY = np.dtype([("file", "i4"), ("line", "i8"), ("length", "i8"), ("targets", "i8")])
 _ARRAYS: dict[str, np.dtype] = {"tokens": np.dtype("i4"), "is_target": np.dtype(bool), "entries": _ENTRY}

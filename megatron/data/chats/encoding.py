@@ -75,7 +75,7 @@ class Encoder:
     def render(self, examples: list[Example]) -> list[Rendered]:
         """One record: a single example, or a pair."""
         if isinstance(examples[0], PlainText):
-            self.remarks["records of plain strings, which get no chat template"] += 1
+            self.remarks["records of plain strings, which are tokenized as they stand, with no chat template"] += 1
         if len(examples) == 2 and examples[0] == examples[1]:
             self.remarks["pairs whose two sides are the same, and so teach nothing"] += 1
         return [self._plain(each) if isinstance(each, PlainText) else self._dialogue(each) for each in examples]
@@ -195,6 +195,6 @@ def closing_token_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
     """The token with which the chat template closes a reply, if there is one. It need not be the end of text."""
     try:
         form = _Format(tokenizer, has_tools=False)
-        return form.markers.ids[form.finder.closing_token]
+        return form.markers.ids[form.finder.closing_tokens[-1]]
     except TemplateError:
         return None

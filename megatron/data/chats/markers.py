@@ -46,11 +46,11 @@ class Markers:
     def reserve(self, texts: list[str]) -> None:
         """Treat as quotes also `texts`, by which replies are found."""
         # A reply may use the tags that models write themselves, such as <think> and </think>.
-        tags = set()
+        tags, not_tags = set(), {*texts, self._tokenizer.eos_token, "</s>"}
         for closing in self.ids:
-            opening = closing.replace("</", "<", 1)
-            if closing.startswith("</") and opening in self.ids and closing != self._tokenizer.eos_token:
-                tags |= {opening, closing}
+            pair = {closing, closing.replace("</", "<", 1)}
+            if closing.startswith("</") and pair <= self.ids.keys() and not pair & not_tags:
+                tags |= pair
         self._quotes = any_of({*self.ids, *texts})
         self._quotes_in_replies = any_of({*(self.ids.keys() - tags), *texts})
 

@@ -119,8 +119,9 @@ def _text(content: Any, role: str) -> str:
 
 
 def _is_text_part(part: Any) -> bool:
-    kinds = ("text", "input_text", "output_text")
-    return isinstance(part, dict) and part.get("type", "text") in kinds and isinstance(part.get("text"), str)
+    if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+        return False
+    return part.get("type") in ("text", "input_text", "output_text") or len(part) == 1
 
 
 def _tool_call(call: Any) -> dict[str, Any]:

@@ -11,12 +11,13 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from megatron.data.chats.markers import Markers
+from megatron.data.chats.markers import Markers, any_of
 from megatron.data.chats.messages import Message
 from megatron.data.chats.template import WAY_OUT, Template, TemplateError
 from megatron.errors import UsageError
 
-_SYSTEM, _QUESTION, _REPLY, _FOLLOW_UP, _LAST_REPLY, _RESULT, _TOOL = (f"Probe{letter}text" for letter in "ABCDEFG")
+_SYSTEM, _QUESTION, _REPLY, _FOLLOW_UP, _LAST_REPLY = (f"Probe{letter}text" for letter in "ABCDE")
+_TOOL, _ARGUMENT, _RESULT = (f"Probe{letter}text" for letter in "FGH")
 _EXCHANGES: list[Message] = [
     {"role": "user", "content": _QUESTION},
     {"role": "assistant", "content": _REPLY},
@@ -24,7 +25,7 @@ _EXCHANGES: list[Message] = [
     {"role": "assistant", "content": _LAST_REPLY},
 ]
 _WITH_SYSTEM: list[Message] = [{"role": "system", "content": _SYSTEM}, *_EXCHANGES]
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"text": "word"}}}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"text": _ARGUMENT}}}
 _WITH_TOOL: list[Message] = [
     _EXCHANGES[0],
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
@@ -58,27 +59,39 @@ class ReplyFinder:
     def __init__(self, template: Template, markers: Markers, eos_token: str) -> None:
         self._template, self._markers = template, markers
         try:
-            self.closing_token = self._learn_closing_token(eos_token)
-            self._header = self._learn_header(_EXCHANGES[:2], None)
+            text = template.render(_EXCHANGES)
+            self.closing_tokens = self._learn_closing_tokens(text, eos_token)
+            self._closing = any_of(self.closing_tokens)
+            self._header = self._header_after_tool = self._learn_header(_EXCHANGES[:2], None)
+            self._check_on_probe(text)
         except UsageError as error:
             raise TemplateError(f"cannot find the replies with this chat template: {error}; {WAY_OUT}") from None
-        self._header_after_tool = self._header
         with suppress(UsageError):  # Many templates know no tools.
             self._header_after_tool = self._learn_header(_WITH_TOOL, _TOOLS)
-        headers = [self._header.text, self._header_after_tool.text]
-        markers.reserve([self.closing_token, *(header.strip() for header in headers)])
+        between_turns = markers.pattern.findall(_after(text, _REPLY).partition(_FOLLOW_UP)[0])
+        headers = [self._header.text.strip(), self._header_after_tool.text.strip()]
+        markers.reserve([*self.closing_tokens, *between_turns, *headers])
 
-    def _learn_closing_token(self, eos_token: str) -> str:
-        text = self._template.render(_EXCHANGES)
-        # What follows only the last reply, such as Phi-3's end of text, does not close a reply.
-        ending = self._common_start(_after(text, _REPLY), _after(text, _LAST_REPLY))
-        found = self._markers.pattern.findall(ending)
-        if not found:
-            raise UsageError(
-                f"it ends a reply with {ending!r}, which holds none of the tokenizer's special tokens, "
-                "so the model could not learn to stop"
-            )
-        return eos_token if eos_token in found else found[0]
+    def _learn_closing_tokens(self, text: str, eos_token: str) -> list[str]:
+        """The token that closes an earlier reply and the one that closes the last, which are usually the same."""
+        endings = [_after(text, _REPLY).partition(_FOLLOW_UP)[0], _after(text, _LAST_REPLY)]
+        # What follows only the last reply's closing token, such as Phi-3's end of text, is no part of the reply.
+        if shared := self._markers.pattern.findall(self._common_start(*endings)):
+            return [eos_token if eos_token in shared else shared[0]] * 2
+        # OLMo 3 closes the last reply with the end of text, and earlier ones as it closes a question.
+        question, earlier, last = (self._markers.pattern.findall(each) for each in (_after(text, _QUESTION), *endings))
+        if earlier and last and earlier[0] == question[0]:
+            return [earlier[0], last[0]]
+        raise UsageError(
+            f"it ends a reply with {endings[0]!r} or {endings[1]!r}, and not with a special token of this tokenizer "
+            "from which the model could learn to stop"
+        )
+
+    def _check_on_probe(self, text: str) -> None:
+        try:
+            self.find(_EXCHANGES, text)
+        except UsageError:
+            raise UsageError(f"it writes the header {self._header.text!r} also where no reply follows") from None
 
     def _learn_header(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> _Header:
         """What the template writes between the last two of `messages`, after it has closed the first of them."""
@@ -97,8 +110,8 @@ class ReplyFinder:
                 raise UsageError("its generation prompt is not what it writes before a reply")
             marker = self._markers.pattern.search(shared)
             header = shared[marker.start() :] if marker else shared
-        if not header.strip():
-            raise UsageError("it writes nothing between a question and its reply")
+        if not self._closing.sub("", header).strip():
+            raise UsageError("it writes nothing that tells a reply from a question")
         return _Header(header, prompted[len(shared) :])
 
     def _common_start(self, first: str, second: str) -> str:
@@ -122,7 +135,18 @@ class ReplyFinder:
                     left_out.add(name)
         return left_out
 
+    @cached_property
+    def _closes_tool_calls(self) -> bool:
+        """Whether a tool call ends as a reply does. If not, the search would run on into the tool's result."""
+        try:
+            text = self._template.render(_WITH_TOOL, _TOOLS)
+        except UsageError:
+            return True  # It takes no results to run into.
+        _, argument, after_argument = text.partition(_RESULT)[0].rpartition(_ARGUMENT)
+        return not argument or self._closing.search(after_argument) is not None
+
     def check_is_written(self, messages: list[Message], has_tools: bool, text: str) -> None:
+        """Refuse a conversation of which the template has left a part out of `text`."""
         if has_tools and "tools" in self._left_out:
             raise UsageError(f"the chat template leaves out 'tools'; remove them, or {WAY_OUT}")
         for number, message in enumerate(messages, 1):
@@ -141,14 +165,14 @@ class ReplyFinder:
             follows_tool = index > 0 and messages[index - 1]["role"] == "tool"
             header = self._header_after_tool if follows_tool else self._header
             start = text.find(header.text, position)
-            end = text.find(self.closing_token, start + len(header.text))
-            if start < 0 or end < 0:
+            closing = self._closing.search(text, start + len(header.text))
+            if start < 0 or closing is None:
                 raise _not_found(index)
+            end, position = closing.span()
             # Each of several tool results may end in what is also the header.
             start = text.rfind(header.text, start, end) + len(header.text)
             if text.startswith(header.rest, start, end):
                 start += len(header.rest)
-            position = end + len(self.closing_token)
             self._check_reply(index, message, text[start:end])
             spans[index] = Span(start, position)
         if messages[-1]["role"] == "assistant" and self._header.text in text[position:]:
@@ -156,6 +180,8 @@ class ReplyFinder:
         return spans
 
     def _check_reply(self, index: int, message: Message, written: str) -> None:
+        if "tool_calls" in message and not self._closes_tool_calls:
+            raise UsageError(f"cannot tell where the chat template ends the tool call in turn {index + 1}; {WAY_OUT}")
         for call in message.get("tool_calls", ()):
             if call["function"]["name"] not in written:
                 raise UsageError(f"the chat template leaves out a tool call of turn {index + 1}; {WAY_OUT}")
