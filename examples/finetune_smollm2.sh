@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Fine-tunes SmolLM2-135M over 2 Ulysses ranks, straight from the hub, and exports it for transformers.
-# Its 9 query and 3 K/V heads do not divide by 2, and need not.
+# Goes on pretraining SmolLM2-135M on plain text over 2 Ulysses ranks, straight from the hub, and exports it for
+# transformers. Its 9 query and 3 K/V heads do not divide by 2, and need not.
+# To fine-tune on conversations with the `finetune` command, see examples/finetune/ instead.
 #
 #   finetune_smollm2.sh FOLDER [CORPUS.jsonl [FLAGS]]
 #
