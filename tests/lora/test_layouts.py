@@ -5,9 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from megatron.cli import verify
 from megatron.model import GPTModel
 from megatron.parallel import Mesh
 from tests import reference
+from tests.checkpointing.sources import make_hf
+from tests.model.test_compile import assert_same_steps, counted_graphs
 from tests.models import LLAMA, assert_gradients_match, assert_matches, build, expected_weights, sample
 from tests.ranks import on_ranks
 from tests.training.runs import ADAM, FPDT, MODELS, SEQUENCE, assert_same_run, layout, pretrain
@@ -98,3 +101,25 @@ def test_an_adapter_on_a_loaded_model_starts_alike_in_every_layout(ranks, flags,
     pretrain(1, corpus, *model, f"--save {tmp_path} --exit-interval 1")
     start = *model, f"--load {tmp_path} --finetune --lora-rank 2 --lora-targets v_proj c_fc"
     assert_same_run(pretrain(ranks, corpus, *start, flags), pretrain(1, corpus, *start))
+
+
+def compare_compiled(tp):
+    config = replace(ADAPTED, lora_dropout=0.2, lora_targets=("q_proj", "v_proj", "gate_up_proj", "down_proj"))
+    with counted_graphs() as graphs:
+        assert_same_steps(replace(config, sequence_parallel=True), Mesh(tp=tp))
+    return len(graphs)
+
+
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_compiled_layers_draw_the_same_masks_in_one_graph_for_the_first_layer_and_one_for_the_others(tp):
+    assert on_ranks(tp, compare_compiled, tp) == [2] * tp
+
+
+@pytest.mark.slow
+def test_verify_compares_the_adapters_of_a_loaded_model(tmp_path, capsys):
+    make_hf(tmp_path, "gpt2")
+    flags = f"--load {tmp_path} --finetune --seq-length 15 --micro-batch-size 2 --lora-rank 2 --lora-dropout 0.1"
+    verify.main(f"{flags} {layout(tp=2)}".split())
+    output = capsys.readouterr().out
+    assert "\nMATCH" in output
+    assert "layers.0.attention.query_key_value.lora_A" in output

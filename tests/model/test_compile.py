@@ -54,7 +54,8 @@ def assert_same_steps(config, mesh, lengths=(13, 13)):
             losses[-1].backward()
         assert_matches(losses[1], losses[0])
         for (name, ours), expected in zip(compiled.named_parameters(), eager.parameters(), strict=True):
-            assert_matches(ours.grad, expected.grad, name=name)
+            if expected.requires_grad:
+                assert_matches(ours.grad, expected.grad, name=name)
 
 
 @pytest.mark.parametrize(
