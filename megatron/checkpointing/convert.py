@@ -16,15 +16,18 @@ from megatron.checkpointing.formats import HF_NAMES, RUN_NAMES, checkpoint_entri
 from megatron.checkpointing.hf import writer as hf
 from megatron.checkpointing.lock import locked
 from megatron.checkpointing.megads import writer as megads
+from megatron.checkpointing.peft import layout as peft_layout
+from megatron.checkpointing.peft import writer as peft
 from megatron.checkpointing.source import Source, file_bytes, logical_tensors, some
 from megatron.config import precision_fields
 from megatron.config.conversion import Target
 from megatron.errors import UsageError
+from megatron.parallel.adapters import is_factor
 from megatron.parallel.group import Group
 from megatron.parallel.slices import Slice
 
 # These files make a folder look like a checkpoint, so they are removed first and written last.
-_MARKERS = (folders.TRACKER, "latest", "config.json", native.MANIFEST)
+_MARKERS = (folders.TRACKER, "latest", "config.json", peft_layout.CONFIG, native.MANIFEST)
 
 
 def convert(
@@ -38,11 +41,15 @@ def convert(
 ) -> list[str]:
     """The weights keep their dtype unless one is given. Returns notes for the user."""
     _check_output(source, output, to, overwrite)
-    source.verify_weights(Group())
+    if to == "peft":  # which keeps its adapters in fp32
+        source.verify_exact_weights(Group())
+    else:
+        source = Merged(source) if source.config.lora_rank else source
+        source.verify_weights(Group())
     if isinstance(source, Merged):  # whose sums are in fp32
         dtype = dtype or source.config.params_dtype
     config = replace(source.config, **precision_fields(dtype)) if dtype else source.config
-    logical = logical_tensors(config).values()
+    logical = [part for part in logical_tensors(config).values() if to != "peft" or is_factor(part)]
     has_tokenizer = hf_files.has_vocabulary(source.hf_files)
     files = hf_files.gather(source.hf_files, None if has_tokenizer else source.tokenizer)
     total = sum(torch.Size(part.shape).numel() for part in logical)
@@ -50,7 +57,7 @@ def convert(
     with _replacing(output) as draft, tqdm(desc="converting", total=total, unit=" weights", unit_scale=True) as bar:
 
         def read(part: Slice) -> Tensor:
-            stored = source.read(part)
+            stored = source.read_exact(part) if to == "peft" else source.read(part)
             values = stored.to(dtype or stored.dtype)
             if dtype == torch.float16 and (values.isinf() & stored.isfinite()).any():
                 raise UsageError(f"{part.name} has values too large for fp16; use --dtype bf16")
@@ -63,6 +70,8 @@ def convert(
                 plain = plain_tokenizers.tokenizer_files(source.tokenizer)
                 files |= tokenizer_classes.pinned(plain, hf_files.model_type(files))
             notes = hf.write(draft, config, read, files, ids)
+        elif to == "peft":
+            notes = peft.write(draft, source, read, files)
         elif to == "megatron":
             notes = megads.write(draft, config, read, files, source.tokenizer, target, source.rotary_fault)
         else:
@@ -94,7 +103,7 @@ def _check_output(source: Source, output: Path, to: str, overwrite: bool) -> Non
             f"the output {output} holds something other than a checkpoint, so it is not overwritten; "
             "choose another folder"
         )
-    needed = HF_NAMES if to == "hf" else RUN_NAMES
+    needed = HF_NAMES if to in ("hf", "peft") else RUN_NAMES
     names = [path.name for path in _contents(output) if path not in replaced and needed.fullmatch(path.name)]
     if names:
         raise UsageError(

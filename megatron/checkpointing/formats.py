@@ -7,23 +7,22 @@ from pathlib import Path
 
 from megatron.checkpointing import folders, hf_files, native
 from megatron.checkpointing.adapted import Merged
-from megatron.checkpointing.hf.reader import WEIGHT_FILES, HuggingFaceCheckpoint, download
+from megatron.checkpointing.hf.reader import WEIGHT_FILES, HuggingFaceCheckpoint, has_weights, locate
 from megatron.checkpointing.megads.files import find_save, is_save
 from megatron.checkpointing.megads.reader import MegatronCheckpoint
+from megatron.checkpointing.peft import layout as peft
+from megatron.checkpointing.peft.reader import PeftCheckpoint
 from megatron.checkpointing.source import Source, some
 from megatron.errors import UsageError
 
 _HF_FILES = "|".join(re.escape(name.split("/")[0]) for name in (*hf_files.CONFIGS, *hf_files.TOKENIZER_FILES))
-HF_NAMES = re.compile(f"{WEIGHT_FILES.pattern}|{_HF_FILES}")
+_PEFT_FILES = "|".join(map(re.escape, (peft.CONFIG, *peft.WEIGHTS)))
+HF_NAMES = re.compile(f"{WEIGHT_FILES.pattern}|{_HF_FILES}|{_PEFT_FILES}")
 RUN_NAMES = re.compile(rf"iter_\d+(\.replaced\d+)?|global_step\d+|release|latest|{re.escape(folders.TRACKER)}")
 _SAVE_NAMES = re.compile(
     rf"{re.escape(native.MANIFEST)}|{hf_files.FOLDER}|\w+-\d{{5}}-\d{{3}}\.safetensors"
     r"|mp_rank_[\d_]+|(\w*mp_rank_\d+_|layer_\d+-model_\d+-)(model|optim)_states\.pt"
 )
-
-
-def _has_hf_weights(path: Path) -> bool:
-    return any(WEIGHT_FILES.fullmatch(entry.name) for entry in path.glob("*"))
 
 
 def _holds_save(path: Path) -> bool:
@@ -38,7 +37,8 @@ def checkpoint_entries(path: Path) -> set[Path]:
         return {entry for entry in path.glob("*") if names.fullmatch(entry.name)}
 
     config = path / "config.json"
-    if _has_hf_weights(path) and config.is_file() and b'"model_type"' in config.read_bytes():
+    is_model = has_weights(path) and config.is_file() and b'"model_type"' in config.read_bytes()
+    if is_model or peft.is_adapter(path):
         found |= named(HF_NAMES) | {path / Path(name).parts[0] for name in hf_files.find(path)}
     saves = {folder for folder in named(RUN_NAMES) if _holds_save(folder)}
     if saves:
@@ -53,9 +53,11 @@ def format_of(path: Path) -> str | None:
     saved = folders.latest_folder(path) or path
     if (saved / native.MANIFEST).is_file():
         return "native"
+    if peft.is_adapter(path):
+        return "peft"
     # A run's folder may hold DeepSpeed's config.json, and transformers' Trainer leaves a DeepSpeed save in a model's.
     has_config = (path / "config.json").is_file()
-    if not (has_config and _has_hf_weights(path)) and find_save(path):
+    if not (has_config and has_weights(path)) and find_save(path):
         return "megatron"
     if has_config:
         return "hf"
@@ -92,10 +94,7 @@ def open_checkpoint(
 
 
 def _open(source: str | PathLike[str], qkv_layout: str | None, true_vocab_size: int | None) -> Source:
-    path = Path(source).expanduser()
-    name = str(path.resolve())
-    if not path.exists():
-        name, path = str(source), download(str(source))
+    path, name = locate(str(source))
     if not path.is_dir():
         raise UsageError(f"{path} is a file; give the checkpoint's folder")
     found = format_of(path)
@@ -107,4 +106,6 @@ def _open(source: str | PathLike[str], qkv_layout: str | None, true_vocab_size: 
         raise UsageError(f"{path} holds no checkpoint: it has no {folders.TRACKER}, config.json or model files{hint}")
     if qkv_layout or true_vocab_size is not None:
         raise UsageError(f"a QKV layout or a true vocabulary size applies to Megatron-DeepSpeed's files, not to {path}")
+    if found == "peft":
+        return PeftCheckpoint(path)
     return HuggingFaceCheckpoint(path, name) if found == "hf" else native.NativeCheckpoint.find(path)

@@ -16,7 +16,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--input-qkv-layout", choices=QKV_LAYOUTS, help="a Megatron-DeepSpeed input's")
     parser.add_argument("--true-vocab-size", type=int, help="such an input's vocabulary without its padding")
     parser.add_argument("--output", required=True, type=Path, metavar="FOLDER")
-    parser.add_argument("--to", required=True, choices=FORMATS)
+    parser.add_argument("--to", required=True, choices=FORMATS, help="peft is a LoRA adapter; the others merge it")
     parser.add_argument("--dtype", choices=DTYPE_NAMES, help="without it, the weights stay as they are")
     parser.add_argument("--overwrite", action="store_true", help="replace the checkpoint that --output holds")
     group = parser.add_argument_group("Megatron-DeepSpeed")
@@ -40,7 +40,9 @@ def main(argv: Sequence[str]) -> None:
         from megatron.checkpointing.formats import open_checkpoint
         from megatron.checkpointing.source import DTYPES
 
-    source = open_checkpoint(args.input, qkv_layout=layout, true_vocab_size=args.true_vocab_size)
+    source = open_checkpoint(
+        args.input, qkv_layout=layout, true_vocab_size=args.true_vocab_size, keeps_adapter=args.to == "peft"
+    )
     print(f"reading {source.folder}: {source.format}", *source.notes, sep="\n  ", flush=True)
     iteration = None
     if args.keep_iteration:

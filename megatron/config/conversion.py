@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-FORMATS = ("native", "hf", "megatron")
+FORMATS = ("native", "hf", "megatron", "peft")
 DTYPE_NAMES = ("fp32", "bf16", "fp16")
 
 

@@ -12,6 +12,7 @@ from megatron.errors import UsageError
 ALL_LINEAR = "all-linear"
 # The values of the fields in a model without an adapter.
 NO_ADAPTER: Mapping[str, Any] = {"lora_rank": 0, "lora_alpha": None, "lora_targets": None, "lora_dropout": 0.0}
+ADAPTER_PROPERTIES = ("lora_rank", "adapter_scale", "adapter_targets")  # by which architectures are compared
 
 _QUERY, _KEY, _VALUE, _OUTPUT = "attention.query", "attention.key", "attention.value", "attention.output"
 _GATE, _UP, _DOWN = "mlp.gate", "mlp.up", "mlp.down"
@@ -29,14 +30,15 @@ _USUAL_NAMES: Mapping[str, tuple[str, ...]] = {
     "k_proj": (_KEY,),
     "v_proj": (_VALUE,),
     **dict.fromkeys(("qkv_proj", "c_attn", "query_key_value"), (_QUERY_KEY_VALUE,)),
-    **dict.fromkeys(("o_proj", "out_proj", "dense", "attn.c_proj"), (_OUTPUT,)),
+    **dict.fromkeys(("o_proj", "out_proj", "dense"), (_OUTPUT,)),
     "gate_proj": (_GATE,),
     **dict.fromkeys(("up_proj", "c_fc", "dense_h_to_4h"), (_UP,)),
     "gate_up_proj": (_GATE_UP,),
-    **dict.fromkeys(("down_proj", "dense_4h_to_h", "mlp.c_proj"), (_DOWN,)),
+    **dict.fromkeys(("down_proj", "dense_4h_to_h"), (_DOWN,)),
     "c_proj": (_OUTPUT, _DOWN),
 }
-_BLOCKS = ("self_attn", "attn", "attention", "attn.attention", "mlp")  # these may stand before a name
+# What may stand before a name, and how the targets begin that it leaves.
+_BLOCKS = {"": "", "mlp": "mlp", **dict.fromkeys(("self_attn", "attn", "attention", "attn.attention"), "attention")}
 
 
 def typed_names(words: Iterable[str] | None) -> list[str]:
@@ -65,10 +67,10 @@ def _targets_named(name: str) -> tuple[str, ...]:
     if name in TARGETS:
         return (name,)
     block, _, last = name.rpartition(".")
-    if name in _USUAL_NAMES:
-        return _USUAL_NAMES[name]
-    if block in _BLOCKS and last in _USUAL_NAMES:
-        return _USUAL_NAMES[last]
+    if block in _BLOCKS:
+        found = tuple(target for target in _USUAL_NAMES.get(last, ()) if target.startswith(_BLOCKS[block]))
+        if found:
+            return found
     raise UsageError(
         f"--lora-targets names {name}, which is no linear layer within the transformer's layers; "
         f"use {ALL_LINEAR}, or some of {', '.join(_USUAL_NAMES)}"

@@ -1,6 +1,7 @@
 """A rank's memory: whether the weights can fit, and how large the buffers beside them may be."""
 
 import math
+from dataclasses import replace
 
 import psutil
 import torch
@@ -69,7 +70,7 @@ def check_weights_fit(run: RunConfig, mesh: Mesh) -> None:
     It counts only a rank's share of the matrices, so a model that passes may still be too large.
     """
     model, device = run.model, launch.local_device()
-    weights = flops_per_token(model, seq_length=0) // 6
+    weights = flops_per_token(replace(model, lora_rank=0), seq_length=0) // 6
     if model.learned_positions:
         weights += (model.max_position_embeddings or 0) * model.hidden_size
     sharers = mesh.world.size if run.optimizer.zero_stage == 3 else mesh.weights_group.size

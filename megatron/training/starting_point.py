@@ -9,20 +9,19 @@ from megatron.checkpointing import hf_files
 from megatron.checkpointing.adapted import Merged, WithNewAdapter
 from megatron.checkpointing.formats import format_of, open_checkpoint
 from megatron.checkpointing.hf.writer import can_export
-from megatron.checkpointing.hf_files import stored_family
 from megatron.checkpointing.native import NativeCheckpoint
 from megatron.checkpointing.source import Source, differences
 from megatron.config import ModelConfig
 from megatron.config.architecture import RESOLVED_AS
 from megatron.config.longer_context import ROTARY_FIELDS
+from megatron.config.lora import ADAPTER_PROPERTIES, NO_ADAPTER
 from megatron.config.run import CheckpointConfig, RunConfig
 from megatron.errors import UsageError
 from megatron.families.adapters import family_targets
 from megatron.model import GPTModel
 
-_ADAPTER = ("lora_rank", "adapter_scale", "adapter_targets")
 # --finetune may change these, and so may a run that only evaluates.
-_TUNABLE = ("layernorm_epsilon", *_ADAPTER, *(RESOLVED_AS.get(name, name) for name in ROTARY_FIELDS))
+_TUNABLE = ("layernorm_epsilon", *ADAPTER_PROPERTIES, *(RESOLVED_AS.get(name, name) for name in ROTARY_FIELDS))
 
 
 def find_checkpoint(options: CheckpointConfig, only_evaluates: bool) -> Source | None:
@@ -54,6 +53,10 @@ def find_checkpoint(options: CheckpointConfig, only_evaluates: bool) -> Source |
 def fitted_model(run: RunConfig, tokenizer_size: int, checkpoint: Source | None) -> ModelConfig:
     """The run's model with its vocabulary, which a checkpoint may have made larger than the tokenizer's."""
     model = replace(run.model, vocab_size=vocabulary_size(tokenizer_size, checkpoint.config if checkpoint else None))
+    if model.lora_rank:
+        family = hf_files.stored_family(checkpoint) if checkpoint else None
+        targets = family_targets(family, model.lora_targets) if family else model.adapter_targets
+        model = replace(model, lora_targets=targets)
     check_same_model(model, checkpoint, run.checkpoint.finetune, run.loop.skip_train)
     if checkpoint and not run.loop.skip_train:
         checkpoint.notes.extend(_export_warnings(model, checkpoint))
@@ -65,7 +68,7 @@ def _export_warnings(model: ModelConfig, checkpoint: Source) -> list[str]:
     path = checkpoint.hf_files.get("config.json")
     if path is None or all(getattr(model, name) == getattr(checkpoint.config, name) for name in ROTARY_FIELDS):
         return []
-    if can_export(model, hf_files.read_json(path)):
+    if can_export(replace(model, **NO_ADAPTER), hf_files.read_json(path)):
         return []
     return [
         "warning: no transformers config can state this model with these rotary settings, so `convert --to hf` will "
@@ -89,17 +92,13 @@ def built_model(module: nn.Module, run: RunConfig, checkpoint: Source | None) ->
     model = find_gpt(module).config
     if model.params_dtype != run.model.params_dtype:
         raise UsageError(f"the model is in {model.params_dtype} and the run in {run.model.params_dtype}; use the flags")
-    if model.lora_rank:
-        family = stored_family(checkpoint) if checkpoint else None
-        targets = family_targets(family, model.lora_targets) if family else model.adapter_targets
-        model = replace(model, lora_targets=targets)
     check_same_model(model, checkpoint, run.checkpoint.finetune, run.loop.skip_train)
     return model
 
 
 def with_adapter_of(model: ModelConfig, checkpoint: Source, seed: int) -> Source:
     """The checkpoint as `model` starts from it. An adapter other than the model's is merged into the weights."""
-    if differences(checkpoint.config, model).keys().isdisjoint(_ADAPTER):
+    if differences(checkpoint.config, model).keys().isdisjoint(ADAPTER_PROPERTIES):
         return checkpoint
     plain = Merged(checkpoint) if checkpoint.config.lora_rank else checkpoint
     return WithNewAdapter(plain, model, seed) if model.lora_rank else plain

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron.checkpointing import folders, hf_files
 from megatron.checkpointing.hf_files import read_json
+from megatron.checkpointing.peft import layout as peft
 from megatron.checkpointing.pickles import Pickles
 from megatron.checkpointing.source import EMBEDDING, Source, logical_tensors, some
 from megatron.config import ModelConfig, precision_fields
@@ -25,6 +26,16 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # The files that hold or list the weights, in transformers' order of preference.
 _ENTRY_FILES = tuple(name + suffix for name in _WEIGHTS for suffix in ("", ".index.json"))
 WEIGHT_FILES = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
+
+
+def has_weights(folder: Path) -> bool:
+    return any(WEIGHT_FILES.fullmatch(entry.name) for entry in folder.glob("*"))
+
+
+def locate(source: str) -> tuple[Path, str]:
+    """The path of a folder or of a model on the hub, and a name by which it can be found from anywhere."""
+    path = Path(source).expanduser()
+    return (path, str(path.resolve())) if path.exists() else (download(source), source)
 
 
 def download(name: str) -> Path:
@@ -57,6 +68,10 @@ def _fetch_model(name: str) -> Path:
     def fetch(*patterns: str) -> list[str]:
         return [hf_hub_download(name, file) for file in utils.filter_repo_objects(listed, allow_patterns=[*patterns])]
 
+    if peft.CONFIG in listed and "config.json" not in listed:
+        weights = [file for file in peft.WEIGHTS if file in listed]
+        fetch(*weights[:1], *hf_files.CONFIGS, *hf_files.TOKENIZER_FILES)
+        return Path(hf_hub_download(name, peft.CONFIG)).parent
     folder = Path(hf_hub_download(name, "config.json")).parent
     _read_config(folder)  # before gigabytes are fetched for a model that would be refused
     fetch(*hf_files.CONFIGS, *hf_files.TOKENIZER_FILES)
@@ -72,7 +87,7 @@ def _cached_by_transformers(name: str) -> Path | None:
     """The model's folder, if transformers could load it offline. It fetches fewer files than `download` asks for."""
     from transformers.utils.hub import cached_file, get_checkpoint_shard_files  # slow to import
 
-    for file in _ENTRY_FILES:
+    for file in (*_ENTRY_FILES, *peft.WEIGHTS):
         with suppress(OSError):
             path = cached_file(name, file, local_files_only=True)
             if file.endswith(".json"):
@@ -92,16 +107,16 @@ def _read_config(folder: Path) -> tuple[Family, ModelConfig]:
 
 class HuggingFaceCheckpoint(Source):
     def __init__(self, folder: Path, name: str | None = None) -> None:
-        self._family, self.config = _read_config(folder)
+        self.family, self.config = _read_config(folder)
         self.base_name = name
-        self.folder, self.format, self.notes = folder, f"Hugging Face ({self._family.model_type})", []
+        self.folder, self.format, self.notes = folder, f"Hugging Face ({self.family.model_type})", []
         self.hf_files = hf_files.find(folder)
         self.tokenizer = hf_files.stored_tokenizer(None, self.hf_files)
         self._pickles = Pickles()
         self._found = self._index()
         self._settle_tie()
 
-        stored = tensors.stored_tensors(self._family, logical_tensors(self.config).values(), self.config.kv_channels)
+        stored = tensors.stored_tensors(self.family, logical_tensors(self.config).values(), self.config.kv_channels)
         self._check(stored)
         self._places = tensors.places(stored)
         dtype = self.read(Slice(EMBEDDING, (1, self.config.hidden_size), 0, range(1))).dtype
@@ -128,10 +143,10 @@ class HuggingFaceCheckpoint(Source):
     def _index(self) -> dict[str, tuple[Path, str]]:
         """Each tensor's file and its key there, under the key that it has in a model with a head."""
         found: dict[str, tuple[Path, str]] = {}
-        family = self._family
+        family = self.family
         for path in self._files():
             if path.suffix == ".safetensors":
-                with _safetensors(path) as file:
+                with open_safetensors(path) as file:
                     keys = file.keys()
             else:
                 keys = self._pickles[path]
@@ -148,10 +163,10 @@ class HuggingFaceCheckpoint(Source):
 
     def _settle_tie(self) -> None:
         """A tied model may be saved with its head too. If that differs from the embedding, the model is not tied."""
-        head = self._family.head_key
+        head = self.family.head_key
         if self.config.untie_embeddings_and_output_weights or head not in self._found:
             return
-        embedding = tensors.stored_key(self._family, logical_tensors(self.config)[EMBEDDING])
+        embedding = tensors.stored_key(self.family, logical_tensors(self.config)[EMBEDDING])
         self._found.setdefault(embedding, self._found[head])
         if self._are_equal(embedding, head):
             del self._found[head]
@@ -182,13 +197,13 @@ class HuggingFaceCheckpoint(Source):
         path, own_key = self._found[key]
         if path.suffix != ".safetensors":
             return tuple(self._pickles[path][own_key].shape)
-        with _safetensors(path) as file:
+        with open_safetensors(path) as file:
             return tuple(file.get_slice(own_key).get_shape())
 
     def _get(self, key: str, index: tuple[slice, ...]) -> Tensor:
         path, own_key = self._found[key]
         if path.suffix == ".safetensors":
-            with _safetensors(path) as file:
+            with open_safetensors(path) as file:
                 return file.get_slice(own_key)[index]
         values = self._pickles[path][own_key].detach()[index].clone()
         self._pickles.count(values.nbytes)
@@ -206,7 +221,7 @@ class HuggingFaceCheckpoint(Source):
 
 
 @contextmanager
-def _safetensors(path: Path) -> Iterator[safe_open]:
+def open_safetensors(path: Path) -> Iterator[safe_open]:
     if not path.is_file():
         raise UsageError(f"{path} is missing")
     try:

@@ -31,7 +31,7 @@ def write(
 ) -> list[str]:
     """`special_ids` are for a model that has no config.json to give them. Returns notes for the user."""
     original = json.loads(files["config.json"]) if "config.json" in files else special_ids
-    family, document, stored, read_back = _choose_family(config, original)
+    family, document, stored, read_back = choose_family(config, original)
     _write_weights(folder, stored, read, file_bytes(config))
     if hf_files.model_type(files) != family.model_type:  # otherwise the tokenizer has been beside this type all along
         files = tokenizer_classes.pinned(files, family.model_type)
@@ -63,13 +63,13 @@ def _notes(config: ModelConfig, read_back: ModelConfig, files: hf_files.Files) -
 
 def can_export(config: ModelConfig, original: Mapping[str, Any]) -> bool:
     try:
-        _choose_family(config, original)
+        choose_family(config, original)
     except UsageError:
         return False
     return True
 
 
-def _choose_family(config: ModelConfig, original: Mapping[str, Any]) -> _Export:
+def choose_family(config: ModelConfig, original: Mapping[str, Any]) -> _Export:
     """The family of the `original` config.json if it computes what `config` does, or else the first one that does."""
     obstacles: dict[str, list[str]] = {}
     for family in sorted(FAMILIES.values(), key=lambda family: family.model_type != original.get("model_type")):

@@ -1,7 +1,7 @@
 """Prints the facts of a checkpoint, or the contents of one pickled file."""
 
 import argparse
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -10,7 +10,10 @@ from megatron.checkpointing import pickles
 from megatron.checkpointing.formats import open_checkpoint
 from megatron.checkpointing.native import NativeCheckpoint
 from megatron.checkpointing.source import logical_tensors
+from megatron.config.lora import ADAPTER_PROPERTIES
+from megatron.parallel.adapters import is_factor
 from megatron.parallel.group import Group
+from megatron.parallel.slices import Slice
 
 
 def inspect(args: argparse.Namespace) -> None:
@@ -21,7 +24,11 @@ def inspect(args: argparse.Namespace) -> None:
         return
 
     source = open_checkpoint(
-        path, qkv_layout=args.qkv_layout, true_vocab_size=args.true_vocab_size, allows_own_tensors=True
+        path,
+        qkv_layout=args.qkv_layout,
+        true_vocab_size=args.true_vocab_size,
+        allows_own_tensors=True,
+        keeps_adapter=True,
     )
     logical = logical_tensors(source.config)
     facts: dict[str, object] = {"folder": source.folder, "format": source.format}
@@ -31,14 +38,23 @@ def inspect(args: argparse.Namespace) -> None:
         logical = source.stored_weights()
     else:
         source.verify_weights(Group())
-    facts["parameters"] = f"{sum(torch.Size(part.shape).numel() for part in logical.values()):,}"
+    facts["parameters"] = f"{_count(logical.values()):,}"
+    if source.config.lora_rank:
+        facts["adapter parameters"] = f"{_count(filter(is_factor, logical.values())):,}"
+        facts["base model"] = source.base_name
     facts["dtype"] = source.config.params_dtype
     facts["tokenizer"] = source.tokenizer.tokenizer_type if source.tokenizer else None
-    facts |= {name: value for name, value in source.config.architecture.items() if value is not None}
+    hidden = () if source.config.lora_rank else ADAPTER_PROPERTIES
+    architecture = source.config.architecture
+    facts |= {name: value for name, value in architecture.items() if value is not None and name not in hidden}
     if args.tensors:
         facts |= {name: list(part.shape) for name, part in logical.items()}
     width = max(map(len, facts))
     print(*(f"{name:{width}}  {value}" for name, value in facts.items()), *source.notes, sep="\n")
+
+
+def _count(parts: Iterable[Slice]) -> int:
+    return sum(torch.Size(part.shape).numel() for part in parts)
 
 
 def _tree(node: object, path: str = "") -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""The adapters of the peft library, in both directions."""
