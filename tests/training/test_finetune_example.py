@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.checkpointing.sources import edit_json
 from tests.inference.test_chat import make_chat_model
 
 EXAMPLE = Path(__file__).parents[2] / "examples/finetune/run.py"
@@ -28,6 +29,7 @@ def test_the_examples_questions_are_held_out(tmp_path):
 @pytest.mark.slow
 def test_the_example_changes_how_a_model_answers(tmp_path):
     model = make_chat_model(tmp_path / "model")
+    edit_json(model / "config.json", max_position_embeddings=256)
     flags = f"{tmp_path}/out --model {model} --lr 1e-2 --epochs 1"
     subprocess.run([sys.executable, EXAMPLE, *flags.split()], check=True)
     before, after = (read_lines(tmp_path / f"out/{name}.jsonl") for name in ("before", "after"))
