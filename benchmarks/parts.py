@@ -11,6 +11,7 @@ class Part:
     hides_gpus: bool = False
     needs_large_gpu: bool = False
     needs_llama_cpp: bool = False
+    needs_trl: bool = False
     is_optional: bool = False  # unless it is asked for by name, lacking the time for it is no failure
 
 
@@ -57,6 +58,12 @@ CPU_ROWS = {
     "cpu-train-gpt2": cpu_row(
         "GPT-2's layer beside transformers",
         "benchmarks/train.py --models gpt2 --compile-peer --workloads 4x1024 --rounds 5",
+    ),
+    "cpu-finetune": Part(
+        "target: 1.5x the conversations a second of TRL's SFTTrainer, with less memory",
+        "benchmarks/finetune.py",
+        hides_gpus=True,
+        needs_trl=True,
     ),
     "cpu-attention": cpu_row(
         "target: 1.3x torch's SDPA",

@@ -34,6 +34,7 @@ class Outcome(Enum):
     NO_TIME = "not run: no time was left"
     NO_LARGE_GPU = f"not run: it needs a GPU with more than {LARGE_GPU_GIB} GiB"
     NO_LLAMA_CPP = "not run: it needs the llama-cpp extra, which docs/inference.md says how to build"
+    NO_TRL = "not run: it needs the trl extra"
 
 
 class Runner:
@@ -185,6 +186,8 @@ def main(argv: list[str] | None = None) -> None:
             outcomes[name] = runner.leave_out(name, Outcome.NO_LARGE_GPU)
         elif part.needs_llama_cpp and not args.dry_run and not (find_spec("llama_cpp") and find_spec("gguf")):
             outcomes[name] = runner.leave_out(name, Outcome.NO_LLAMA_CPP)
+        elif part.needs_trl and not args.dry_run and not find_spec("trl"):
+            outcomes[name] = runner.leave_out(name, Outcome.NO_TRL)
         else:
             outcomes[name] = runner.run(name, part)
     conclude(outcomes, runner)

@@ -14,7 +14,8 @@ _HELP = {
     "valid_data_path": "Conversations to evaluate on",
     "split": "Shares of --data-path for training, validation and test (default: all for training)",
     "save": "Folder for the checkpoints",
-    "seq_length": f"Tokens in a packed row (default: {finetune.ROW_LENGTH}, or the longest conversation)",
+    "seq_length": f"Tokens in a packed row (default: {finetune.ROW_LENGTH}, on a CPU {finetune.CPU_ROW_LENGTH}, "
+    "or the longest conversation)",
     "global_batch_size": f"Conversations, or pairs, in a step (default: {finetune.DEFAULTS['global_batch_size']})",
     "micro_batch_size": "Rows that a rank computes at once (default: 1)",
     "train_iters": "The run's length in steps",

@@ -16,6 +16,7 @@ from megatron.errors import UsageError
 OBJECTIVES = ("sft", "dpo")
 DEFAULTS = {"micro_batch_size": 1, "global_batch_size": 8, "tokenizer_type": DEFAULT_TOKENIZER}
 ROW_LENGTH = 2048  # without --seq-length, unless a conversation is longer
+CPU_ROW_LENGTH = 1024  # a CPU's products gain nothing from longer rows, which only cost memory
 # By the objective, and whether LoRA is on.
 _LEARNING_RATES = {("sft", False): 2e-5, ("sft", True): 2e-4, ("dpo", False): 1e-6, ("dpo", True): 1e-5}
 _IN_TOKENS = "a step is a number of conversations; count in iterations or samples"

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from megatron.checkpointing import hf_files
@@ -38,7 +39,8 @@ def run_finetune(args: argparse.Namespace) -> None:
 
     if args.seq_length is None:
         longest = max((int(split.records.lengths.max()) for split in splits if split), default=0)
-        args.seq_length = max(longest, min(finetune.ROW_LENGTH, own_length or finetune.ROW_LENGTH))
+        row = finetune.ROW_LENGTH if torch.cuda.is_available() else finetune.CPU_ROW_LENGTH
+        args.seq_length = max(longest, min(row, own_length or row))
     args.finetune = args.finetune or not _resumes(args, options, checkpoint, train)
     checkpoint.notes.extend(arguments.adopt(args, checkpoint.config, checkpoint.tokenizer))
     epoch_samples = finetune.fill_defaults(args, len(train or ()), max(len(split or ()) for split in held_out))
