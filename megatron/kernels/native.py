@@ -73,9 +73,10 @@ def _is_traced() -> bool:
 
     torch has no public way to ask. tests/model/test_tracing.py fails if these move.
     """
+    if torch.compiler.is_compiling():  # its callers leave the ops out, or wrap them in an operator
+        return False
     return (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
+        torch._C._are_functorch_transforms_active()
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
     )
 

@@ -158,7 +158,7 @@ class TrainingLog:
             f"loss scale: {last.loss_scale:.1f}",
             f"grad norm: {last.grad_norm:.3f}",
             "" if last.params_norm is None else f"params norm: {last.params_norm:.3f}",
-            f"actual seqlen: {seq_length:5d}",
+            f"actual seqlen: {last.sample_length or seq_length:5d}",
             f"number of skipped iterations: {len(steps) - len(losses):3d}",
             f"number of nan iterations: {sum(not math.isfinite(step.loss) for step in steps):3d}",
             f"samples per second: {sum(step.batch_size for step in steps) * per_second:.3f}",
@@ -172,7 +172,7 @@ class TrainingLog:
         scalars = {
             **{f"lm-loss-training/{name}": value for name, value in {**report.losses, **report.statistics}.items()},
             "grad-norm/grad-norm": report.grad_norm,
-            "seqlen/actual_seq_length": run.data.seq_length,
+            "seqlen/actual_seq_length": report.sample_length or run.data.seq_length,
         }
         for name, value, wanted in (
             ("learning-rate", report.learning_rate, options.log_learning_rate_to_tensorboard),

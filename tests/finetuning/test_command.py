@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 
 from megatron.cli import convert, verify
@@ -11,6 +12,7 @@ from megatron.cli import finetune as command
 from megatron.errors import UsageError
 from tests.finetuning import chats
 from tests.finetuning.chats import finetune
+from tests.ranks import on_ranks
 from tests.training.runs import assert_same_tensors, latest, layout
 
 REPLIES = [1, 30, 3, 17, 2, 12, 8, 5, 4, 6, 9]
@@ -91,6 +93,18 @@ def test_dpo_does_not_take_trained_weights_for_the_reference(chat_model, pairs, 
     assert len(margins) == 2
     with pytest.raises(AssertionError, match="2 pairs that it did not when it began"):
         finetune(1, f"--load {tmp_path}/run --train-iters 2", flags)
+
+
+def _finetune_on_a_file_for_each_rank(model, files):
+    with pytest.raises(UsageError) as raised:
+        command.main(f"--load {model} --data-path {files[dist.get_rank()]}".split())
+    return str(raised.value)
+
+
+def test_ranks_that_read_different_conversations_stop_before_they_train(chat_model, data, tmp_path):
+    other = chats.write(tmp_path / "other.jsonl", chats.conversations(REPLIES, seed=1))
+    messages = on_ranks(2, _finetune_on_a_file_for_each_rank, chat_model, [data, other])
+    assert all("tokenized the conversations differently" in message for message in messages)
 
 
 def test_a_preview_trains_and_saves_nothing(chat_model, data, tmp_path):

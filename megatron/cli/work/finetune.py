@@ -56,6 +56,9 @@ def _read_data(
     """Before the ranks connect, so that none runs into a timeout while another tokenizes."""
     say = partial(print, flush=True) if os.environ.get("RANK", "0") == "0" else lambda text: None
 
+    if args.seq_length is None and longest:
+        say(f"> without --seq-length, a conversation may have up to the model's own {longest} tokens")
+
     def load(paths: Sequence[str]) -> chats.Chats:
         records = chats.load_chats(
             paths,

@@ -41,6 +41,7 @@ class PreferenceTask(SupervisedTask):
         self._measured: list[tuple[list[int], Tensor]] | None = None  # a list while the reference runs
 
     def begin(self, trainer: "Trainer", checkpoint: Source | None) -> None:
+        super().begin(trainer, checkpoint)
         has_trained = trainer.progress.iteration > 0
         if has_trained:
             assert isinstance(checkpoint, NativeCheckpoint)

@@ -9,6 +9,7 @@ from megatron.checkpointing import hf_files
 from megatron.checkpointing.source import Source
 from megatron.config.finetune import FinetuneRun
 from megatron.data.tokenizer import Tokenizer
+from megatron.errors import UsageError
 from megatron.training.finetuning.rows import PackedBatches, PackedRow
 from megatron.training.finetuning.splits import Split, Splits
 from megatron.training.task import Loss, Task, call_options, mean_loss
@@ -37,6 +38,15 @@ class SupervisedTask(Task):
 
     def files(self, checkpoint: Source | None) -> hf_files.Files:
         return self._files
+
+    def begin(self, trainer: "Trainer", checkpoint: Source | None) -> None:
+        """Ranks with other tokens would plan other rows, and wait for each other."""
+        own = [split.records.fingerprint for split in self.splits if split]
+        if any(theirs != own for theirs in trainer.mesh.world.gather_objects(own)):
+            raise UsageError(
+                "the ranks have tokenized the conversations differently: their files differ, or the chat template "
+                "writes the date and their caches are from different days; give all of them one --data-cache-path"
+            )
 
     def reader(self, dataset: Split, consumed: int, trainer: "Trainer") -> PackedBatches:
         return PackedBatches(dataset, consumed, trainer.run, trainer.mesh, len(trainer.stages))
