@@ -15,6 +15,7 @@ from tests.arguments.command_line import parse, refusal
 UPSTREAM = Path(__file__).parents[3] / "shared/upstream/flags.json"
 FIELDS = {field.name: field for config in get_type_hints(RunConfig).values() for field in fields(config)}
 OUR_OWN = {
+    *("lora_rank", "lora_alpha", "lora_dropout", "lora_targets"),
     "qkv_layout",
     *("qk_layernorm", "qk_layernorm_all_heads", "norm_placement", "parallel_residual", "geglu", "add_qkv_bias"),
     *("embedding_scale", "attention_scale", "attention_window", "attention_window_layers", "layers_without_rotary"),
