@@ -8,6 +8,8 @@ import torch
 from megatron.config.run import OptimizerConfig
 from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
+from megatron.parallel.group import Group
+from megatron.training.gradient_norm import gradient_norm
 from tests.features import Combination
 from tests.models import GPT, assert_matches, sample
 from tests.parallel.test_fpdt import WATCHED, chunked, loss_of
@@ -142,3 +144,13 @@ def test_hooks_on_one_rank_do_not_change_fpdt_under_zero_3(tp):
     assert hooked[0][1] == 3 * len(WATCHED)
     for (weights, _), (expected, _) in zip(hooked, plain, strict=True):
         assert_matches(weights, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_norm_of_millions_of_like_gradients_does_not_drift(dtype):
+    gradients = [torch.full((3001, 1001), 0.1).to(dtype).T, torch.randn(7).to(dtype), torch.zeros(0)]
+    parameter = torch.zeros(())
+    parameter.tensor_model_parallel = True
+    expected = torch.cat([each.double().flatten() for each in gradients]).norm().item()
+    pairs = [(parameter, each.to(launch.local_device())) for each in gradients]
+    assert gradient_norm(pairs, Group()) == pytest.approx(expected, rel=1e-6)
