@@ -68,12 +68,9 @@ def random_weights(config, seed=0):
         kinds = ["weight", "bias"] if config.normalization == "layernorm" else ["weight"]
         shapes |= {f"{name}.{kind}": (width,) for kind in kinds}
     centre = 0 if config.apply_layernorm_1p else 1
-    # An adapter's update stays below its layer's weights at any alpha, or fp32's rounding alone would reach 1e-5.
-    sizes = {name: 0.2 * config.lora_rank / (config.lora_alpha or config.lora_rank) for name in shapes if "_B" in name}
     generator = torch.Generator().manual_seed(seed)
     return {
-        name: sizes.get(name, 0.2) * torch.randn(shape, generator=generator, device="cpu")
-        + centre * name.endswith("norm.weight")
+        name: 0.2 * torch.randn(shape, generator=generator, device="cpu") + centre * name.endswith("norm.weight")
         for name, shape in shapes.items()
     }
 

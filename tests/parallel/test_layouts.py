@@ -40,6 +40,9 @@ def in_combination(check, row):
 
 def check_training(config, mesh, length=13):
     model, weights = build(config, mesh), expected_weights(config)
+    if config.lora_rank:
+        # With adapters this large, the reference itself is 1.1e-5 off in fp32. The training runs check them in fp32.
+        model.double()
     ids, labels, segments, loss_mask = sample(length=length)
     logits, _ = reference.gpt(config, weights, ids, segments)
     losses = reference.token_losses(logits, labels)
