@@ -62,7 +62,7 @@ class ColumnParallelLinear(SlicedModule):
         self.adapter = ColumnAdapter(config, self.group, outputs, initializer) if is_adapted else None
 
     def forward(self, hidden: Tensor, lengths: Lengths = None, dropouts: Dropouts | None = None) -> Tensor:
-        if self.adapter is None:
+        if not isinstance(self.adapter, ColumnAdapter):  # a user may keep a module of their own under that name
             return self._product(hidden, lengths)
         return self.adapter(hidden, lengths, dropouts) + self._product(hidden, lengths)
 
@@ -96,7 +96,7 @@ class RowParallelLinear(SlicedModule):
         self.adapter = RowAdapter(config, self.group, name, width, columns, initializer) if is_adapted else None
 
     def forward(self, features: Tensor, lengths: Lengths = None, dropouts: Dropouts | None = None) -> Tensor:
-        if self.adapter is None:
+        if not isinstance(self.adapter, RowAdapter):
             return self._product(features, lengths)
         # The adapter comes first, so that recomputation can still stop before the large product.
         return self.adapter(features, lengths, dropouts) + self._product(features, lengths)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from megatron.config.arguments import parse_run
+from megatron.config.arguments import parse_args, parse_run, run_config_from_args
 from megatron.errors import UsageError
 from megatron.training.logs import flops_per_token
 from tests.models import LLAMA, build, sample
@@ -55,3 +55,23 @@ def test_a_step_computes_no_gradient_of_a_frozen_matrix_and_the_log_counts_so():
     counts = counter.get_flop_counts()["Global"]
     products = counts.get(torch.ops.aten.mm, 0) + counts.get(torch.ops.aten.addmm, 0)
     assert products == ids.numel() * flops_per_token(replace(config, vocab_size=104), seq_length=0)
+
+
+def test_a_script_with_lora_flags_of_its_own_keeps_them_and_gets_a_plain_model():
+    def provider(parser):
+        parser.add_argument("--lora-rank", type=int, default=8)
+        parser.add_argument("--lora-alpha", type=int, default=32)
+        parser.add_argument("--lora_dropout", type=float, default=0.1)
+        parser.add_argument("--lora-modules", dest="lora_targets", default="mine")
+
+    args = parse_args(words("unread", MODELS["gpt"], "--lr 0.1 --lora-rank 4"), extra_args_provider=provider)
+    assert (args.lora_rank, args.lora_alpha, args.lora_dropout, args.lora_targets) == (4, 32, 0.1, "mine")
+    assert run_config_from_args(args).model == model_of("")
+
+
+def test_a_users_module_named_adapter_on_a_linear_layer_is_not_taken_for_lora():
+    model, ids = build(LLAMA), sample()[0]
+    expected = model(ids)[0]
+    attention = model.encoder.layers[0].self_attention
+    attention.query_key_value.adapter, attention.dense.adapter = torch.nn.Identity(), torch.nn.Identity()
+    assert torch.equal(model(ids)[0], expected)
