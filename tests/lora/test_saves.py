@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +11,7 @@ import pytest
 import megatron
 from megatron.checkpointing import native
 from megatron.errors import UsageError
+from megatron.training.loop import Trainer
 from tests.checkpointing.sources import make_hf
 from tests.lora.sources import tune
 from tests.training.runs import _pretrain, assert_same_tensors, latest, layout, saved_tensors
@@ -88,6 +90,29 @@ def test_a_save_is_whole_even_if_the_base_cannot_be_linked(run, start, corpus, t
     tune(1, corpus, start, f"--save {tmp_path}/whole")
     tune(1, corpus, start, f"--save {tmp_path}/run --save-interval 1", run=run)
     assert_same_tensors(tmp_path / "run", tmp_path / "whole")
+
+
+def with_the_source_replaced(argv, source, replacement):
+    report_start = Trainer._report_start
+
+    def replace_and_report(*arguments):
+        shutil.rmtree(source)
+        replacement.rename(source)
+        report_start(*arguments)
+
+    with mock.patch.object(Trainer, "_report_start", replace_and_report):
+        return _pretrain(argv)
+
+
+def test_a_save_does_not_link_another_base_that_has_taken_the_place_of_its_source(start, corpus, tmp_path):
+    for name in ("first", "other"):
+        make_hf(tmp_path / "base", "llama, tied and biased")  # with other weights each time
+        tune(1, corpus, start, f"--train-iters 1 --save {tmp_path}/{name}")
+    flags = f"--load {tmp_path}/first --finetune --train-iters 1"
+    tune(1, corpus, flags, f"--save {tmp_path}/expected")
+    run = partial(with_the_source_replaced, source=tmp_path / "first", replacement=tmp_path / "other")
+    tune(1, corpus, flags, f"--save {tmp_path}/run", run=run)
+    assert_same_tensors(tmp_path / "run", tmp_path / "expected")
 
 
 def test_a_damaged_base_fails_its_checksum(start, corpus, tmp_path):
