@@ -132,8 +132,9 @@ def fill_defaults(args: argparse.Namespace, training_records: int, held_out_reco
         args.log_interval = 1
     if "eval_iters" not in args.given:
         args.eval_iters = max(math.ceil(held_out_records / batch), int(args.skip_train))
-    if config.objective == "dpo":  # the reference is scored without dropout
-        for name in {"attention_dropout", "hidden_dropout"} - args.given:
+    # The reference is scored without dropout. A run that resumes keeps the rates that it began with.
+    if config.objective == "dpo" and args.finetune:
+        for name in {"attention_dropout", "hidden_dropout", "lora_dropout"} - args.given:
             setattr(args, name, 0.0)
         args.embedding_dropout = None
     if args.train_iters is not None or args.train_samples is not None:
