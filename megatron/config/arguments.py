@@ -276,6 +276,11 @@ def _resolve_batch_sizes(args: argparse.Namespace, given: Mapping[str, Setting],
     """Global batch = micro-batch x accumulation steps x data-parallel ranks; any two of the first three will do."""
     steps = accumulation.value if accumulation else 1
     micro_batches = steps * args.data_parallel_size
+    if accumulation and args.micro_batch_size is not None:  # a size that is only a default gives way
+        if "global_batch_size" not in given:
+            args.global_batch_size = None
+        elif "micro_batch_size" not in given:
+            args.micro_batch_size = None
     if args.global_batch_size is None:
         if args.micro_batch_size is not None:
             args.global_batch_size = args.micro_batch_size * micro_batches

@@ -2,10 +2,11 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from glob import has_magic
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from megatron.config import arguments
 from megatron.config.flags import FLAGS
@@ -19,6 +20,7 @@ ROW_LENGTH = 2048  # without --seq-length, unless a conversation is longer
 CPU_ROW_LENGTH = 1024  # a CPU's products gain nothing from longer rows, which only cost memory
 # By the objective, and whether LoRA is on.
 _LEARNING_RATES = {("sft", False): 2e-5, ("sft", True): 2e-4, ("dpo", False): 1e-6, ("dpo", True): 1e-5}
+_LENGTHS = ("epochs", "train_iters", "train_samples")
 _IN_TOKENS = "a step is a number of conversations; count in iterations or samples"
 _ONE_ORDER = "the conversations are always shuffled anew in each epoch; remove it"
 _REFUSED = {
@@ -50,9 +52,7 @@ class PackedScheduleConfig(ScheduleConfig):
     def largest_batch(self, consumed_samples: int) -> int:
         if self.epoch_samples is None:
             return self.global_batch_size
-        # A run that has been given a larger batch has more iterations left than its epochs can fill.
-        left = self.epoch_samples - consumed_samples
-        return min(self.global_batch_size, left) if left > 0 else self.global_batch_size
+        return min(self.global_batch_size, self.epoch_samples - consumed_samples)
 
     def _check_batches(self, data_parallel_size: int) -> None:
         """Nothing needs to divide."""
@@ -61,6 +61,20 @@ class PackedScheduleConfig(ScheduleConfig):
 @dataclass(frozen=True, kw_only=True)
 class FinetuneRun(RunConfig):
     finetuning: FinetuneConfig
+
+    def kept_flags(self) -> dict[str, Any]:
+        """Those whose defaults must not take their place when the run resumes."""
+        schedule = self.schedule
+        flags: dict[str, Any] = {"lr": schedule.lr, "global_batch_size": schedule.global_batch_size}
+        if isinstance(schedule, PackedScheduleConfig) and schedule.epoch_samples:
+            flags["epochs"] = self.finetuning.epochs
+        elif schedule.train_iters:
+            flags["train_iters"] = schedule.train_iters
+        else:
+            flags["train_samples"] = schedule.train_samples
+        if self.finetuning.objective == "dpo":
+            flags["dpo_beta"] = self.finetuning.dpo_beta
+        return flags
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -102,7 +116,7 @@ def parse_finetune_args(
 def is_asked_for(args: argparse.Namespace) -> bool:
     """Whether these are the flags of `finetune`: one of its own, or data that is a file and not a dataset's prefix."""
     paths = args.data_path or args.train_data_path or ()
-    has_records = any(Path(path).exists() and not Path(f"{path}.idx").exists() for path in paths)
+    has_records = any((Path(path).exists() or has_magic(path)) and not Path(f"{path}.idx").exists() for path in paths)
     return has_records or any(getattr(args, field.name) is not None for field in fields(FinetuneConfig))
 
 
@@ -115,32 +129,60 @@ def finetune_config(args: argparse.Namespace) -> FinetuneConfig:
     config = arguments.section(FinetuneConfig, args)
     if args.dpo_beta is not None and config.objective != "dpo":
         raise UsageError("--dpo-beta needs --objective dpo; add that, or remove it")
-    lengths = [flag(name) for name in ("epochs", "train_iters", "train_samples") if getattr(args, name) is not None]
+    lengths = [flag(name) for name in _LENGTHS if getattr(args, name) is not None]
     if len(lengths) > 1:
         raise UsageError(f"{' and '.join(lengths)} each set the run's length; keep one")
-    if args.rampup_batch_size and args.train_samples is None:
-        raise UsageError("--rampup-batch-size needs the run's length in conversations; give --train-samples")
+    for name in ("rampup_batch_size", "lr_warmup_samples", "lr_decay_samples"):
+        if getattr(args, name) and args.train_samples is None:
+            raise UsageError(f"{flag(name)} needs the run's length in conversations; give --train-samples")
     return config
 
 
-def fill_defaults(args: argparse.Namespace, training_records: int, held_out_records: int) -> int | None:
-    """Those that depend on the data or on the checkpoint's model. It returns the number of samples in the epochs."""
+def adopt_kept_flags(args: argparse.Namespace, kept: Mapping[str, Any]) -> list[str]:
+    """Fills those of a run's `kept_flags` that were left out on resuming it, and returns a line that says so."""
+    typed = args.given | {name for name in ("dpo_beta", *_LENGTHS) if getattr(args, name) is not None}
+    if typed.intersection(_LENGTHS):
+        typed.update(_LENGTHS)
+    if args.global_batch_size != DEFAULTS["global_batch_size"]:  # a DeepSpeed JSON has implied it
+        typed.add("global_batch_size")
+    taken = {name: value for name, value in kept.items() if name not in typed}
+    vars(args).update(taken)
+    spelled = " ".join(f"{flag(name)} {value}" for name, value in taken.items())
+    return [f"taken from the run: {spelled}"] if taken else []
+
+
+def turn_dropout_off(args: argparse.Namespace) -> None:
+    """Unless it is typed. DPO's reference is scored without it."""
+    for name in {"attention_dropout", "hidden_dropout", "lora_dropout"} - args.given:
+        setattr(args, name, 0.0)
+    args.embedding_dropout = None
+
+
+def fill_defaults(args: argparse.Namespace, held_out_records: int) -> None:
+    """Those that depend on the data or on the checkpoint's model."""
     config, batch = finetune_config(args), args.global_batch_size
     if args.lr is None:
         args.lr = _LEARNING_RATES[config.objective, bool(args.lora_rank)]
     if "log_interval" not in args.given:
         args.log_interval = 1
     if "eval_iters" not in args.given:
-        args.eval_iters = max(math.ceil(held_out_records / batch), int(args.skip_train))
-    # The reference is scored without dropout. A run that resumes keeps the rates that it began with.
-    if config.objective == "dpo" and args.finetune:
-        for name in {"attention_dropout", "hidden_dropout", "lora_dropout"} - args.given:
-            setattr(args, name, 0.0)
-        args.embedding_dropout = None
+        # A run that is to evaluate, and has nothing to do it on, then says so.
+        wants_evaluation = args.skip_train or bool(args.given & {"split", "eval_interval"})
+        args.eval_iters = max(math.ceil(held_out_records / batch), int(wants_evaluation))
+    if "split" not in args.given:
+        args.split = "100"
+
+
+def fill_length(args: argparse.Namespace, training_records: int, iteration: int, consumed: int) -> int | None:
+    """Turns --epochs into steps, for a run that has come so far. It returns the number of samples in the epochs."""
     if args.train_iters is not None or args.train_samples is not None:
         return None
-    samples = max(1, round(config.epochs * training_records))
-    args.train_iters = math.ceil(samples / batch)
+    samples, batch = max(1, round(finetune_config(args).epochs * training_records)), args.global_batch_size
+    args.train_iters = iteration + math.ceil(max(0, samples - consumed) / batch)
+    # Earlier steps may have had another size. The decay is measured in samples, so it must not follow their number.
+    full_steps = math.ceil(samples / batch)
+    if args.train_iters != full_steps and args.lr_decay_iters is None:
+        args.lr_decay_iters = full_steps
     return samples
 
 

@@ -8,6 +8,7 @@ from megatron.checkpointing import folders, native
 from megatron.checkpointing.formats import format_of
 from megatron.checkpointing.native import MASTER, WEIGHTS, NativeCheckpoint
 from megatron.checkpointing.source import Source, some
+from megatron.config.finetune import FinetuneRun
 from megatron.config.run import CheckpointConfig, RunConfig
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
@@ -59,7 +60,7 @@ def _wants_optimizer(run: RunConfig) -> bool:
 
 def _sample_order(run: RunConfig, schedule: Schedule) -> dict[str, Any]:
     """What decides the order of the training samples, by flag."""
-    return {
+    order = {
         "--seed": run.loop.seed,
         "--data-path": " ".join(run.data.data_path or run.data.train_data_path),
         "--split": run.data.split,
@@ -68,6 +69,9 @@ def _sample_order(run: RunConfig, schedule: Schedule) -> dict[str, Any]:
         "--no-data-sharding": run.data.dataloader_type == "cyclic" and not run.data.data_sharding,
         "--train-samples": schedule.train_samples,
     }
+    if isinstance(run, FinetuneRun):  # whose samples are whole conversations, shuffled epoch by epoch
+        del order["--seq-length"], order["--train-samples"]
+    return order
 
 
 def order_changes(checkpoint: Source, run: RunConfig, schedule: Schedule, progress: Progress) -> list[str]:

@@ -84,6 +84,65 @@ def test_a_run_resumes_only_with_its_own_objective_and_data(chat_model, data, pa
     )
 
 
+def test_a_resumed_run_keeps_the_flags_that_were_left_out(chat_model, pairs, tmp_path):
+    data = f"--data-path {pairs} --objective dpo"
+    flags = "--epochs 2 --lr 1e-3 --global-batch-size 9 --dpo-beta 0.5 --hidden-dropout 0.1"
+    whole = finetune(1, f"--load {chat_model}", data, flags)
+    finetune(1, f"--load {chat_model} --save {tmp_path}/run --exit-interval 1", data, flags)
+    rest = finetune(1, f"--load {tmp_path}/run", data)
+    assert [step.loss for step in rest.steps] == [step.loss for step in whole.steps[1:]]
+
+
+def test_a_finished_run_says_so_and_can_be_given_whole_epochs_more(chat_model, data, tmp_path):
+    run, other = tmp_path / "run", chats.write(tmp_path / "other.jsonl", chats.conversations(REPLIES, seed=1))
+    finetune(1, f"--load {chat_model} --data-path {data} --save {run}")
+    for flags, message in (
+        (f"--data-path {data} --save {tmp_path}/more", "has reached its end"),
+        (f"--data-path {other} --save {run}", "has reached its end"),
+        (f"--data-path {data} --save {run} --finetune", "--save it to another folder"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            command.main(f"--load {run} {flags}".split())
+    again = f"--load {run} --save {run} --data-path {data}"
+    assert "has reached its end" in finetune(1, again).output
+    more = finetune(1, again, "--epochs 2 --override-opt_param-scheduler --seq-length 64")
+    assert more.column("consumed_samples").tolist() == [19, 22]
+    assert "warning" not in more.output
+
+
+def test_another_batch_size_on_resuming_keeps_the_epochs(chat_model, data, tmp_path):
+    finetune(1, f"--load {chat_model} --data-path {data} --global-batch-size 6 --exit-interval 1 --save {tmp_path}/run")
+    rest = finetune(1, f"--load {tmp_path}/run --data-path {data} --global-batch-size 3")
+    assert rest.column("consumed_samples").tolist() == [9, 11]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "batch"), [({"train_micro_batch_size_per_gpu": 2}, 6), ({"train_batch_size": 9}, 9), ({}, 3)]
+)
+def test_the_default_batch_gives_way_to_a_deepspeed_json(sizes, batch, chat_model, data, tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps({"gradient_accumulation_steps": 3, **sizes}))
+    result = finetune(
+        1, f"--load {chat_model} --data-path {data} --train-iters 1 --deepspeed_config {tmp_path}/ds.json"
+    )
+    assert result.steps[0].batch_size == batch
+
+
+def test_a_split_that_holds_nothing_out_is_reported(chat_model, data):
+    assert "no validation data" in finetune(1, f"--load {chat_model} --data-path {data} --split 99,1").output
+
+
+def test_only_the_conversations_need_to_fit_the_models_positions(chat_model, data, tmp_path):
+    assert "own 128, and" not in finetune(1, f"--load {chat_model} --data-path {data} --seq-length 512").output
+    config = transformers.GPT2Config(vocab_size=chats.WORDS, n_layer=1, n_positions=64, n_embd=8, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "gpt")
+    chats.save_tokenizer(tmp_path / "gpt")
+    flags = f"--load {tmp_path}/gpt --seq-length 512 --micro-batch-size 4"
+    assert len(finetune(1, flags, f"--data-path {data}").steps) == 2
+    long = chats.write(tmp_path / "long.jsonl", chats.conversations([70]))
+    with pytest.raises(UsageError, match="use --seq-length 64 with --long-conversations"):
+        command.main(f"{flags} --data-path {long}".split())
+
+
 def test_dpo_does_not_take_trained_weights_for_the_reference(chat_model, pairs, tmp_path):
     flags = f"--data-path {pairs} --objective dpo --global-batch-size 2 --lr-decay-style constant --save {tmp_path}/run"
     finetune(1, f"--load {chat_model} --train-iters 1", flags)
@@ -123,6 +182,7 @@ def test_a_preview_trains_and_saves_nothing(chat_model, data, tmp_path):
         ("--train-tokens 100", "does not take --train-tokens"),
         ("--eod-mask-loss", "does not take --eod-mask-loss"),
         ("--rampup-batch-size 2 2 8", "give --train-samples"),
+        ("--lr-warmup-samples 4", "give --train-samples"),
         ("--split 0,1", "leaves no conversation to train on"),
         ("--split 9,1 --valid-data-path chats.jsonl", "--split divides --data-path"),
         ("--seq-length 20", r"chats\.jsonl.*2"),
@@ -141,7 +201,7 @@ def test_the_model_and_the_data_are_required(flags, message):
 
 @pytest.mark.parametrize("flags", ["", pytest.param("--objective dpo --shrink", marks=pytest.mark.slow)])
 def test_verify_takes_the_same_flags(flags, chat_model, data, capsys):
-    verify.main(f"--load {chat_model} --data-path {data} {layout(sp=2, zero=2)} {flags}".split())
+    verify.main(f"--load {chat_model} --data-path {data.parent}/*.jsonl {layout(sp=2, zero=2)} {flags}".split())
     output = capsys.readouterr().out
     assert f"with --objective {'dpo' if flags else 'sft'}" in output
     assert "\nMATCH" in output

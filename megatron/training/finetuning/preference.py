@@ -61,7 +61,11 @@ class PreferenceTask(SupervisedTask):
     def _needed_records(self, trainer: "Trainer") -> Iterator[tuple[Split, list[int]]]:
         """The first epoch has every record that training takes."""
         if (train := trainer.train_data) is not None:
-            yield train, train.take(0, min(len(train), trainer.schedule.train_samples))
+            schedule, progress = trainer.schedule, trainer.progress
+            end = progress.consumed_samples  # of the run, whose steps need not all be of one size
+            for _ in range(progress.iteration, schedule.train_iters):
+                end += schedule.batch_size(end)
+            yield train, train.take(0, min(len(train), end))
         for split in (trainer.valid_data, trainer.test_data):
             if split is not None:
                 yield split, split.take(0, self.run.loop.eval_iters * self.run.schedule.global_batch_size)

@@ -61,4 +61,4 @@ class SupervisedTask(Task):
             return next(batches)
 
     def state(self) -> dict[str, Any]:
-        return {"objective": {"name": self.run.finetuning.objective}}
+        return {"objective": {"name": self.run.finetuning.objective, "flags": self.run.kept_flags()}}
