@@ -10,7 +10,7 @@ import transformers
 from tests.finetuning import chats
 from tests.finetuning.chats import finetune
 from tests.models import assert_matches
-from tests.training.runs import layout, short
+from tests.training.runs import FPDT, layout, short
 
 REPLIES = [1, 60, 3, 17, 2, 33, 8, 5]
 # Every step takes all the records, so their order does not matter.
@@ -45,6 +45,7 @@ def assert_follows(result, expected):
         (2, "--seq-length 78"),
         (2, f"--seq-length 128 {layout(sp=2, zero=2)}"),
         (3, f"--seq-length 78 {layout(zero=3)}"),
+        (3, f"--seq-length 78 {layout(zero=3)} {FPDT}"),  # rows of different numbers of chunks
     ],
     ids=short,
 )
@@ -64,6 +65,14 @@ def test_a_rank_without_a_conversation_keeps_in_step(objective, chat_model, tmp_
     flags = f"--load {chat_model} --data-path {data} --objective {objective}", STEPS, "--global-batch-size 1"
     alone = finetune(1, *flags)
     assert_follows(finetune(2, *flags, layout(zero=3)), (alone.column("loss"), alone.column("grad_norm")))
+
+
+@pytest.mark.parametrize("zero", [2, 3])
+def test_fpdt_keeps_a_long_row_a_short_one_and_an_empty_one_in_step(zero, chat_model, tmp_path):
+    data = chats.write(tmp_path / "pairs.jsonl", chats.pairs([30, 1]))
+    flags = f"--load {chat_model} --data-path {data} --objective dpo", STEPS, "--global-batch-size 2 --train-iters 2"
+    alone = finetune(1, *flags)
+    assert_follows(finetune(3, *flags, layout(zero=zero), FPDT), (alone.column("loss"), alone.column("grad_norm")))
 
 
 @pytest.mark.parametrize(("ranks", "flags"), [(1, "--seq-length 70"), (2, layout(sp=2, zero=2))], ids=short)

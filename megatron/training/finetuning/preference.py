@@ -116,7 +116,7 @@ def _margins(losses: Tensor, row: PackedRow, gpt: GPTModel) -> Tensor:
     assert row.batch.attention_mask is not None
     cut = Cut.even(chunk_lengths(losses.size(1), gpt.config.chunk_size), gpt.mesh.sp)
     conversations = to_device(cut.by_rank(row.batch.attention_mask[0]) - 1, losses.device)
-    pairs = len(row.records)
+    count, sides = int(row.batch.attention_mask.max()), 2 * len(row.records)  # fillers may follow the pairs
     # In float64, since a margin is a small difference of two long sums.
-    sums = losses.new_zeros(2 * max(1, pairs), dtype=torch.float64).index_add(0, conversations, losses[0].double())
-    return (sums[1::2] - sums[::2])[:pairs]
+    sums = losses.new_zeros(count, dtype=torch.float64).index_add(0, conversations, losses[0].double())
+    return sums[1:sides:2] - sums[:sides:2]

@@ -8,8 +8,9 @@ import numpy as np
 from megatron.config.run import RunConfig
 from megatron.data.batch import Batch
 from megatron.data.chats import Conversation
-from megatron.data.packing import pack, plan_rows
+from megatron.data.packing import Row, pack, plan_rows
 from megatron.parallel import Mesh
+from megatron.parallel.sequence.cut import chunk_lengths
 from megatron.training.batches import GlobalBatch
 from megatron.training.finetuning.splits import Records, Split
 from megatron.training.logs import flops_per_token
@@ -32,6 +33,9 @@ class PackedBatches:
         self._model, self._mesh, self._stages = run.model, mesh, stages
         # A micro-batch's rows lie end to end, so none needs padding.
         self._capacity = run.schedule.micro_batch_size * run.data.seq_length
+        self._row_length = run.data.seq_length
+        # From stage 2 on, ZeRO communicates inside a pass, so the ranks' passes must have the same shape.
+        self._shared_chunk_size = run.model.chunk_size if run.optimizer.zero_stage >= 2 else None
 
     def read(self, samples: int) -> GlobalBatch:
         records = self._split.take(self._consumed, samples)
@@ -43,15 +47,18 @@ class PackedBatches:
         lengths = source.lengths[list(records)].astype(np.int64)
         plan = plan_rows(lengths.sum(1), self._costs(lengths).sum(1), self._capacity, mesh.dp)
         own_rows = [[records[place] for place in row] for row in plan[mesh.dp_rank]]
+        least = [self._least_length(lengths, rows) for rows in zip(*plan, strict=True)]
         all_rows = len(own_rows) * mesh.dp
         targets = sum(int(each.is_target.sum()) for record in records for each in source[record])
 
-        def packed(row: list[int]) -> PackedRow:
-            conversations = [each for record in row for each in source[record]] or [self._filler()]
+        def packed(row: list[int], least_length: int) -> PackedRow:
+            conversations = [each for record in row for each in source[record]]
+            held = sum(len(each.tokens) for each in conversations)
+            conversations += self._fillers(least_length - held if held else max(least_length, mesh.tp * mesh.sp))
             return PackedRow(pack(conversations), source, row, all_rows / targets, all_rows / len(records))
 
         return GlobalBatch(
-            micro_batches=[map(packed, own_rows) for _ in range(self._stages)],
+            micro_batches=[map(packed, own_rows, least) for _ in range(self._stages)],
             count=len(own_rows),
             samples=len(records),
             tokens=int(lengths.sum()),
@@ -63,9 +70,17 @@ class PackedBatches:
         fixed = flops_per_token(self._model, 0)
         return lengths * (fixed + float(flops_per_token(self._model, 1) - fixed) * lengths)
 
-    def _filler(self) -> Conversation:
-        length = self._mesh.tp * self._mesh.sp
-        return Conversation(np.zeros(length, np.int64), np.zeros(length, bool))
+    def _least_length(self, lengths: np.ndarray, rows: Sequence[Row]) -> int:
+        """Of rows that run side by side, so that FPDT cuts each into as many chunks as the longest."""
+        if self._shared_chunk_size is None:
+            return 0
+        longest = max(int(lengths[row].sum()) for row in rows)
+        return sum(chunk_lengths(longest, self._shared_chunk_size)[:-1]) + 1
+
+    def _fillers(self, tokens: int) -> list[Conversation]:
+        """Conversations without targets, which are short enough for the model's positions."""
+        lengths = chunk_lengths(tokens, self._row_length) if tokens > 0 else []
+        return [Conversation(np.zeros(length, np.int64), np.zeros(length, bool)) for length in lengths]
 
     def close(self) -> None:
         """It holds nothing open."""
