@@ -38,6 +38,8 @@ class Family:
 
     # Whether the model applies its causal mask on top of a 4-D mask from the caller.
     always_causal: bool = False
+    # Whether its `generate` drops the cache when a text outgrows LongRoPE's original context. Our loop follows it.
+    rereads_for_longrope: bool = False
     # Whether AutoTokenizer, beside this model, ignores a tokenizer's class, given that class's name and the file names.
     overrides_tokenizer: Callable[[str, Collection[str]], bool] = lambda tokenizer_class, files: False
 

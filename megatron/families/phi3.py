@@ -53,6 +53,7 @@ FAMILY = Family(
     harmless=("embd_pdrop",),  # transformers' model has no dropout after the embedding
     adopted_code=("configuration_phi3", "modeling_phi3"),
     scalings=("longrope",),  # transformers takes this family's "yarn" for LongRoPE, and rejects the others
+    rereads_for_longrope=True,
     read=_read,
     write=_write,
     write_legacy=_write_legacy,

@@ -56,7 +56,7 @@ def inject(
 
     gpt = weights.build(mesh, dtype, device, before_reading=release)
     base.body = Body(gpt, model.config, family.always_causal)
-    if model.config.model_type != "phi3":  # transformers' other classes keep their cache, and our loop follows them
+    if not family.rereads_for_longrope:
         base.body.rereads_after = None
     base.forward = partial(_forward, base)
     base.get_input_embeddings = base.body.get_input_embeddings
