@@ -56,7 +56,7 @@ FAMILIES = {
     "--untie-embeddings-and-output-weights",
 }
 _FPDT = "--ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-chunk-size"
-_REPLICAS = ("dp2", "sp2", "sp4")  # ZeRO has nothing to partition without them
+_REPLICAS = ("dp2", "sp2", "sp4", "cp2")  # ZeRO has nothing to partition without them
 
 # A feature's first choice is its default, which takes one rank and needs nothing.
 # These decide what a model computes, and on which ranks.
@@ -72,6 +72,7 @@ STRUCTURE_FEATURES = {
     "tensor parallel": sizes("tp", "--tensor-model-parallel-size", 1, 2, 4),
     "Megatron sequence parallel": switch("--sequence-parallel", needs=("tp2", "tp4")),
     "Ulysses": sizes("sp", "--ds-sequence-parallel-size", 1, 2, 4),
+    "context parallel": sizes("cp", "--context-parallel-size", 1, 2),
     "pipeline": sizes("pp", "--pipeline-model-parallel-size", 1, 2, 4),
 }
 # These decide when its steps are computed.

@@ -23,7 +23,7 @@ def test_each_choice_has_a_name_of_its_own_and_each_default_can_always_be_made()
 
 def test_the_allowed_pairs_are_those_that_trying_every_combination_finds():
     bound = ["tensor parallel", "Ulysses", "pipeline", "data parallel", "Megatron sequence parallel", "ZeRO"]
-    bound += ["interleaving", "optimizer offload"]
+    bound += ["context parallel", "interleaving", "optimizer offload"]
     found = set()
     for choices in product(*(FEATURES[feature] for feature in bound)):
         names = [choice.name for choice in choices]

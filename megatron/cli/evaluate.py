@@ -33,6 +33,7 @@ _SHARED_FLAGS = (
     "tensor_model_parallel_size",
     "sequence_parallel",
     "ds_sequence_parallel_size",
+    "context_parallel_size",
     "ds_sequence_parallel_fpdt",
     *_FPDT_SETTINGS,
     "pipeline_model_parallel_size",

@@ -47,7 +47,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = build_parser()
     _add_flags(parser)
     typed, _ = parser.parse_known_args(argv)
-    stage_size = typed.tensor_model_parallel_size * typed.ds_sequence_parallel_size
+    stage_size = typed.tensor_model_parallel_size * typed.ds_sequence_parallel_size * typed.context_parallel_size
     replica_size = max(1, stage_size * typed.pipeline_model_parallel_size)  # parse_args names a size below 1
 
     def parse(replicas: int) -> argparse.Namespace:
@@ -65,7 +65,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
     # A JSON with all three batch sizes fixes the number of replicas.
     args = _with_fewest_replicas(parse) if typed.deepspeed_config else parse(1)
-    zero_ranks = args.ds_sequence_parallel_size * args.data_parallel_size
+    zero_ranks = args.ds_sequence_parallel_size * args.context_parallel_size * args.data_parallel_size
     if args.world_size == 1 or (args.zero_stage and zero_ranks == 1):
         # Nothing would be split, so take two replicas if the batch sizes allow that.
         with suppress(UsageError):

@@ -97,6 +97,11 @@ def get_model(
 def _provided(provider: ModelProvider, stage: Stage) -> nn.Module:
     model = provider(pre_process=stage.is_first, post_process=stage.is_last)
     gpt, mesh = find_gpt(model), stage.mesh
+    if mesh.cp > 1 and not isinstance(gpt, GPTModelPipe):
+        raise UsageError(
+            "--context-parallel-size gives a rank several blocks of a sequence, and a script's get_batch cuts out one; "
+            "remove it, or use GPTModelPipe or `python -m megatron pretrain`, which cut their own"
+        )
     chunk, length = gpt.config.chunk_size, get_args().seq_length
     if chunk and length and length % chunk and stage.is_first and not isinstance(gpt, GPTModelPipe):
         print_rank_0(

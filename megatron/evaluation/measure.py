@@ -20,7 +20,6 @@ from megatron.evaluation.windows import Windows
 from megatron.model import GPTModel
 from megatron.parallel import Mesh
 from megatron.parallel.group import even_lengths, spans
-from megatron.parallel.sequence.cut import Cut, chunk_lengths
 
 _Item = TypeVar("_Item")
 
@@ -30,7 +29,7 @@ def loss_by_position(model: GPTModel, windows: Windows, buckets: int, batch_size
     count, length = len(windows.tokens), windows.tokens.shape[1] - 1
     places = spans(even_lengths(length, min(buckets, length)))
     own_part = partial(model.mesh.split, dim=1, config=model.config)
-    cut = Cut.even(chunk_lengths(length, model.config.chunk_size), model.mesh.sp)  # the losses come rank by rank
+    cut = model.mesh.cut(length, model.config.chunk_size)  # the losses come rank by rank
 
     def bucket_means(batch: Sequence[np.ndarray]) -> Tensor:
         tokens = torch.from_numpy(np.stack(batch))

@@ -15,6 +15,7 @@ from megatron.execution.steps import Block, Execution, run_plainly
 from megatron.kernels import backends
 from megatron.kernels.bound import Kernel
 from megatron.kernels.dropout import seeded
+from megatron.parallel.sequence.ring import all_tokens
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ class RunInChunks:
         output, new = fpdt.run_in_chunks(plan, hidden, [tensor.to(device) for tensor in earlier])
         if not plan.returns_cache:
             return output, ()
-        present = cache.append(past, new[0], new[1], context, block.layer_number)
+        key, value = (all_tokens(part, context.mesh.cp_group, pattern.chunk_lengths) for part in new)
+        present = cache.append(past, key, value, context, block.layer_number)
         return output, present if context.get_present else ()
 
 
@@ -74,6 +76,8 @@ def _attention_pattern(block: Block, context: Context, batch: int, device: torch
         scale=settings.scale,
         dropout=context.attention_dropout(block.layer_number, "scores"),
         backend=context.config.attention_backend,
+        chunk_lengths=chunk_lengths,
+        context_ranks=context.mesh.cp_group,
     )
 
 

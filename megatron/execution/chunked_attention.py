@@ -10,11 +10,13 @@ from torch.autograd.function import once_differentiable
 
 from megatron.execution.heap import release_freed_memory
 from megatron.execution.offload import Storage, Tensors
-from megatron.kernels import Dropout, Mask, attention_backward, attention_forward, tiles
+from megatron.kernels import Dropout, Mask, tiles
 from megatron.kernels.attention import merge
 from megatron.kernels.backends.base import accumulation_dtype
-from megatron.parallel.group import spans
+from megatron.kernels.bound import Kernel
+from megatron.parallel.group import Group, spans
 from megatron.parallel.heads import Heads, Run
+from megatron.parallel.sequence.ring import attention_kernel
 
 PAST = -1  # the cache counts as one more chunk of keys
 # On the CPU, each pair of chunks leaves holes in the heap that stay resident. Pages that are given back have to be
@@ -47,7 +49,9 @@ class Pattern(NamedTuple):
     heads: Heads
     scale: float
     dropout: Dropout | None
-    backend: str = "auto"
+    backend: str
+    chunk_lengths: Sequence[int]
+    context_ranks: Group  # each holds only its blocks of a chunk
 
 
 class ChunkedAttention:
@@ -85,12 +89,22 @@ class ChunkedAttention:
         stored = ((*self.keys[other], *(self.grads.get(other, ()) if with_grads else ())) for other in away)
         return chain(here.items(), zip(away, self.storage.fetch(stored), strict=True))
 
-    def _calls(self, index: int, other: int) -> Iterator[tuple[Run, dict[str, Any]]]:
-        mask, dropout = self.pattern.visible[index][other], self.pattern.dropout
-        shared = {"scale": self.pattern.scale, "backend": self.pattern.backend}
-        for run in self.pattern.heads.runs():
-            own_dropout = dropout and dropout.part(index, other, run.heads.start)
-            yield run, {"mask": mask.for_heads(run.heads), "dropout": own_dropout, **shared}
+    def _calls(self, index: int, other: int) -> Iterator[tuple[Run, Kernel]]:
+        pattern = self.pattern
+        mask, dropout = pattern.visible[index][other], pattern.dropout
+        keys = len(self.past[0]) if other == PAST else pattern.chunk_lengths[other]
+        shared: dict[str, Any] = {
+            "queries": pattern.chunk_lengths[index],
+            "keys": keys,
+            "holds_all_keys": other == PAST,
+        }
+        shared |= {"scale": pattern.scale, "backend": pattern.backend}
+        for run in pattern.heads.runs():
+            own = {
+                "mask": mask.for_heads(run.heads),
+                "dropout": dropout and dropout.part(index, other, run.heads.start),
+            }
+            yield run, attention_kernel(pattern.context_ranks, **own, **shared)
 
     def forward(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if index not in self.keys:
@@ -98,10 +112,8 @@ class ChunkedAttention:
         query = _by_head(query)
         merged: dict[int, tuple[Tensor, Tensor]] = {}  # the output and logsumexp so far, by each run's first head
         for other, (keys, values) in self._keys_for(index, (key, value), with_grads=False):
-            for run, options in self._calls(index, other):
-                part, lse = attention_forward(
-                    query[run.queries], keys[run.key_values], values[run.key_values], **options
-                )
+            for run, kernel in self._calls(index, other):
+                part, lse = kernel.forward(query[run.queries], keys[run.key_values], values[run.key_values])
                 if run.heads.start in merged:
                     merge(*merged[run.heads.start], part, lse)
                 else:
@@ -119,10 +131,10 @@ class ChunkedAttention:
         here = {index: own_grads or zero_sums(*own), PAST: self.past_grads}
         for other, (keys, values, *sums) in self._keys_for(index, own, with_grads=True):
             totals = here[other] if other in here else sums or zero_sums(keys, values)
-            for run, options in self._calls(index, other):
+            for run, kernel in self._calls(index, other):
                 ours, theirs = run.queries, run.key_values
                 inputs = grad[ours], query[ours], keys[theirs], values[theirs], output[ours], lse[ours]
-                part, *parts = attention_backward(*inputs, **options)
+                part, *parts = kernel.backward(*inputs)
                 grad_query[ours].add_(part)
                 for total, part in zip(totals, parts, strict=False):  # a past may need no gradient
                     total[theirs].add_(part)

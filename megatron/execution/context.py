@@ -43,7 +43,7 @@ class Context:
     local_rotation: Rotation | None = None  # for the layers with a window, if theirs is another
     seed: int | None  # every dropout mask derives from it, so that a recomputed layer draws the same masks
 
-    # How the new tokens are cut over the sequence-parallel ranks, and how many each rank holds.
+    # How the new tokens are cut over the ranks that share the sequence, and how many each rank holds.
     sp_cut: Cut
     sp_lengths: Sequence[int]
     # Under Megatron's sequence parallelism, the same for this rank's part of them over the TP ranks.
@@ -76,7 +76,13 @@ class Context:
         """How many tokens of each of FPDT's chunks this rank's hidden states hold."""
         if self.tp_cut:
             return self.tp_cut.held_by(self.mesh.tp_rank)
-        return self.sp_cut.held_by(self.mesh.sp_rank)
+        return self.sp_cut.held_by(self.mesh.sequence_rank)
+
+    @property
+    def ulysses_lengths(self) -> Sequence[int]:
+        """Those of `sp_lengths` that belong to this rank's Ulysses group."""
+        first = self.mesh.cp_rank * self.mesh.sp
+        return self.sp_lengths[first : first + self.mesh.sp]
 
     @property
     def chunk_count(self) -> int:
@@ -95,7 +101,7 @@ class Context:
 
     def chunk(self, index: int) -> "Context":
         """The context of one of FPDT's chunks, which the first and the last step treat as a whole sequence."""
-        own = spans(self.sp_cut.held_by(self.mesh.sp_rank))[index]
+        own = spans(self.sp_cut.held_by(self.mesh.sequence_rank))[index]
         tokens = slice(own.start, own.stop)
         return replace(
             self,
@@ -137,4 +143,4 @@ class Context:
     def _dropout(self, probability: float, *labels: int | str) -> Dropout | None:
         if self.seed is None or not probability:
             return None
-        return Dropout(probability, derive_seed(self.seed, self.mesh.dp_rank, self.mesh.sp_rank, *labels))
+        return Dropout(probability, derive_seed(self.seed, self.mesh.dp_rank, self.mesh.sequence_rank, *labels))

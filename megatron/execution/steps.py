@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from megatron.config import ModelConfig
 from megatron.execution.context import Context, Past
-from megatron.kernels.bound import BoundAttention, KernelForHeads
+from megatron.kernels.bound import Kernel, KernelForHeads
 from megatron.parallel.heads import Heads
+from megatron.parallel.sequence.ring import attention_kernel
 
 QueryKeyValue = tuple[Tensor, Tensor, Tensor]  # each [this rank's tokens, b, this TP rank's heads, d]
 
@@ -83,8 +84,14 @@ def layer_context(block: Block, context: Context) -> Context:
 def _attention_over_all_keys(block: Block, context: Context) -> KernelForHeads:
     settings = block.attention_settings()
 
-    def kernel_for_heads(heads: range) -> BoundAttention:
-        return BoundAttention(
+    new, ranks = sum(context.sp_lengths), context.mesh.cp_group
+
+    def kernel_for_heads(heads: range) -> Kernel:
+        return attention_kernel(
+            ranks,
+            queries=new,
+            keys=context.past_length + new,
+            holds_all_keys=context.has_cache,
             mask=context.mask.with_window(settings.window).for_heads(heads),
             scale=settings.scale,
             dropout=context.attention_dropout(block.layer_number, "scores", heads.start),

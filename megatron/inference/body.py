@@ -27,7 +27,7 @@ class Body(nn.Module):
     def __init__(self, gpt: GPTModel, settings: PreTrainedConfig, always_causal: bool = False) -> None:
         """`settings` is transformers' config, which holds the defaults of a call."""
         super().__init__()
-        if gpt.mesh.sp > 1 or gpt.config.sequence_parallel or gpt.config.chunk_size:
+        if gpt.mesh.sequence_group.size > 1 or gpt.config.sequence_parallel or gpt.config.chunk_size:
             raise UsageError("generation splits a model by TP alone; build it without sequence parallelism or FPDT")
         self.gpt, self.settings = gpt, settings
         self.always_causal = always_causal  # whether a 4-D mask adds to the causal one, or replaces it

@@ -19,6 +19,7 @@ from megatron.parallel.layers import RowParallelLinear
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.projection import QueryKeyValueLinear
 from megatron.parallel.sequence.choice import choose_strategy
+from megatron.parallel.sequence.ring import all_tokens
 from megatron.parallel.sequence.strategy import attend_in_runs
 
 
@@ -66,7 +67,7 @@ class ParallelAttention(Block):
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, context: Context, past: Past | None = None
     ) -> tuple[Tensor, Past]:
-        strategy, kernel_for_heads, lengths = self.strategy, context.kernel_for_heads, context.sp_lengths
+        strategy, kernel_for_heads, lengths = self.strategy, context.kernel_for_heads, context.ulysses_lengths
         assert kernel_for_heads is not None, "an execution calls the steps"
         if not context.has_cache and not context.is_chunk:
             return strategy.attend(kernel_for_heads, query, key, value, lengths), ()
@@ -75,6 +76,7 @@ class ParallelAttention(Block):
         query, key, value = strategy.scatter(query, key, value, lengths)
         if context.is_chunk:
             return strategy.gather(kernel_for_heads(strategy.heads.queries)(query, key, value), lengths), ()
+        key, value = (all_tokens(part, self.mesh.cp_group, [sum(context.sp_lengths)]) for part in (key, value))
         present = cache.append(past, key, value, context, self.layer_number)
         attended = attend_in_runs(kernel_for_heads, strategy.heads.runs(), query, *present)
         return strategy.gather(attended, lengths), present if context.get_present else ()

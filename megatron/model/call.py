@@ -18,7 +18,7 @@ from megatron.model.masks import checked_positions, counted_positions, read_mask
 from megatron.model.rotary import given_rotation, local_rotation_at, rotation_at
 from megatron.parallel.group import Group, spans
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.sequence.cut import Cut, chunk_lengths
+from megatron.parallel.sequence.cut import Cut
 
 
 class CalledModule(Protocol):
@@ -60,13 +60,13 @@ def context_for_ids(module: CalledModule, call: Call, ids: Tensor, device: torch
     if call.sequence_length is None:
         sp_cut, _ = mesh.find_cuts(ids.size(1), config.chunk_size, sequence_parallel=False)
     else:
-        sp_cut = Cut.even(chunk_lengths(call.sequence_length, config.chunk_size), mesh.sp)
-    if ids.size(1) != sp_cut.lengths[mesh.sp_rank]:
+        sp_cut = mesh.cut(call.sequence_length, config.chunk_size)
+    if ids.size(1) != sp_cut.lengths[mesh.sequence_rank]:
         raise UsageError(
             f"input_ids has {ids.size(1)} tokens, but this rank's part of sequence_length={call.sequence_length} "
-            f"is {sp_cut.lengths[mesh.sp_rank]}; cut the sequence with mesh.split"
+            f"is {sp_cut.lengths[mesh.sequence_rank]}; cut the sequence with mesh.split"
         )
-    tp_cut = Cut.even(sp_cut.held_by(mesh.sp_rank), mesh.tp) if config.sequence_parallel and mesh.tp > 1 else None
+    tp_cut = Cut.even(sp_cut.held_by(mesh.sequence_rank), mesh.tp) if config.sequence_parallel and mesh.tp > 1 else None
     return _build_context(module, call, len(ids), device, sp_cut, tp_cut)
 
 
@@ -79,13 +79,13 @@ def _build_context(
     # The positions stay on the host if they come from there, so that they can be checked without waiting for a GPU.
     if call.position_ids is None:
         all_positions = counted_positions(mask, past, new)
-        positions = sp_cut.part(all_positions.T, mesh.sp_rank).T
+        positions = sp_cut.part(all_positions.T, mesh.sequence_rank).T
     else:
         all_positions = None
-        positions = checked_positions(call.position_ids, batch, sp_lengths[mesh.sp_rank])
+        positions = checked_positions(call.position_ids, batch, sp_lengths[mesh.sequence_rank])
     if config.rope_scaling == "longrope":
-        call = replace(call, rotary_lengths=_rotary_lengths(call, positions, all_positions, mesh.sp_group))
-    rotation, local_rotation = _rotations(call, positions, config, device, sp_cut.held_by(mesh.sp_rank))
+        call = replace(call, rotary_lengths=_rotary_lengths(call, positions, all_positions, mesh.sequence_group))
+    rotation, local_rotation = _rotations(call, positions, config, device, sp_cut.held_by(mesh.sequence_rank))
     return Context(
         config=config,
         mesh=mesh,

@@ -105,7 +105,7 @@ def _look_up_in_chunks(
 ) -> Tensor | Chunks:
     """`indices` are [s, b], in the order of `by_tp_rank`. Within one chunk, that is the tokens' true order."""
     # Checking indices on a GPU would make the host wait for each chunk. Backward reads the copy again.
-    chunks = context.in_order(indices.to("cpu", copy=True)).split(context.sp_cut.held_by(context.mesh.sp_rank))
+    chunks = context.in_order(indices.to("cpu", copy=True)).split(context.sp_cut.held_by(context.mesh.sequence_rank))
     lengths = [context.chunk_tp_lengths(index) for index in range(context.chunk_count)]
     vectors = map_chunks(lambda index, _: look_up(chunks[index], lengths[index]), table, None, context)
     return joined_if_watched(table, vectors)

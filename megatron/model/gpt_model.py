@@ -95,8 +95,8 @@ class GPTModel(nn.Module):
     ) -> tuple[Tensor, tuple[Past, ...]]:
         """Logits [b, s, vocabulary], or with `labels` each token's loss, or with `loss_mask` too their masked mean.
 
-        Under Ulysses the ids, positions, labels and logits are this rank's part. Masks cover the whole sequence, and
-        the losses are all ranks' parts end to end.
+        Where ranks share a sequence, the ids, positions, labels and logits are this rank's part. Masks cover the whole
+        sequence, and the losses are all ranks' parts end to end.
 
         The inputs may lie on the host. With `sequence_length` (of the whole that `Mesh.split` cut) and `dropout_seed`,
         each the same on all ranks of a sample, such a call never waits for a GPU.
@@ -165,7 +165,7 @@ class GPTModel(nn.Module):
         return context.in_order(self.output_layer(hidden, context.tp_lengths)).transpose(0, 1).contiguous()
 
     def _loss(self, hidden: Tensor | Chunks, labels: Tensor, loss_mask: Tensor | None, context: Context) -> Tensor:
-        ranks = self.mesh.sp_group
+        ranks = self.mesh.sequence_group
         if loss_mask is None:
             return collectives.join(
                 self._own_loss(hidden, labels.T, None, context), ranks, context.sp_lengths
@@ -216,7 +216,7 @@ def _last_hidden(hidden: Tensor | Chunks, count: int, context: Context) -> Tenso
     own = reduce(lambda earlier, piece: torch.cat([earlier[-count:], piece[-count:]]), pieces)
     last = own.new_zeros(count, *own.shape[1:])
     last[places] = own[len(own) - len(places) :]
-    return (mesh.model_group if is_cut_over_tp else mesh.sp_group).all_reduce(last)
+    return (mesh.model_group if is_cut_over_tp else mesh.sequence_group).all_reduce(last)
 
 
 def _check_targets(input_ids: Tensor, labels: Tensor | None, loss_mask: Tensor | None, tokens: int) -> None:

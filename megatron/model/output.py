@@ -35,7 +35,7 @@ class OutputLayer(VocabParallelOutput):
         return self._in_chunks(chunks, labels, context.in_order(factors), context)
 
     def _in_chunks(self, hidden: Chunks, labels: Tensor, factors: Tensor | None, context: Context) -> Tensor:
-        lengths = context.sp_cut.held_by(context.mesh.sp_rank)
+        lengths = context.sp_cut.held_by(context.mesh.sequence_rank)
         by_chunk = self.checked_labels(labels).split(lengths)
         rows = [target_rows(part, self.weight.device) for part in labels.split(lengths)]
         tp_lengths = [context.chunk_tp_lengths(index) for index in range(context.chunk_count)]

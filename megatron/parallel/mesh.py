@@ -21,7 +21,7 @@ from megatron.parallel.sequence.implicit_cut import ImplicitChunkSize
 
 
 class Mesh:
-    """Tensor-parallel ranks are neighbours, then come Ulysses ranks, the data-parallel ones, and pipeline stages.
+    """Tensor-parallel ranks are neighbours, then come Ulysses, context-parallel and data-parallel ranks, and stages.
 
     Every rank must build the same meshes in the same order.
     """
@@ -33,39 +33,44 @@ class Mesh:
         tp: int = 1,
         sp: int = 1,
         pp: int = 1,
+        cp: int = 1,
         *,
         timeout_minutes: float = ParallelConfig.distributed_timeout_minutes,
     ) -> None:
-        if not all(isinstance(size, int) and size > 0 for size in (tp, sp, pp)):
-            raise UsageError(f"a mesh's sizes must be positive whole numbers, not tp={tp!r}, sp={sp!r}, pp={pp!r}")
-        ranks, replica = launch.world_size(), tp * sp * pp
+        sizes = {"tp": tp, "sp": sp, "pp": pp} | ({} if cp == 1 else {"cp": cp})
+        named = [f"{name}={size!r}" for name, size in sizes.items()]
+        if not all(isinstance(size, int) and size > 0 for size in (tp, sp, pp, cp)):
+            raise UsageError(f"a mesh's sizes must be positive whole numbers, not {', '.join(named)}")
+        ranks, replica = launch.world_size(), tp * sp * pp * cp
         if ranks % replica:
             raise UsageError(
-                f"tp={tp} x sp={sp} x pp={pp} needs a multiple of {replica} ranks, but {ranks} are running; "
+                f"{' x '.join(named)} needs a multiple of {replica} ranks, but {ranks} are running; "
                 f"start them with torchrun --nproc-per-node {replica}"
             )
         if ranks > 1 or dist.is_initialized():
             launch.init_distributed(timeout_minutes=timeout_minutes)
         timeout = timedelta(minutes=timeout_minutes) if dist.is_initialized() else None
-        self._arrange(pp, ranks // replica, sp, tp, timeout)
+        self._arrange(pp, ranks // replica, cp, sp, tp, timeout)
 
-    def _arrange(self, pp: int, dp: int, sp: int, tp: int, timeout: timedelta | None) -> None:
+    def _arrange(self, pp: int, dp: int, cp: int, sp: int, tp: int, timeout: timedelta | None) -> None:
         def along(*axes: int, is_second: bool = False) -> Group:
             if timeout is None:
                 return Group()
-            grid = torch.arange(pp * dp * sp * tp, device="cpu").view(pp, dp, sp, tp)
+            grid = torch.arange(pp * dp * cp * sp * tp, device="cpu").view(pp, dp, cp, sp, tp)
             members = grid.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1)
             partition = tuple(map(tuple, members.reshape(len(members), -1).T.tolist()))
             return _group(dist.group.WORLD, partition, timeout, is_second=is_second)
 
-        self.tp, self.sp, self.pp, self.dp, self._timeout = tp, sp, pp, dp, timeout
+        self.tp, self.sp, self.cp, self.pp, self.dp, self._timeout = tp, sp, cp, pp, dp, timeout
         self.implicit_chunk_size = ImplicitChunkSize()
-        self.pp_group, self.dp_group, self.sp_group, self.tp_group = along(0), along(1), along(2), along(3)
-        self.model_group = along(2, 3)  # the ranks that work on one sample at the same time
-        self.sample_group = along(0, 2, 3)  # those of all stages
-        self.replica_group = along(1, 2)  # the ranks that hold the same weights
-        self.weights_group = along(0, 3)  # the ranks that together hold all weights
-        self.world = along(0, 1, 2, 3)
+        self.pp_group, self.dp_group, self.cp_group, self.sp_group, self.tp_group = (along(axis) for axis in range(5))
+        self.sequence_group = along(2, 3)  # the ranks that each hold a part of one sequence
+        self.model_group = along(2, 3, 4)  # the ranks that work on one sample at the same time
+        self.sample_group = along(0, 2, 3, 4)  # those of all stages
+        self.replica_group = along(1, 2, 3)  # the ranks that hold the same weights
+        self.weights_group = along(0, 4)  # the ranks that together hold all weights
+        self.world = along(0, 1, 2, 3, 4)
+        self.cp_rank, self.sequence_rank = self.cp_group.rank, self.sequence_group.rank
         self.pp_rank = self.pp_group.rank
         if pp > 1:
             self.links = Links(self.pp_group, along(0, is_second=True))
@@ -76,13 +81,13 @@ class Mesh:
         """Starts torch.distributed even for one process, since DeepSpeed needs it."""
         launch.init_distributed(config.distributed_backend, config.distributed_timeout_minutes)
         sizes = config.tensor_model_parallel_size, config.ds_sequence_parallel_size, config.pipeline_model_parallel_size
-        return cls(*sizes, timeout_minutes=config.distributed_timeout_minutes)
+        return cls(*sizes, config.context_parallel_size, timeout_minutes=config.distributed_timeout_minutes)
 
     @classmethod
     def single(cls) -> "Mesh":
         """This process alone, even if others are running."""
         mesh = cls.__new__(cls)
-        mesh._arrange(1, 1, 1, 1, None)
+        mesh._arrange(1, 1, 1, 1, 1, None)
         return mesh
 
     @classmethod
@@ -98,7 +103,8 @@ class Mesh:
         Mesh._default = self
 
     def __repr__(self) -> str:
-        return f"Mesh(tp={self.tp}, sp={self.sp}, pp={self.pp}) x {self.dp} data parallel"
+        context = f", cp={self.cp}" if self.cp > 1 else ""
+        return f"Mesh(tp={self.tp}, sp={self.sp}, pp={self.pp}{context}) x {self.dp} data parallel"
 
     def side_group(self) -> Group:
         """All ranks, on the CPU, for a thread that talks while the others train."""
@@ -114,9 +120,13 @@ class Mesh:
     def _chunk_size(self, config: ModelConfig | None, sequence_parallel: bool) -> int | None:
         if config is not None:
             return config.chunk_size
-        if self.sp == 1 and (self.tp == 1 or not sequence_parallel):
+        if self.sequence_group.size == 1 and (self.tp == 1 or not sequence_parallel):
             return None
         return self.implicit_chunk_size.get()
+
+    def cut(self, tokens: int, chunk_size: int | None) -> Cut:
+        """How a sequence is cut over the ranks that share it."""
+        return Cut.even(chunk_lengths(tokens, chunk_size), self.sp, self.cp)
 
     def split(
         self, tensor: Tensor, dim: int = 0, *, sequence_parallel: bool = False, config: ModelConfig | None = None
@@ -126,10 +136,10 @@ class Mesh:
         With `sequence_parallel` it is cut again over TP, as the hidden states of a model with that setting are.
         """
         whole = tensor.movedim(dim, 0)
-        cut = Cut.even(chunk_lengths(len(whole), self._chunk_size(config, sequence_parallel)), self.sp)
-        part = cut.part(whole, self.sp_rank)
+        cut = self.cut(len(whole), self._chunk_size(config, sequence_parallel))
+        part = cut.part(whole, self.sequence_rank)
         if sequence_parallel:
-            cut = Cut.even(cut.held_by(self.sp_rank), self.tp)
+            cut = Cut.even(cut.held_by(self.sequence_rank), self.tp)
             part = collectives.split(cut.by_rank(part), self.tp_group, cut.lengths)
         return part.movedim(0, dim)
 
@@ -139,21 +149,22 @@ class Mesh:
         """The inverse of `split`, on every rank. Backward takes this rank's slice."""
         whole = part.movedim(dim, 0)
         sp_cut, tp_cut = self.find_cuts(len(whole), self._chunk_size(config, sequence_parallel), sequence_parallel)
-        for group, cut in ((self.tp_group, tp_cut), (self.sp_group, sp_cut)):
+        for group, cut in ((self.tp_group, tp_cut), (self.sequence_group, sp_cut)):
             whole = cut.in_order(collectives.join(whole, group, cut.lengths)) if cut else whole
         return whole.movedim(0, dim)
 
     def find_cuts(self, tokens: int, chunk_size: int | None, sequence_parallel: bool) -> tuple[Cut, Cut | None]:
-        """From each rank's number of tokens: how the sequence is cut over Ulysses, and this rank's part over TP."""
+        """From each rank's number of tokens: how the sequence is cut over its ranks, and this rank's part over TP."""
         tp_lengths = self.tp_group.gather_ints(tokens) if sequence_parallel and self.tp > 1 else [tokens]
-        sp_lengths = self.sp_group.gather_ints(sum(tp_lengths))
+        sp_lengths = self.sequence_group.gather_ints(sum(tp_lengths))
         chunks = chunk_lengths(sum(sp_lengths), chunk_size)
-        sp_cut = Cut.even(chunks, self.sp) if len(chunks) > 1 else Cut([sp_lengths])
-        tp_cut = Cut.even(sp_cut.held_by(self.sp_rank), len(tp_lengths)) if len(chunks) > 1 else Cut([tp_lengths])
+        sp_cut = Cut.even(chunks, self.sp, self.cp) if len(chunks) > 1 or self.cp > 1 else Cut([sp_lengths])
+        tp_cut = Cut.even(sp_cut.held_by(self.sequence_rank), len(tp_lengths)) if len(chunks) > 1 else Cut([tp_lengths])
         for cut, lengths in ((sp_cut, sp_lengths), (tp_cut, tp_lengths)):
             if cut.lengths != lengths:
+                how = f"in chunks of {chunk_size}" if len(chunks) > 1 else "under context parallelism"
                 raise UsageError(
-                    f"the ranks hold {lengths} tokens, but in chunks of {chunk_size} they should hold {cut.lengths}; "
+                    f"the ranks hold {lengths} tokens, but {how} they should hold {cut.lengths}; "
                     "cut the sequence with mesh.split"
                 )
         return sp_cut, tp_cut if len(tp_lengths) > 1 else None
@@ -174,11 +185,11 @@ class Mesh:
 
     def _join_layer(self, layer: Sequence[Tensor], config: ModelConfig | None) -> tuple[Tensor, Tensor]:
         key, value = layer
-        if self.model_group.size == 1:
+        if self.tp == self.sp == 1:
             return key, value
         if config is None:
             raise UsageError("a cache of plain tensors does not say which heads it holds; give join_cache the config")
-        held = key_value_heads_by_rank(config, self.tp, self.sp)
+        held = key_value_heads_by_rank(config, self.tp, self.sp) * self.cp
         in_order = [head for heads in held for head in heads]
         first_copies = [in_order.index(head) for head in range(config.num_key_value_heads)]
         key, value = (
@@ -195,14 +206,14 @@ class Mesh:
         return parameter if config.sequence_parallel else collectives.fan_out(parameter, self.tp_group)
 
     def counted_once(self, parameter: Tensor) -> Tensor:
-        """A parameter for use on what every Ulysses rank holds whole, such as the loss.
+        """A parameter for use on what every rank of a sequence holds whole, such as the loss.
 
         The ranks' gradients are summed, so all but the first get zeros. ZeRO needs a gradient on every rank.
         """
-        return parameter if self.sp_rank == 0 else parameter.detach() + 0 * parameter
+        return parameter if self.sequence_rank == 0 else parameter.detach() + 0 * parameter
 
     def reduce_gradients(self, module: nn.Module) -> None:
-        """Sum the gradients over Ulysses ranks and average them over data-parallel ones, as the engine does.
+        """Sum the gradients over a sequence's ranks and average them over data-parallel ones, as the engine does.
 
         Tied embeddings get the sum over the first stage and the last, or no gradient if either has frozen them. A
         user's own parameter gets the sum over the stages that share it, and over TP ranks that hold other tokens.

@@ -70,8 +70,8 @@ def reduce_own_gradients(model: nn.Module, mesh: Mesh) -> None:
     verdicts = {}
     for own in own_tensors:
         grad = own.tensor.grad
-        if mesh.sp > 1 and grad is not None and not own.is_in_stack and is_stage(model):
-            warn_if_repeated(own, grad, mesh.sp_group)
+        if mesh.sequence_group.size > 1 and grad is not None and not own.is_in_stack and is_stage(model):
+            warn_if_repeated(own, grad, mesh.sequence_group)
         if mesh.tp > 1 and grad is not None and not is_marked_as_split(own):
             whole, verdicts[own.name] = sum_over_tp(own, grad, mesh.tp_group)
             grad.copy_(whole)

@@ -30,7 +30,7 @@ class OwnGradients:
         self._has_checks = mesh.tp > 1 and any(mesh.pp_group.gather_ints(len(checked)))
         self._is_first_step = True
         for own in trained:
-            if mesh.sp > 1 and not own.is_in_stack:
+            if mesh.sequence_group.size > 1 and not own.is_in_stack:
                 own.tensor.register_hook(partial(self._warn_if_repeated, own))
             if own.is_copy:
                 own.tensor.register_hook(partial(self._set_aside, own))
@@ -39,7 +39,7 @@ class OwnGradients:
 
     def _warn_if_repeated(self, own: OwnTensor, grad: Tensor) -> None:
         if self._is_first_step:  # since it waits for the GPU
-            warn_if_repeated(own, grad, self._mesh.sp_group)
+            warn_if_repeated(own, grad, self._mesh.sequence_group)
 
     def _set_aside(self, own: OwnTensor, grad: Tensor) -> Tensor:
         self._from_copies[own.name] = grad.to(torch.float32, copy=True).add_(self._from_copies.get(own.name, 0))

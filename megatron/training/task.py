@@ -18,7 +18,7 @@ from megatron.data.tokenizer import Tokenizer
 from megatron.model import GPTModel
 from megatron.parallel.initialization import Initializer
 from megatron.parallel.links import TensorSpec
-from megatron.parallel.sequence.cut import Cut, chunk_lengths
+from megatron.parallel.sequence.cut import Cut
 from megatron.parallel.stage import Stage
 from megatron.training.batches import BatchReader, EqualBatches
 from megatron.training.starting_point import find_gpt, fitted_model
@@ -89,10 +89,10 @@ class Task:
             return None  # a script, for one, may cut its samples to any length
         gpt = find_gpt(model)
         config, mesh = gpt.config, gpt.mesh
-        cut = Cut.even(chunk_lengths(self.run.data.seq_length, config.chunk_size), mesh.sp)
-        tokens = cut.lengths[mesh.sp_rank]
+        cut = mesh.cut(self.run.data.seq_length, config.chunk_size)
+        tokens = cut.lengths[mesh.sequence_rank]
         if config.sequence_parallel:
-            tokens = Cut.even(cut.held_by(mesh.sp_rank), mesh.tp).lengths[mesh.tp_rank]
+            tokens = Cut.even(cut.held_by(mesh.sequence_rank), mesh.tp).lengths[mesh.tp_rank]
         return TensorSpec((tokens, self.run.schedule.micro_batch_size, config.hidden_size), config.params_dtype)
 
     def observe(self, trainer: "Trainer") -> None:

@@ -149,7 +149,7 @@ def accessors(mesh: Callable[[], Mesh]) -> dict[str, Callable[..., Any]]:
         "tensor_model": "tp_group",
         "pipeline_model": "pp_group",
         "data": "dp_group",
-        "sequence": "sp_group",
+        "sequence": "sequence_group",
         "sequence_data": "replica_group",
     }
 

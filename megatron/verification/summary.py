@@ -14,6 +14,7 @@ from megatron.verification.trial import describe_devices
 def describe_run(run: RunConfig) -> str:
     model, parallel, schedule = run.model, run.parallel, run.schedule
     chunks = f", FPDT in chunks of {model.chunk_size}" if model.chunk_size else ""
+    context = f"CP {parallel.context_parallel_size} x " if parallel.context_parallel_size > 1 else ""
     batch = f"{schedule.global_batch_size} x {run.data.seq_length} random tokens"
     if isinstance(run, FinetuneRun):
         batch = (
@@ -22,7 +23,7 @@ def describe_run(run: RunConfig) -> str:
         )
     return (
         f"layout: TP {parallel.tensor_model_parallel_size} x Ulysses {parallel.ds_sequence_parallel_size} x "
-        f"PP {parallel.pipeline_model_parallel_size} x DP {parallel.data_parallel_size}, "
+        f"{context}PP {parallel.pipeline_model_parallel_size} x DP {parallel.data_parallel_size}, "
         f"ZeRO {run.optimizer.zero_stage}{chunks}, on {describe_devices(parallel.world_size)}\n"
         f"model: {model.num_layers} layers, hidden size {model.hidden_size}, {model.num_attention_heads} query and "
         f"{model.num_key_value_heads} K/V heads of {model.kv_channels}, MLP {model.ffn_hidden_size}, "

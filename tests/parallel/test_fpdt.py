@@ -10,6 +10,7 @@ import torch
 
 from megatron.errors import UsageError
 from megatron.execution import chunked_attention
+from megatron.kernels import bound
 from megatron.model import GPTModel, ParallelAttention, ParallelTransformerLayer
 from megatron.parallel import Mesh
 from tests import reference
@@ -141,8 +142,8 @@ def test_every_chunk_has_its_own_dropout_mask():
 def test_pairs_of_chunks_that_the_mask_rules_out_are_skipped(case, pairs, monkeypatch):
     calls = []
     for name in ("attention_forward", "attention_backward"):
-        original = getattr(chunked_attention, name)
-        monkeypatch.setattr(chunked_attention, name, lambda *a, f=original, **k: calls.append(f) or f(*a, **k))
+        original = getattr(bound, name)
+        monkeypatch.setattr(bound, name, lambda *a, f=original, **k: calls.append(f) or f(*a, **k))
     mask = {
         "documents": torch.tensor([[1] * 8 + [2] * 8]),
         "padding": torch.tensor([[0] * 8 + [1] * 8]),

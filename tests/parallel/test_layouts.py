@@ -25,9 +25,9 @@ def in_layout(check, config, tp, sp, sequence_parallel=False, **options):
     return on_ranks(tp * sp, _on_device, check, replace(config, sequence_parallel=sequence_parallel), tp, sp, options)
 
 
-def _on_device(check, config, tp, sp, options, pp=1):
+def _on_device(check, config, tp, sp, options, pp=1, cp=1):
     with torch.device(launch.local_device()):
-        return check(config, Mesh(tp=tp, sp=sp, pp=pp), **options)
+        return check(config, Mesh(tp=tp, sp=sp, pp=pp, cp=cp), **options)
 
 
 def in_combination(check, row):
@@ -35,7 +35,7 @@ def in_combination(check, row):
     run = parse_run(words("unread", row.flags()), world_size=row.ranks)
     config = replace(run.model, vocab_size=GPT.vocab_size, max_position_embeddings=GPT.max_position_embeddings)
     tp, sp, pp = (row.choice(feature).ranks for feature in ("tensor parallel", "Ulysses", "pipeline"))
-    return on_ranks(row.ranks, _on_device, check, config, tp, sp, {}, pp)
+    return on_ranks(row.ranks, _on_device, check, config, tp, sp, {}, pp, row.choice("context parallel").ranks)
 
 
 def check_training(config, mesh, length=13):
@@ -51,7 +51,7 @@ def check_training(config, mesh, length=13):
 
     # The losses are the ranks' parts end to end.
     places = mesh.split(torch.arange(length))
-    order = mesh.sp_group.all_gather(places, mesh.sp_group.gather_ints(len(places))).argsort()
+    order = mesh.sequence_group.all_gather(places, mesh.sequence_group.gather_ints(len(places))).argsort()
     ids, labels = mesh.split(ids, 1), mesh.split(labels, 1)
     ours = [
         mesh.join(model(ids, None, segments)[0], 1),
@@ -109,7 +109,7 @@ def check_stack(config, mesh):
         result.sin().mean().backward()
     mesh.reduce_gradients(stack)
     assert_gradients_match(stack, weights)
-    assert_matches(mesh.sp_group.all_reduce(hidden.grad), exact.grad)
+    assert_matches(mesh.sequence_group.all_reduce(hidden.grad), exact.grad)
 
 
 @pytest.mark.parametrize("row", model_array("pipeline"), ids=str)

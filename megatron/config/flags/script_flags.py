@@ -20,7 +20,7 @@ LEFT_TO_SCRIPTS = {
     *("qk_layernorm", "qk_layernorm_all_heads", "layers_without_rotary", "no_rope_freq", "rope_local_theta"),
     *("rope_attention_factor", "rope_beta_fast", "rope_beta_slow", "rope_truncate", "rope_short_factors"),
     *("rope_long_factors", "rope_type", "rotary_base", "rotary_scaling_factor", "use_rope_scaling"),
-    *("lora_rank", "lora_alpha", "lora_dropout", "lora_targets"),
+    *("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "context_parallel_size"),
 }
 
 

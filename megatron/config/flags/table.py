@@ -173,6 +173,7 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         built("--tensor-model-parallel-size", "Ranks that split each layer's weights (TP)"),
         built("--sequence-parallel", "Split norms and dropout along the sequence over the TP ranks"),
         built("--ds-sequence-parallel-size", "Ranks that split the sequence with Ulysses (SP)"),
+        built("--context-parallel-size", "Ranks that split the sequence and pass its keys and values around (CP)"),
         built("--distributed-backend", "Without it, nccl if each rank has a GPU of its own, else gloo",
               unbuilt_choices={"ccl": BACKEND, "hccl": BACKEND}),
         built("--distributed-timeout-minutes", "How long a collective may wait"),

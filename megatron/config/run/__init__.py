@@ -45,9 +45,9 @@ class RunConfig:
                 f"--pipeline-model-parallel-size {self.parallel.pipeline_model_parallel_size} is more than "
                 f"--num-layers {model.num_layers}; each stage needs a layer, so lower it"
             )
-        if self.parallel.ranks_per_stage > model.num_attention_heads:
+        if self.parallel.ranks_sharing_heads > model.num_attention_heads:
             raise UsageError(
-                f"{self.parallel.describe_stage()} is {self.parallel.ranks_per_stage} ranks, more than "
+                f"{self.parallel.describe_heads()} is {self.parallel.ranks_sharing_heads} ranks, more than "
                 f"--num-attention-heads {model.num_attention_heads}; each rank needs a head, so lower those sizes"
             )
         if model.max_position_embeddings and seq_length > model.max_position_embeddings:

@@ -12,6 +12,7 @@ class ParallelConfig(Config):
     world_size: Positive[int] = 1
     tensor_model_parallel_size: Positive[int] = 1
     ds_sequence_parallel_size: Positive[int] = 1
+    context_parallel_size: Positive[int] = 1
     pipeline_model_parallel_size: Positive[int] = 1
     num_layers_per_virtual_pipeline_stage: Positive[int | None] = None
     # None: NCCL if each rank has a GPU of its own, else gloo.
@@ -28,21 +29,23 @@ class ParallelConfig(Config):
             )
 
     @property
-    def ranks_per_stage(self) -> int:
+    def ranks_sharing_heads(self) -> int:
         return self.tensor_model_parallel_size * self.ds_sequence_parallel_size
+
+    @property
+    def ranks_per_stage(self) -> int:
+        return self.ranks_sharing_heads * self.context_parallel_size
 
     @property
     def ranks_per_replica(self) -> int:
         return self.ranks_per_stage * self.pipeline_model_parallel_size
 
-    def describe_stage(self) -> str:
+    def describe_heads(self) -> str:
         return " x ".join(self.as_flags("tensor_model_parallel_size", "ds_sequence_parallel_size"))
 
     def describe_replica(self) -> str:
-        stages = self.pipeline_model_parallel_size
-        if stages == 1:
-            return self.describe_stage()
-        return f"{self.describe_stage()} x --pipeline-model-parallel-size {stages}"
+        others = [name for name in ("context_parallel_size", "pipeline_model_parallel_size") if getattr(self, name) > 1]
+        return " x ".join([self.describe_heads(), *self.as_flags(*others)])
 
     def stages_per_rank(self, num_layers: int) -> int:
         """More than 1 with an interleaved schedule. Layers that are left over lengthen the first stages."""

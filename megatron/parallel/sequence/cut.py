@@ -6,20 +6,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron.parallel.group import even_lengths
+from megatron.parallel.group import even_lengths, spans
+
+# More blocks balance packed documents better, but each pair of blocks is a kernel call of its own.
+_SHORTEST_BLOCK, _MOST_ROUNDS = 2048, 4
 
 
 class Cut(NamedTuple):
     """The sequence is chunks end to end, each chunk is pieces end to end, and rank r holds piece r of every chunk.
 
-    Without FPDT there is one chunk. Tensors have the sequence along dimension 0.
+    Without FPDT there is one chunk. Under context parallelism a chunk's tokens are first put in the order of the ranks
+    that `deal_blocks` gives them to. Tensors have the sequence along dimension 0.
     """
 
     pieces: Sequence[Sequence[int]]  # their lengths, by chunk and then by rank
+    context_ranks: int = 1
 
     @classmethod
-    def even(cls, chunks: Sequence[int], ranks: int) -> "Cut":
-        return cls([even_lengths(chunk, ranks) for chunk in chunks])
+    def even(cls, chunks: Sequence[int], ranks: int, context_ranks: int = 1) -> "Cut":
+        """The tokens of each context-parallel rank are cut evenly over `ranks` neighbours."""
+        pieces = []
+        for chunk in chunks:
+            shares = [sum(map(len, blocks)) for blocks in deal_blocks(chunk, context_ranks)]
+            pieces.append([length for share in shares for length in even_lengths(share, ranks)])
+        return cls(pieces, context_ranks)
 
     @property
     def lengths(self) -> list[int]:
@@ -30,22 +40,64 @@ class Cut(NamedTuple):
         return [chunk[rank] for chunk in self.pieces]
 
     def part(self, whole: Tensor, rank: int) -> Tensor:
-        pieces = whole.split([length for chunk in self.pieces for length in chunk])[rank :: len(self.pieces[0])]
+        lengths = [length for chunk in self.pieces for length in chunk]
+        pieces = self._dealt(whole).split(lengths)[rank :: len(self.pieces[0])]
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
     def by_rank(self, whole: Tensor) -> Tensor:
         """The ranks' parts end to end."""
-        return _transposed(whole, self.pieces)
+        return _transposed(self._dealt(whole), self.pieces)
 
     def in_order(self, parts: Tensor) -> Tensor:
         """The inverse of `by_rank`."""
-        return _transposed(parts, list(zip(*self.pieces, strict=True)))
+        dealt = _transposed(parts, list(zip(*self.pieces, strict=True)))
+        if self.context_ranks == 1 or not len(dealt):
+            return dealt
+        blocks = self._blocks()
+        return _reordered(dealt, blocks, sorted(blocks, key=lambda block: block.start))
+
+    def _dealt(self, whole: Tensor) -> Tensor:
+        if self.context_ranks == 1 or not len(whole):
+            return whole
+        blocks = self._blocks()
+        return _reordered(whole, sorted(blocks, key=lambda block: block.start), blocks)
+
+    def _blocks(self) -> list[range]:
+        """Their places in the sequence, by chunk and then by context-parallel rank."""
+        return [
+            chunk[block.start : block.stop]
+            for chunk in spans([sum(pieces) for pieces in self.pieces])
+            for blocks in deal_blocks(len(chunk), self.context_ranks)
+            for block in blocks
+        ]
+
+
+def deal_blocks(tokens: int, ranks: int) -> list[list[range]]:
+    """Each context-parallel rank's blocks of a sequence, in order.
+
+    They are dealt to the ranks forwards and then backwards, as in 0 1 2 2 1 0. A later query sees more keys, so that
+    gives every rank the same causal work.
+    """
+    if ranks == 1:
+        return [[range(tokens)] if tokens else []]
+    rounds = min(max(1, tokens // (2 * ranks * _SHORTEST_BLOCK)), _MOST_ROUNDS)
+    owners = [*range(ranks), *reversed(range(ranks))] * rounds
+    dealt: list[list[range]] = [[] for _ in range(ranks)]
+    for owner, block in zip(owners, spans(even_lengths(tokens, len(owners))), strict=True):
+        if block:
+            dealt[owner].append(block)
+    return dealt
 
 
 def chunk_lengths(total: int, chunk_size: int | None) -> list[int]:
     if chunk_size is None or total <= chunk_size:
         return [total]
     return [min(chunk_size, total - start) for start in range(0, total, chunk_size)]
+
+
+def _reordered(tensor: Tensor, held: Sequence[range], wanted: Sequence[range]) -> Tensor:
+    parts = dict(zip(held, tensor.split([len(block) for block in held]), strict=True))
+    return torch.cat([parts[block] for block in wanted])
 
 
 def _transposed(tensor: Tensor, grid: Sequence[Sequence[int]]) -> Tensor:

@@ -17,7 +17,6 @@ from megatron.checkpointing.source import Source
 from megatron.errors import UsageError
 from megatron.kernels.transfer import to_device
 from megatron.model import GPTModel
-from megatron.parallel.sequence.cut import Cut, chunk_lengths
 from megatron.training.finetuning.rows import PackedRow
 from megatron.training.finetuning.splits import Split
 from megatron.training.finetuning.supervised import SupervisedTask
@@ -114,7 +113,7 @@ class PreferenceTask(SupervisedTask):
 def _margins(losses: Tensor, row: PackedRow, gpt: GPTModel) -> Tensor:
     """`losses` are the ranks' parts of the row end to end. Its conversations are chosen and rejected ones in turn."""
     assert row.batch.attention_mask is not None
-    cut = Cut.even(chunk_lengths(losses.size(1), gpt.config.chunk_size), gpt.mesh.sp)
+    cut = gpt.mesh.cut(losses.size(1), gpt.config.chunk_size)
     conversations = to_device(cut.by_rank(row.batch.attention_mask[0]) - 1, losses.device)
     count, sides = int(row.batch.attention_mask.max()), 2 * len(row.records)  # fillers may follow the pairs
     # In float64, since a margin is a small difference of two long sums.

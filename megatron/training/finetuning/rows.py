@@ -54,7 +54,7 @@ class PackedBatches:
         def packed(row: list[int], least_length: int) -> PackedRow:
             conversations = [each for record in row for each in source[record]]
             held = sum(len(each.tokens) for each in conversations)
-            conversations += self._fillers(least_length - held if held else max(least_length, mesh.tp * mesh.sp))
+            conversations += self._fillers(least_length - held if held else max(least_length, mesh.model_group.size))
             return PackedRow(pack(conversations), source, row, all_rows / targets, all_rows / len(records))
 
         return GlobalBatch(
