@@ -49,6 +49,10 @@ CPU_ROWS = {
         "target: 1.4x DeepSpeed's Ulysses for transformers",
         "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/ulysses.py",
     ),
+    "cpu-context-parallel": cpu_row(
+        "target: within 10% of our Ulysses",
+        "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/context.py",
+    ),
     "cpu-train-packed": cpu_row(
         "target: 2x transformers", f"{_TRAIN_LLAMA} --workloads 1x8192 --documents 1000 --rounds 3"
     ),

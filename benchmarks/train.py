@@ -67,10 +67,11 @@ def our_step(
     *,
     documents: Sequence[int] = (),
     ulysses: int = 1,
+    context: int = 1,
     zero_stage: int = 0,
 ) -> Step:
     """What pretrain_gpt.py runs, DeepSpeed engine included. `documents` are the lengths of those in each row."""
-    mesh = Mesh(sp=ulysses)
+    mesh = Mesh(sp=ulysses, cp=context)
     with UNINITIALIZED.as_default():
         engine = Engine(lambda: GPTModel(config, mesh=mesh), config, OptimizerConfig(zero_stage=zero_stage), mesh)
     engine.load({MASTER: weights_of(peer)})

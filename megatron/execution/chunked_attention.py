@@ -92,19 +92,18 @@ class ChunkedAttention:
     def _calls(self, index: int, other: int) -> Iterator[tuple[Run, Kernel]]:
         pattern = self.pattern
         mask, dropout = pattern.visible[index][other], pattern.dropout
-        keys = len(self.past[0]) if other == PAST else pattern.chunk_lengths[other]
-        shared: dict[str, Any] = {
-            "queries": pattern.chunk_lengths[index],
-            "keys": keys,
-            "holds_all_keys": other == PAST,
-        }
-        shared |= {"scale": pattern.scale, "backend": pattern.backend}
         for run in pattern.heads.runs():
-            own = {
-                "mask": mask.for_heads(run.heads),
-                "dropout": dropout and dropout.part(index, other, run.heads.start),
-            }
-            yield run, attention_kernel(pattern.context_ranks, **own, **shared)
+            kernel = attention_kernel(
+                pattern.context_ranks,
+                queries=pattern.chunk_lengths[index],
+                keys=len(self.past[0]) if other == PAST else pattern.chunk_lengths[other],
+                holds_all_keys=other == PAST,
+                mask=mask.for_heads(run.heads),
+                scale=pattern.scale,
+                dropout=dropout and dropout.part(index, other, run.heads.start),
+                backend=pattern.backend,
+            )
+            yield run, kernel
 
     def forward(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if index not in self.keys:

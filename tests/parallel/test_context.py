@@ -71,7 +71,7 @@ def test_one_head_and_a_length_that_does_not_reach_every_rank(length):
 
 
 def check_logits(config, mesh, length):
-    ids = sample(length=length)[0]
+    ids = sample()[0][:, :length]
     logits = mesh.join(build(config, mesh)(mesh.split(ids, 1))[0], 1)
     assert_matches(logits, reference.gpt(config, expected_weights(config), ids)[0])
 
