@@ -22,9 +22,11 @@ def sweep(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_sweep_reports_memory_and_speed(sweep):
-    (row,) = sweep("--paths fpdt-offload --lengths 40 --chunk-size 16 --num-workers 0")
-    assert re.fullmatch(r"\| 40 \| [1-9][\d,]* MiB, [1-9][\d,]* tokens/s \|", row)
+def test_the_sweep_reports_memory_speed_and_the_bytes_sent(sweep):
+    (row,) = sweep("--paths ulysses fpdt-offload --lengths 512 --chunk-size 200 --num-workers 0")
+    # In each of 2 layers and 3 passes, a rank sends half of its 256 tokens' q, k, v and output: 256 fp32 channels each.
+    cell = r" [1-9][\d,]* MiB, [1-9][\d,]* tokens/s, "
+    assert re.fullmatch(rf"\| 512 \|{cell}3 MiB sent \|{cell}[1-9] MiB sent \|", row)
 
 
 @pytest.mark.slow

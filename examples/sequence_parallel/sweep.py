@@ -1,4 +1,4 @@
-"""Runs train.sh along each path at each length, and writes sweep.md and sweep.png: peak memory and tokens per second.
+"""Runs train.sh along each path at each length, and writes sweep.md and sweep.png: peak memory, speed and bytes sent.
 
 Flags that are not listed here go to pretrain_gpt.py.
 """
@@ -20,13 +20,14 @@ from matplotlib.figure import Figure
 
 from megatron import cli
 
-PATHS = ("default", "ulysses", "fpdt", "fpdt-offload")
+PATHS = ("default", "ulysses", "context", "fpdt", "fpdt-offload")
 OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|can't allocate memory|CUDA error: out of memory|SIGKILL")
 
 
 class Result(NamedTuple):
     mebibytes: int
     tokens_per_second: float
+    mebibytes_sent: float | None  # by the busiest rank's attention in one iteration; not counted under --compile
 
 
 Results = dict[str, dict[int, Result | None]]  # None: it does not fit
@@ -56,6 +57,8 @@ def exceeds(process: psutil.Popen, limit: int | None) -> bool:
 def run(path: str, length: int, args: argparse.Namespace, flags: list[str]) -> Result | None:
     settings = {"RANKS": args.ranks, "LENGTH": length, "CHUNK": args.chunk_size, "MODEL": args.model}
     environment = os.environ | {name: str(value) for name, value in settings.items()} | {"PYTHON": sys.executable}
+    if "--compile" not in flags:
+        environment["PROGRAM"] = str(Path(__file__).with_name("counted.py"))
     log = args.output / f"{path}-{length}.log"
     with log.open("w") as file:
         command = [Path(__file__).with_name("train.sh"), path, "--train-iters", str(args.iterations), *flags]
@@ -68,27 +71,33 @@ def run(path: str, length: int, args: argparse.Namespace, flags: list[str]) -> R
     if peak is None:
         sys.exit(f"error: {path} at {length} tokens failed, and not for lack of memory; see {log}")
     speeds = [float(speed) * args.ranks for speed in re.findall(r"\(tgs\): (\S+)", output)]
-    return Result(int(peak[1]), statistics.median(speeds[1:] or speeds))  # the first iteration warms up
+    sent = [int(total) / len(speeds) / 2**20 for total in re.findall(r"attention sent (\d+) bytes", output)]
+    speed = statistics.median(speeds[1:] or speeds)  # the first iteration warms up
+    return Result(int(peak[1]), speed, max(sent, default=None))
+
+
+def cell(result: Result | None) -> str:
+    if result is None:
+        return "does not fit"
+    text = f"{result.mebibytes:,} MiB, {result.tokens_per_second:,.0f} tokens/s"
+    return f"{text}, {result.mebibytes_sent:,.0f} MiB sent" if result.mebibytes_sent else text
 
 
 def table(results: Results) -> str:
     lengths = sorted({length for runs in results.values() for length in runs})
     rows = [["Tokens", *results], ["---"] * (1 + len(results))]
     for length in lengths:
-        runs = [runs[length] for runs in results.values()]
-        cells = [
-            f"{run.mebibytes:,} MiB, {run.tokens_per_second:,.0f} tokens/s" if run else "does not fit" for run in runs
-        ]
-        rows.append([f"{length:,}", *cells])
+        rows.append([f"{length:,}", *(cell(runs[length]) for runs in results.values())])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def plot(results: Results) -> Figure:
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    panels = figure.subplots(1, 2)
-    for column, (axes, title) in enumerate(zip(panels, ("Peak memory of a rank (MiB)", "Tokens/s"), strict=True)):
+    figure = Figure(figsize=(13, 4), layout="constrained")
+    titles = "Peak memory of a rank (MiB)", "Tokens/s", "Sent by a rank's attention in an iteration (MiB)"
+    panels = figure.subplots(1, len(titles))
+    for column, (axes, title) in enumerate(zip(panels, titles, strict=True)):
         for row, (path, runs) in enumerate(results.items()):
-            fitting = {length: run[column] for length, run in runs.items() if run}
+            fitting = {length: run[column] for length, run in runs.items() if run and run[column] is not None}
             (line,) = axes.plot(list(fitting), list(fitting.values()), marker="o", label=path)
             failed = [length for length, run in runs.items() if run is None]
             heights = [0.96 - 0.05 * row] * len(failed)
@@ -105,7 +114,7 @@ def plot(results: Results) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--output", type=Path, default=Path("runs/sweep"))
-    parser.add_argument("--paths", nargs="+", choices=PATHS, default=PATHS[:3])
+    parser.add_argument("--paths", nargs="+", choices=PATHS, default=PATHS[:4])
     parser.add_argument("--lengths", nargs="+", type=int, default=[2048, 4096, 8192, 16384])
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--chunk-size", type=int, default=2048)
@@ -122,7 +131,7 @@ def main() -> None:
         for path, runs in results.items():
             # What did not fit at one length does not fit at a greater one.
             runs[length] = None if None in runs.values() else run(path, length, args, flags)
-            print(f"{path} at {length:,} tokens: {runs[length] or 'does not fit'}", flush=True)
+            print(f"{path} at {length:,} tokens: {cell(runs[length])}", flush=True)
         (args.output / "sweep.md").write_text(table(results))
         plot(results).savefig(args.output / "sweep.png", dpi=90)
     print(f"\n{table(results)}\nwrote sweep.md and sweep.png in {args.output}")
