@@ -13,6 +13,8 @@ __getattr__ = lazy_names(
     __name__,
     {
         "megatron.checkpointing.pretrained": "from_pretrained",
+        "megatron.any_model.forward": "init_sequence_parallel",
+        "megatron.any_model.trainer": "SequenceParallelTrainer",
         "megatron.inference.engine": "init_inference",
         "megatron.inference.hybrid": "init_hybrid_engine",
         "megatron.inference.policy": "TransformerPolicy",

@@ -12,6 +12,7 @@ LAYERS = [
     ["cli"],
     POINTERS,
     ["compat"],
+    ["any_model"],
     ["inference", "verification", "evaluation"],
     ["training"],
     ["checkpointing"],

@@ -1,0 +1,1 @@
+"""Sequence parallelism for a transformers decoder, which keeps its own modules and weights."""
