@@ -1,6 +1,7 @@
 """The models, the timing and the tables that the benchmarks share."""
 
 import copy
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -154,6 +155,14 @@ def race(
     for times, more in zip([our_seconds, *(seconds[way] for way in close)], later, strict=True):
         times.extend(more)
     return our_seconds, seconds
+
+
+def start_local_ranks() -> None:
+    """Ranks of one machine, which share its cores and draw the same numbers."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    launch.init_distributed()
+    torch.set_num_threads(launch.own_cores())
+    torch.manual_seed(0)
 
 
 def matmul_ceiling(dtype: torch.dtype, device: torch.device) -> float:

@@ -4,12 +4,11 @@ usage: torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmark
 """
 
 import argparse
-import os
 import statistics
 
 import torch
 import torch.distributed as dist
-from common import Shape, our_config, peer_model, print_table, ratio_cell, take_turns
+from common import Shape, our_config, peer_model, print_table, ratio_cell, start_local_ranks, take_turns
 from train import document_lengths, our_step, require_agreement
 
 from megatron.parallel import launch
@@ -58,10 +57,7 @@ def main() -> None:
     args = parser.parse_args()
     if launch.world_size() == 1:
         parser.error("context parallelism needs several ranks; start this with torchrun --nproc-per-node 2")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    launch.init_distributed()
-    torch.set_num_threads(launch.own_cores())
-    torch.manual_seed(0)
+    start_local_ranks()
     row = compare(args)
     if dist.get_rank() == 0:
         print_table([row])

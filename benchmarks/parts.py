@@ -53,6 +53,10 @@ CPU_ROWS = {
         "target: within 10% of our Ulysses",
         "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/context.py",
     ),
+    "cpu-any-model": cpu_row(
+        "target: init_sequence_parallel as fast as DeepSpeed's Ulysses for transformers",
+        "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 benchmarks/any_model_speed.py",
+    ),
     "cpu-train-packed": cpu_row(
         "target: 2x transformers", f"{_TRAIN_LLAMA} --workloads 1x8192 --documents 1000 --rounds 3"
     ),

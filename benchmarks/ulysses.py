@@ -11,7 +11,6 @@ for the peer too: glibc keeps freed pages, and ZeRO shares new weights by broadc
 
 import argparse
 import copy
-import os
 import statistics
 from typing import Any
 
@@ -27,6 +26,7 @@ from common import (
     peer_model,
     print_table,
     ratio_cell,
+    start_local_ranks,
     take_turns,
     warm_up,
     weights_of,
@@ -49,8 +49,8 @@ def sum_over_ranks(number: float) -> float:
     return total.item()
 
 
-def deepspeed_step(peer: Any, text: Tensor, mpu: Any) -> Step:
-    ranks, targets = dist.get_world_size(), text[:, 1:].numel()
+def zero_engine(peer: Any, text: Tensor, mpu: Any) -> Any:
+    ranks = dist.get_world_size()
     config = {
         "train_micro_batch_size_per_gpu": len(text),
         "sequence_parallel_size": ranks,
@@ -60,7 +60,11 @@ def deepspeed_step(peer: Any, text: Tensor, mpu: Any) -> Step:
         "bf16": {"enabled": peer.dtype == torch.bfloat16},
     }
     optimizer = torch.optim.AdamW(peer.parameters(), RATE, weight_decay=0.0, fused=True)
-    engine, *_ = deepspeed.initialize(model=peer, optimizer=optimizer, config=config, mpu=mpu)
+    return deepspeed.initialize(model=peer, optimizer=optimizer, config=config, mpu=mpu)[0]
+
+
+def deepspeed_step(peer: Any, text: Tensor, mpu: Any) -> Step:
+    ranks, targets, engine = dist.get_world_size(), text[:, 1:].numel(), zero_engine(peer, text, mpu)
     whole = text[:, :-1], text[:, 1:], torch.arange(text.size(1) - 1, device=text.device).expand(len(text), -1)
     ids, labels, positions = (tensor.chunk(ranks, 1)[dist.get_rank()].contiguous() for tensor in whole)
 
@@ -131,10 +135,7 @@ def main() -> None:
         parser.error("Ulysses needs several ranks; start this with torchrun --nproc-per-node 2")
     if args.length % ranks:
         parser.error(f"DeepSpeed needs a --length that is a multiple of the {ranks} ranks, not {args.length}")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    launch.init_distributed()
-    torch.set_num_threads(launch.own_cores())
-    torch.manual_seed(0)
+    start_local_ranks()
     row = compare(args)
     if dist.get_rank() == 0:
         print_table([row])
