@@ -21,6 +21,8 @@ def check_run(row, corpus, folder, schedule="", tuning=""):
     samples = 2 * (row.choice("pipeline").ranks + 1) * row.choice("data parallel").ranks
     common = f"--global-batch-size {samples} {schedule} --save {folder}/run --load {folder}/run"
     objective = row.choice("objective").name
+    clip = 0.1 if objective == "dpo" else 0.5  # DPO's gradient shrinks as its pairs are learned
+    common += f" --clip-grad {clip}"
     chat_run = None if objective == "next token" else ChatRun(objective, samples, folder)
 
     def train(ranks, *flags):
@@ -30,7 +32,7 @@ def check_run(row, corpus, folder, schedule="", tuning=""):
 
     plainly = chat_run.train if chat_run else plain_loop.train
     (expected,) = on_ranks(1, plainly, words(corpus, row.flags_without_layout(), common))
-    assert (expected.grad_norms > 0.5).all(), "clipping must be active"
+    assert (expected.grad_norms > clip).all(), "clipping must be active"
 
     steps = []
     if other_layout := row.choice("resuming").first_step:
