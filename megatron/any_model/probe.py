@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from megatron.any_model.batch import PACKING, PADDING, PLAIN, Batch
 from megatron.any_model.interface import IMPLEMENTATION, attending_with
 from megatron.errors import UsageError
-from megatron.kernels.bound import BoundAttention
+from megatron.kernels.attention import BoundAttention
 
 _LENGTH = 23
 _PART = [2, 3, 5, 7, 8, 10, 12, 13, 15, 17, 19, 20, 22]  # 13 tokens, which is unlikely to be a size of the model

@@ -3,17 +3,17 @@
 Queries are [s, b, heads, d]. Keys and values are [s, b, K/V heads, d], unexpanded. All may have any strides.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from megatron.errors import UsageError
 from megatron.kernels import backends, tiles, usage
 from megatron.kernels.backends import Backend, Options, Request
 from megatron.kernels.backends.base import Gradients, accumulation_dtype
+from megatron.kernels.bound import run_with_autograd
 from megatron.kernels.dropout import Dropout
 from megatron.kernels.mask import Mask
 from megatron.kernels.tiles import Kind, Tile
@@ -34,7 +34,7 @@ def attention(
     `backend` is "auto", "torch" or a name from `backends.availability`, which then serves whatever it supports.
     """
     mask = mask or Mask(query_offset=len(key) - len(query))
-    return _Attention.apply(query, key, value, {"mask": mask, "scale": scale, "dropout": dropout, "backend": backend})
+    return BoundAttention(mask=mask, scale=scale, dropout=dropout, backend=backend)(query, key, value)
 
 
 def attention_forward(
@@ -112,6 +112,24 @@ def attention_backward(
         return grad_query, grad_key, grad_value
 
 
+class BoundAttention:
+    """A `Kernel` over all the keys at once. `options` are the primitive's."""
+
+    def __init__(self, **options: Any) -> None:
+        self.options = options
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return run_with_autograd(self, query, key, value)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
+        return attention_forward(query, key, value, **self.options)
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
+    ) -> Sequence[Tensor]:
+        return attention_backward(grad, query, key, value, output, lse, **self.options)
+
+
 def merge(output: Tensor, lse: Tensor, other_output: Tensor, other_lse: Tensor) -> None:
     """Fold attention over other keys into `output` and `lse`, in place."""
     total = torch.logaddexp(lse, other_lse)
@@ -152,22 +170,6 @@ class _TileCalls:
             usage.record("attention", backend.name)
             dropout = self.dropout.part(index) if self.dropout else None
             yield tile, backend, Options(self.scale, tile.kind is Kind.CAUSAL, bias, dropout)
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        output, lse = attention_forward(query, key, value, **options)
-        # The output projection needs it this way and keeps it too, so one copy serves both.
-        output = output.contiguous()
-        ctx.save_for_backward(query, key, value, output, lse)
-        ctx.options = options
-        return output
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *attention_backward(grad, *ctx.saved_tensors, **ctx.options), None
 
 
 def _heads_first(tensor: Tensor) -> Tensor:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
-
-from megatron.kernels.attention import attention, attention_backward, attention_forward
+from torch.autograd.function import once_differentiable
 
 
 class Kernel(Protocol):
@@ -26,19 +26,22 @@ class Kernel(Protocol):
 KernelForHeads = Callable[[range], Kernel]  # given query heads, numbered as in the whole model
 
 
-class BoundAttention:
-    """A `Kernel` over all the keys at once. `options` are the primitive's."""
+def run_with_autograd(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """A kernel's `__call__`, made from its two directions."""
+    return _Attention.apply(kernel, query, key, value)
 
-    def __init__(self, **options: Any) -> None:
-        self.options = options
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return attention(query, key, value, **self.options)
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output, lse = kernel.forward(query, key, value)
+        # The output projection needs it this way and keeps it too, so one copy serves both.
+        output = output.contiguous()
+        ctx.save_for_backward(query, key, value, output, lse)
+        ctx.kernel = kernel
+        return output
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
-        return attention_forward(query, key, value, **self.options)
-
-    def backward(
-        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
-    ) -> Sequence[Tensor]:
-        return attention_backward(grad, query, key, value, output, lse, **self.options)
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.kernel.backward(grad, *ctx.saved_tensors)

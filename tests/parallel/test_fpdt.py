@@ -10,7 +10,7 @@ import torch
 
 from megatron.errors import UsageError
 from megatron.execution import chunked_attention
-from megatron.kernels import bound
+from megatron.kernels.attention import BoundAttention
 from megatron.model import GPTModel, ParallelAttention, ParallelTransformerLayer
 from megatron.parallel import Mesh
 from tests import reference
@@ -141,9 +141,9 @@ def test_every_chunk_has_its_own_dropout_mask():
 @pytest.mark.parametrize(("case", "pairs"), [("causal", 10), ("documents", 6), ("padding", 3), ("window", 7)])
 def test_pairs_of_chunks_that_the_mask_rules_out_are_skipped(case, pairs, monkeypatch):
     calls = []
-    for name in ("attention_forward", "attention_backward"):
-        original = getattr(bound, name)
-        monkeypatch.setattr(bound, name, lambda *a, f=original, **k: calls.append(f) or f(*a, **k))
+    for name in ("forward", "backward"):
+        original = getattr(BoundAttention, name)
+        monkeypatch.setattr(BoundAttention, name, lambda *a, f=original, **k: calls.append(f) or f(*a, **k))
     mask = {
         "documents": torch.tensor([[1] * 8 + [2] * 8]),
         "padding": torch.tensor([[0] * 8 + [1] * 8]),

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from megatron.kernels import Dropout, Mask, attention_backward, attention_forward, tiles
-from megatron.kernels.attention import merge
+from megatron.kernels.attention import BoundAttention, merge
 from megatron.kernels.backends.base import accumulation_dtype
-from megatron.kernels.bound import BoundAttention, Kernel
+from megatron.kernels.bound import Kernel, run_with_autograd
 from megatron.parallel import collectives, functional
 from megatron.parallel.group import Group, spans
 from megatron.parallel.sequence.cut import Cut, deal_blocks
@@ -53,7 +52,7 @@ class RingAttention:
     backend: str = "auto"
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _Attention.apply(self, query, key, value)
+        return run_with_autograd(self, query, key, value)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         dtype = accumulation_dtype(query)
@@ -190,17 +189,3 @@ def _count(places: Sequence[slice]) -> int:
 
 def _parts(message: Tensor, places: Sequence[slice]) -> Sequence[Tensor]:
     return message.split([place.stop - place.start for place in places]) if places else ()
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, ring: RingAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        output, lse = ring.forward(query, key, value)
-        ctx.ring = ring
-        ctx.save_for_backward(query, key, value, output, lse)
-        return output
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.ring.backward(grad, *ctx.saved_tensors)
