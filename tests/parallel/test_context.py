@@ -1,5 +1,6 @@
 """Context parallelism, beyond the pairs of the covering array."""
 
+import weakref
 from dataclasses import replace
 from itertools import pairwise
 from unittest import mock
@@ -25,7 +26,8 @@ def on_context_ranks(check, config, cp, sp=1, **options):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "chunk", "sp", "cp"), [(29, None, 1, 3), (2, None, 2, 3), (23, 7, 2, 2), (40000, None, 1, 2)]
+    ("tokens", "chunk", "sp", "cp"),
+    [(29, None, 1, 3), (2, None, 2, 3), (23, 7, 2, 2), (40000, None, 3, 2), (0, None, 2, 2)],
 )
 def test_a_cut_gives_every_token_to_one_rank_and_is_undone(tokens, chunk, sp, cp):
     cut, whole = Cut.even(chunk_lengths(tokens, chunk), sp, cp), torch.arange(tokens)
@@ -34,6 +36,14 @@ def test_a_cut_gives_every_token_to_one_rank_and_is_undone(tokens, chunk, sp, cp
     assert all(torch.equal(part, part.sort().values) for part in parts)
     assert torch.equal(torch.cat(parts), cut.by_rank(whole))
     assert torch.equal(cut.in_order(torch.cat(parts)), whole)
+
+
+def test_a_ranks_part_copies_only_its_own_tokens():
+    with mock.patch.object(torch, "cat", wraps=torch.cat) as cat:
+        part = Cut.even([24], 2, 2).part(torch.arange(24), 1)
+        assert Cut.even([24], 1, 2).part(torch.arange(24), 0).tolist() == [*range(6), *range(18, 24)]
+    assert part.tolist() == list(range(18, 24))
+    assert [sum(map(len, call.args[0])) for call in cat.call_args_list] == [12]
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 5, 8])
@@ -138,6 +148,27 @@ def test_every_message_travels_while_a_block_is_computed():
         waits = [place for place, event in enumerate(events) if event == "wait"]
         assert len(starts) == len(waits) == 2 + 2 + 2  # keys forward, and keys and their gradients backward
         assert all("attend" in events[start:wait] for start, wait in zip(starts, sorted(waits), strict=True))
+
+
+def most_messages_held():
+    """The most ranks whose keys this one has, or is receiving, at one time."""
+    mesh, messages, counts, original = Mesh(cp=4), [], [], functional.all_to_all
+
+    def all_to_all(message, *arguments):
+        received = original(message, *arguments)
+        if received.dtype == torch.bfloat16:  # gradients travel in fp32
+            messages.append(weakref.ref(received))
+            counts.append(sum(each() is not None for each in messages))
+        return received
+
+    kernel = ring.RingAttention(ranks=mesh.cp_group, queries=16, keys=16, mask=Mask())
+    with mock.patch.object(functional, "all_to_all", all_to_all):
+        kernel(*(torch.randn(4, 1, 2, 8).bfloat16().requires_grad_() for _ in range(3))).sum().backward()
+    return max(counts)
+
+
+def test_a_rank_holds_the_keys_of_at_most_two_others():
+    assert on_ranks(4, most_messages_held) == [2] * 4
 
 
 def check_dropout_gradients():

@@ -1,6 +1,7 @@
 """Which tokens of a sequence each rank holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -40,8 +41,10 @@ class Cut(NamedTuple):
         return [chunk[rank] for chunk in self.pieces]
 
     def part(self, whole: Tensor, rank: int) -> Tensor:
-        lengths = [length for chunk in self.pieces for length in chunk]
-        pieces = self._dealt(whole).split(lengths)[rank :: len(self.pieces[0])]
+        """It copies only this rank's tokens, and nothing if they lie together."""
+        edges = [edge for place in self._places(rank) for edge in (place.start, place.stop)] or [0, 0]
+        # Slices would each make a full-size gradient.
+        pieces = whole.split([stop - start for start, stop in pairwise([0, *edges, sum(self.lengths)])])[1::2]
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
     def by_rank(self, whole: Tensor) -> Tensor:
@@ -55,6 +58,19 @@ class Cut(NamedTuple):
             return dealt
         blocks = self._blocks()
         return _reordered(dealt, blocks, sorted(blocks, key=lambda block: block.start))
+
+    def _places(self, rank: int) -> Iterator[range]:
+        """The stretches of the sequence that a rank holds."""
+        neighbours = len(self.pieces[0]) // self.context_ranks
+        context_rank, neighbour = divmod(rank, neighbours)
+        for chunk, pieces in zip(spans([sum(pieces) for pieces in self.pieces]), self.pieces, strict=True):
+            blocks = deal_blocks(len(chunk), self.context_ranks)[context_rank]
+            skipped, wanted = sum(pieces[rank - neighbour : rank]), pieces[rank]
+            for block in blocks:
+                taken = chunk[block.start : block.stop][skipped : skipped + wanted]
+                skipped, wanted = max(0, skipped - len(block)), wanted - len(taken)
+                if taken:
+                    yield taken
 
     def _dealt(self, whole: Tensor) -> Tensor:
         if self.context_ranks == 1 or not len(whole):
