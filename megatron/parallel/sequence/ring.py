@@ -64,6 +64,7 @@ class RingAttention:
             for pair in step.pairs:
                 part = attention_forward(query[pair.queries], keys[pair.keys], values[pair.keys], **self._options(pair))
                 merge(output[pair.queries], lse[pair.queries], *part)
+            del keys, values
         return output.to(query.dtype), lse
 
     def backward(
@@ -93,6 +94,7 @@ class RingAttention:
         for step, keys, values in arrivals:
             sums = key.new_zeros(step.received, 2, *key.shape[1:], dtype=dtype)
             differentiate(step.pairs, keys, values, sums.unbind(1))
+            del keys, values
             returning.append(self._start_return(step, sums, grad_key, grad_value))
             if len(returning) > 1:
                 returning.pop(0)()
@@ -133,7 +135,10 @@ class RingAttention:
         return {"mask": pair.mask, "scale": self.scale, "dropout": dropout, "backend": self.backend}
 
     def _arrivals(self, steps: Sequence[Step], key: Tensor, value: Tensor) -> Iterator[tuple[Step, Tensor, Tensor]]:
-        """Each step with its keys and values. Those of the next step are on their way by then."""
+        """Each step with its keys and values. Those of the next step are on their way by then.
+
+        The caller must let go of a step's keys before it asks for the next, or three ranks' keys are held at once.
+        """
         keys, values = key, value
         for step, following in pairwise(steps):
             message = key.new_empty(_count(following.sent), 2, *key.shape[1:])
