@@ -23,6 +23,8 @@ class _RandomChats:
         )
         shares = np.random.default_rng(0).random(shape) ** 2
         self.lengths, self._words = np.maximum(2, np.rint(shares * run.data.seq_length).astype(np.int64)), words
+        records = (self[index] for index in range(len(self.lengths)))
+        self.target_counts = np.array([[each.is_target.sum() for each in record] for record in records])
 
     def __getitem__(self, index: int) -> tuple[Conversation, ...]:
         generator, conversations = np.random.default_rng(index), []

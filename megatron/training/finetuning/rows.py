@@ -49,7 +49,7 @@ class PackedBatches:
         own_rows = [[records[place] for place in row] for row in plan[mesh.dp_rank]]
         least = [self._least_length(lengths, rows) for rows in zip(*plan, strict=True)]
         all_rows = len(own_rows) * mesh.dp
-        targets = sum(int(each.is_target.sum()) for record in records for each in source[record])
+        targets = int(source.target_counts[list(records)].sum())
 
         def packed(row: list[int], least_length: int) -> PackedRow:
             conversations = [each for record in row for each in source[record]]

@@ -18,6 +18,7 @@ class Records(Protocol):
     """Each is one conversation, or the chosen and the rejected one."""
 
     lengths: np.ndarray  # [records, 1 or 2]
+    target_counts: np.ndarray  # shaped as `lengths`
     fingerprint: str
 
     def __getitem__(self, index: int) -> tuple[Conversation, ...]: ...
