@@ -10,38 +10,25 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from megatron.config import ModelConfig
 from megatron.config.limits import ROUNDING_MARGIN
 from megatron.config.run import RunConfig
-from megatron.data.tokenizer import Tokenizer
 from megatron.errors import UsageError
-from megatron.parallel.initialization import Initializer
-from megatron.parallel.stage import Stage
-from megatron.training.task import Task
-from megatron.training.timers import Timers
 from megatron.verification.compare import STEP_QUANTITIES, TENSOR_QUANTITIES, Difference, differences
-from megatron.verification.trial import Trial, random_task, run_trial
+from megatron.verification.trial import Trial, run_trial
 
 _MOST_TRIALS = 3
 _QUANTITIES = (*STEP_QUANTITIES, *TENSOR_QUANTITIES)
 
 
-def _with_other_rounding(run: RunConfig, tokenizer: Tokenizer, timers: Timers, *, seed: int) -> Task:
-    """The run's task, with the last bit of the embedding's output moved at random, so later sums round otherwise."""
-    task, generator = random_task(run)(run, tokenizer, timers), torch.Generator().manual_seed(seed)
-    build = task.model
+def _round_otherwise(model: nn.Module, *, seed: int) -> None:
+    """Moves the last bit of the embedding's output at random, so that later sums round otherwise."""
+    generator = torch.Generator().manual_seed(seed)
 
     def move_last_bit(module: nn.Module, inputs: object, hidden: Tensor) -> Tensor:
         directions = torch.randint(-1, 2, hidden.shape, generator=generator, device="cpu").to(hidden)
         return hidden + hidden.detach() * directions * torch.finfo(hidden.dtype).eps
 
-    def hooked_model(config: ModelConfig, stage: Stage, initializer: Initializer) -> nn.Module:
-        model = build(config, stage, initializer)
-        model.get_submodule("embedding").register_forward_hook(move_last_bit)
-        return model
-
-    task.model = hooked_model  # type: ignore[method-assign]
-    return task
+    model.get_submodule("embedding").register_forward_hook(move_last_bit)
 
 
 @dataclass(frozen=True)
@@ -71,7 +58,7 @@ def measure_floors(run: RunConfig, expected: Trial, found: Sequence[Difference],
     """
     measured: list[Difference] = []
     for seed in range(_MOST_TRIALS):
-        trial = run_trial(run, folder, partial(_with_other_rounding, seed=seed))
+        trial = run_trial(run, folder, add_hooks=partial(_round_otherwise, seed=seed))
         measured += differences(trial, expected)
         shutil.rmtree(folder)
         floors = _rounding_floors(measured)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from torch import nn
 
 from megatron.checkpointing.folders import iteration_folder
 from megatron.checkpointing.native import NativeCheckpoint
@@ -28,6 +29,7 @@ from megatron.training.timers import Timers
 from megatron.verification.conversations import random_chat_task
 
 MakeTask = Callable[[RunConfig, Tokenizer, Timers], Task]
+AddHooks = Callable[[nn.Module], None]
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,10 @@ def describe_devices(ranks: int) -> str:
     return f"{gpus} GPU{'s' if gpus > 1 else ''} that the {ranks} ranks share over gloo"
 
 
-def run_trial(run: RunConfig, folder: Path, make_task: MakeTask | None = None) -> Trial:
-    """`run.model.vocab_size` must be set, and `folder` must not exist yet."""
+def run_trial(
+    run: RunConfig, folder: Path, make_task: MakeTask | None = None, add_hooks: AddHooks | None = None
+) -> Trial:
+    """`run.model.vocab_size` must be set, and `folder` must not exist yet. `add_hooks` gets each stage's model."""
     folder.mkdir()
     saved = folder / "saved"
     run = replace(
@@ -84,7 +88,7 @@ def run_trial(run: RunConfig, folder: Path, make_task: MakeTask | None = None) -
         tokenizer=TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=(run.model.vocab_size or 0) - 1),
         checkpoint=replace(run.checkpoint, save=str(saved)),
     )
-    _run_ranks(run, folder, make_task or random_task(run))
+    _run_ranks(run, folder, make_task or random_task(run), add_hooks)
     steps = json.loads((folder / "steps.json").read_text())
     return Trial(
         run=run,
@@ -95,7 +99,7 @@ def run_trial(run: RunConfig, folder: Path, make_task: MakeTask | None = None) -
     )
 
 
-def _run_ranks(run: RunConfig, folder: Path, make_task: MakeTask) -> None:
+def _run_ranks(run: RunConfig, folder: Path, make_task: MakeTask, add_hooks: AddHooks | None) -> None:
     gpus = torch.cuda.device_count()
     # A fork server imports once for all ranks, but DeepSpeed looks for GPUs as it is imported.
     # Each rank's optimizer would import torch's compiler.
@@ -103,7 +107,7 @@ def _run_ranks(run: RunConfig, folder: Path, make_task: MakeTask) -> None:
     start_method = "spawn" if gpus else "forkserver"
     try:
         torch.multiprocessing.start_processes(
-            _rank, (run, folder, make_task, gpus), run.parallel.world_size, start_method=start_method
+            _rank, (run, folder, make_task, gpus, add_hooks), run.parallel.world_size, start_method=start_method
         )
     except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException) as error:
         refusals = [path.read_text() for path in folder.glob("refusal-*")]
@@ -114,11 +118,13 @@ def _run_ranks(run: RunConfig, folder: Path, make_task: MakeTask) -> None:
         raise UsageError(f"a rank failed: {str(error).strip()}{hint}") from None
 
 
-def _rank(rank: int, run: RunConfig, folder: Path, make_task: MakeTask, gpus: int) -> None:
+def _rank(
+    rank: int, run: RunConfig, folder: Path, make_task: MakeTask, gpus: int, add_hooks: AddHooks | None = None
+) -> None:
     """The whole of one rank's process. It leaves its result, or its UsageError, in a file for the parent."""
     _join_process_group(rank, run.parallel, folder, gpus)
     try:
-        steps = _train(run, make_task)
+        steps = _train(run, make_task, add_hooks)
     except UsageError as error:
         (folder / f"refusal-{rank}").write_text(str(error))
         raise
@@ -149,13 +155,16 @@ def _join_process_group(rank: int, parallel: ParallelConfig, folder: Path, gpus:
     dist.init_process_group(backend, f"file://{folder}/store", timeout, ranks, rank)
 
 
-def _train(run: RunConfig, make_task: MakeTask) -> list[dict[str, float]]:
+def _train(run: RunConfig, make_task: MakeTask, add_hooks: AddHooks | None) -> list[dict[str, float]]:
     """Saves a checkpoint after the first step and after the last, and returns each step's loss and gradient norm."""
     from megatron.training.loop import Trainer  # it imports DeepSpeed
 
     mesh = Mesh.for_run(run.parallel)
     task = make_task(run, build_tokenizer(run.tokenizer), Timers(0, "max", mesh.world))
     trainer = Trainer(run, mesh, find_checkpoint(run.checkpoint, only_evaluates=False), task)
+    if add_hooks:
+        for stage in trainer.stages:
+            add_hooks(stage)
     steps = []
 
     def record(report: StepReport) -> None:
