@@ -7,7 +7,7 @@ import torch
 
 from megatron.kernels import checks, cpp_elementwise, elementwise, native, usage
 from tests import reference
-from tests.kernels import fused_cases as cases
+from tests.kernels import fused_checks
 from tests.models import MODELS, assert_gradients_match, build, expected_weights, sample
 
 INSTRUCTION_SETS = native.ops.instruction_sets() if native.ops else []
@@ -31,41 +31,41 @@ def version(request, monkeypatch):
 @pytest.mark.parametrize("instruction_set", range(len(INSTRUCTION_SETS)), ids=INSTRUCTION_SETS)
 def test_the_cases_of_the_report_match_in_each_dtype(name, instruction_set, monkeypatch):
     monkeypatch.setattr(native, "instruction_set", instruction_set)
-    cases.check_report(name, torch.device("cpu"), dtype_count=3)
+    fused_checks.check_report(name, torch.device("cpu"), dtype_count=3)
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_a_norm_takes_any_strides_and_sizes(has_bias, version):
     for shape in [(5, 2, 33), (3, 3, 48), (4, 1, 3), (7, 1, 1030), (170, 2, 100)]:
-        cases.check_norm(elementwise, shape, has_bias)
+        fused_checks.check_norm(elementwise, shape, has_bias)
 
 
 def test_rotary_takes_any_strides_and_sizes(version):
     for length, batch, table_batch, size, half in [(2, 2, 2, 13, 3), (3, 3, 1, 24, 12), (70, 2, 1, 140, 66)]:
-        cases.check_rotary(elementwise.rotate_both, length, batch, table_batch, (3, 1), size, half)
+        fused_checks.check_rotary(elementwise.rotate_both, length, batch, table_batch, (3, 1), size, half)
 
 
 def test_swiglu_takes_any_strides_and_sizes_and_stays_finite_far_from_zero(version):
     for shape in [(5, 2, 14), (3, 2), (40, 1, 2060)]:
-        cases.check_swiglu(elementwise, shape)
-    cases.check_swiglu_far_from_zero(elementwise)
+        fused_checks.check_swiglu(elementwise, shape)
+    fused_checks.check_swiglu_far_from_zero(elementwise)
 
 
 @pytest.mark.parametrize("words", [37, 2100])
 def test_the_loss_takes_strided_inputs_padding_and_several_chunks(words, version, monkeypatch):
-    cases.check_loss(monkeypatch, tokens=5, words=words, scale=3, weight=torch.randn(8, words + 3).T)
+    fused_checks.check_loss(monkeypatch, tokens=5, words=words, scale=3, weight=torch.randn(8, words + 3).T)
 
 
 @needs_ops
 @pytest.mark.parametrize("words", [range(10, 17), range(17, 17)], ids=["some words", "only padding"])
 def test_a_rank_reads_and_writes_only_its_own_words(words):
-    cases.check_own_words(cpp_elementwise, words)
+    fused_checks.check_own_words(cpp_elementwise, words)
 
 
 @needs_ops
 @pytest.mark.parametrize("overflow", [torch.inf, torch.nan])
 def test_a_logit_that_is_not_finite_shows_in_the_loss(overflow):
-    cases.check_overflow(cpp_elementwise, overflow)
+    fused_checks.check_overflow(cpp_elementwise, overflow)
 
 
 @pytest.mark.parametrize("config", MODELS.values(), ids=MODELS)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron.kernels import elementwise, native
-from tests.kernels.fused_cases import plain_norm
+from tests.kernels.fused_checks import plain_norm
 from tests.models import assert_matches
 
 pytestmark = pytest.mark.skipif(not native.ops, reason="ops/ is not built")
