@@ -81,9 +81,13 @@ def test_one_head_and_a_length_that_does_not_reach_every_rank(length):
 
 
 def check_logits(config, mesh, length):
-    ids = sample()[0][:, :length]
-    logits = mesh.join(build(config, mesh)(mesh.split(ids, 1))[0], 1)
-    assert_matches(logits, reference.gpt(config, expected_weights(config), ids)[0])
+    model, weights, ids = build(config, mesh), expected_weights(config), sample()[0][:, :length]
+    logits, expected = mesh.join(model(mesh.split(ids, 1))[0], 1), reference.gpt(config, weights, ids)[0]
+    assert_matches(logits, expected)
+    for each in (logits, expected):
+        each.sin().mean().backward()
+    mesh.reduce_gradients(model)
+    assert_gradients_match(model, weights)
 
 
 @pytest.mark.parametrize("config", [LLAMA, chunked(LLAMA, 4)], ids=["plain", "fpdt"])
