@@ -26,6 +26,91 @@ class Choice:
     first_step: str = ""  # the flags of another layout, on two ranks, whose checkpoint the run resumes
 
 
+class Table:
+    """Features with their choices, and the covering arrays over them. No two choices have the same name."""
+
+    def __init__(self, features):
+        self.features = features
+        self.choices = {choice.name: choice for choices in features.values() for choice in choices}
+        self.feature_of = {choice.name: feature for feature, choices in features.items() for choice in choices}
+
+    def by_feature(self, names):
+        return {self.feature_of[name]: name for name in names}
+
+    def ranks(self, names):
+        return math.prod(self.choices[name].ranks for name in names)
+
+    def is_possible(self, names, most_ranks):
+        """Whether some combination on at most so many ranks makes all of these choices."""
+        taken = self.by_feature(names)
+        if len(taken) < len(names) or self.ranks(names) > most_ranks:
+            return False
+        for name in names:
+            needs = self.choices[name].needs
+            if needs and not any(needed in names for needed in needs):
+                return any(self.is_possible([*names, needed], most_ranks) for needed in needs)
+        return True
+
+    def allowed_pairs(self, features, most_ranks, without=()):
+        """Of these features' choices, but for those named in `without`."""
+        pairs = set()
+        for first, second in combinations(features, 2):
+            for one, other in product(self.features[first], self.features[second]):
+                if self.is_possible([one.name, other.name], most_ranks):
+                    pairs.add(frozenset([one.name, other.name]))
+        return {pair for pair in pairs if pair.isdisjoint(without)}
+
+    def checked_pairs(self, names):
+        """The pairs that a test of this combination vouches for. In half precision, only the precision's own."""
+        pairs = {frozenset(pair) for pair in combinations(names, 2)}
+        inexact = {name for name in names if not self.choices[name].is_exact}
+        return {pair for pair in pairs if pair & inexact} if inexact else pairs
+
+    def covering_array(self, features, most_ranks=4, without=(), given=(), seed=0):
+        """The lists of names that, with the `given` ones, check every allowed pair of these features' choices.
+
+        Each is the one, among a few random candidates, that checks the most missing pairs for its time.
+        """
+        rng, rows = random.Random(seed), []
+        pairs = self.allowed_pairs(features, most_ranks, without).difference(*map(self.checked_pairs, given))
+        # A pair is worth the time of a run of its own, so the dear ones are placed first, and together.
+        missing = {pair: self._time(pair) for pair in pairs}
+        while missing:
+            dearest = max(missing.values())
+            starts = sorted(sorted(pair) for pair in missing if missing[pair] == dearest)
+            candidates = [
+                self._complete(start, features, missing, most_ranks, rng) for start in rng.choices(starts, k=8)
+            ]
+            best = max(candidates, key=lambda names: self._worth(names, missing))
+            rows.append(best)
+            for pair in self.checked_pairs(best):
+                missing.pop(pair, None)
+        return rows
+
+    def _time(self, names):
+        """Of the cheapest run with these choices, if one with the defaults takes 1."""
+        for name in names:
+            needs = self.choices[name].needs
+            if needs and not any(needed in names for needed in needs):
+                return min(self._time([*names, needed]) for needed in needs)
+        return self.ranks(names) * math.prod(self.choices[name].slowdown for name in names)
+
+    def _worth(self, names, missing):
+        overhead = 2  # the start of a run, and its reference
+        return sum(missing.get(pair, 0) for pair in self.checked_pairs(names)) / (self._time(names) + overhead)
+
+    def _complete(self, start, features, missing, most_ranks, rng):
+        """Takes the other features in a random order, and for each the choice that makes the combination worth most."""
+        names = list(start)
+        rest = [feature for feature in features if feature not in self.by_feature(start)]
+        for feature in rng.sample(rest, len(rest)):
+            # An inexact choice would undo the pair that this combination is for.
+            longer = [[*names, choice.name] for choice in self.features[feature] if choice.is_exact]
+            possible = [each for each in longer if self.is_possible(each, most_ranks)]
+            names = max(possible, key=lambda each: self._worth(each, missing))
+        return names
+
+
 def switch(flags, needs=()):
     """Off or on, and named after its first flag."""
     name = flags.split()[0].removeprefix("--")
@@ -129,8 +214,8 @@ RUN_FEATURES = {
     ),
 }
 FEATURES = MODEL_FEATURES | RUN_FEATURES
-CHOICES = {choice.name: choice for choices in FEATURES.values() for choice in choices}
-FEATURE_OF = {choice.name: feature for feature, choices in FEATURES.items() for choice in choices}
+TABLE = Table(FEATURES)
+CHOICES = TABLE.choices
 DEFAULTS = {feature: choices[0].name for feature, choices in FEATURES.items()}
 
 
@@ -138,21 +223,21 @@ class Combination:
     """One choice for each feature: those that are named, and the defaults of the rest."""
 
     def __init__(self, *names):
-        self.names = tuple((DEFAULTS | _by_feature(names)).values())
-        self.ranks = _ranks(self.names)
+        self.names = tuple((DEFAULTS | TABLE.by_feature(names)).values())
+        self.ranks = TABLE.ranks(self.names)
 
     def __str__(self):
         return " ".join(name for name in self.names if name not in DEFAULTS.values()) or "defaults"
 
     def choice(self, feature):
-        return CHOICES[_by_feature(self.names)[feature]]
+        return CHOICES[TABLE.by_feature(self.names)[feature]]
 
     def flags(self):
         return self._flags_of(self.names)
 
     def flags_without_layout(self):
         """Those that one process can take, which compute the same."""
-        return self._flags_of(name for name in self.names if is_possible([name], most_ranks=1))
+        return self._flags_of(name for name in self.names if TABLE.is_possible([name], most_ranks=1))
 
     def _flags_of(self, names):
         stages = self.choice("pipeline").ranks * (2 if "interleaved" in self.names else 1)
@@ -160,87 +245,9 @@ class Combination:
         return " ".join([f"--num-layers {layers}", *(CHOICES[name].flags for name in names)])
 
 
-def _by_feature(names):
-    return {FEATURE_OF[name]: name for name in names}
-
-
-def _ranks(names):
-    return math.prod(CHOICES[name].ranks for name in names)
-
-
-def is_possible(names, most_ranks):
-    """Whether some combination on at most so many ranks makes all of these choices."""
-    taken = _by_feature(names)
-    if len(taken) < len(names) or _ranks(names) > most_ranks:
-        return False
-    for name in names:
-        needs = CHOICES[name].needs
-        if needs and not any(needed in names for needed in needs):
-            return any(is_possible([*names, needed], most_ranks) for needed in needs)
-    return True
-
-
-def allowed_pairs(features, most_ranks, without=()):
-    """Of these features' choices, but for those named in `without`."""
-    pairs = set()
-    for first, second in combinations(features, 2):
-        for one, other in product(FEATURES[first], FEATURES[second]):
-            if is_possible([one.name, other.name], most_ranks):
-                pairs.add(frozenset([one.name, other.name]))
-    return {pair for pair in pairs if pair.isdisjoint(without)}
-
-
-def checked_pairs(names):
-    """The pairs that a test of this combination vouches for. In half precision those are only the precision's own."""
-    pairs = {frozenset(pair) for pair in combinations(names, 2)}
-    inexact = {name for name in names if not CHOICES[name].is_exact}
-    return {pair for pair in pairs if pair & inexact} if inexact else pairs
-
-
 def covering_array(features, most_ranks=4, without=(), given=(), seed=0):
-    """The combinations that, with the `given` ones, check every allowed pair of these features' choices.
-
-    Each is the one, among a few random candidates, that checks the most missing pairs for its time.
-    """
-    rng, rows = random.Random(seed), []
-    pairs = allowed_pairs(features, most_ranks, without).difference(*(checked_pairs(row.names) for row in given))
-    # A pair is worth the time of a run of its own, so the dear ones are placed first, and together.
-    missing = {pair: _time(pair) for pair in pairs}
-    while missing:
-        dearest = max(missing.values())
-        starts = sorted(sorted(pair) for pair in missing if missing[pair] == dearest)
-        candidates = [_complete(start, features, missing, most_ranks, rng) for start in rng.choices(starts, k=8)]
-        best = max(candidates, key=lambda names: _worth(names, missing))
-        rows.append(Combination(*best))
-        for pair in checked_pairs(best):
-            missing.pop(pair, None)
-    return rows
-
-
-def _time(names):
-    """Of the cheapest run with these choices, if one with the defaults takes 1."""
-    for name in names:
-        needs = CHOICES[name].needs
-        if needs and not any(needed in names for needed in needs):
-            return min(_time([*names, needed]) for needed in needs)
-    return _ranks(names) * math.prod(CHOICES[name].slowdown for name in names)
-
-
-def _worth(names, missing):
-    overhead = 2  # the start of a run, and its reference
-    return sum(missing.get(pair, 0) for pair in checked_pairs(names)) / (_time(names) + overhead)
-
-
-def _complete(start, features, missing, most_ranks, rng):
-    """Takes the other features in a random order, and for each the choice that makes the combination worth most."""
-    names = list(start)
-    rest = [feature for feature in features if feature not in _by_feature(start)]
-    for feature in rng.sample(rest, len(rest)):
-        # An inexact choice would undo the pair that this combination is for.
-        longer = [[*names, choice.name] for choice in FEATURES[feature] if choice.is_exact]
-        possible = [each for each in longer if is_possible(each, most_ranks)]
-        names = max(possible, key=lambda each: _worth(each, missing))
-    return names
+    rows = TABLE.covering_array(features, most_ranks, without, [row.names for row in given], seed)
+    return [Combination(*names) for names in rows]
 
 
 FOUR_WAYS = [name for name, choice in CHOICES.items() if choice.ranks == 4]

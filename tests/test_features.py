@@ -3,7 +3,7 @@ from itertools import combinations, product
 import pytest
 
 from tests import features
-from tests.features import CHOICES, FEATURES, MODEL_FEATURES, Combination
+from tests.features import CHOICES, FEATURES, MODEL_FEATURES, TABLE, Combination
 
 
 def is_allowed(row, most_ranks):
@@ -29,7 +29,7 @@ def test_the_allowed_pairs_are_those_that_trying_every_combination_finds():
         names = [choice.name for choice in choices]
         if is_allowed(Combination(*names), most_ranks=4):
             found.update(map(frozenset, combinations(names, 2)))
-    assert features.allowed_pairs(bound, 4) == found
+    assert TABLE.allowed_pairs(bound, 4) == found
 
 
 @pytest.mark.parametrize("is_slow", [False, True])
@@ -38,7 +38,7 @@ def test_the_training_runs_cover_every_allowed_pair_and_in_fp32_unless_it_holds_
     rows, most_ranks, without = (narrow + wide, 8, []) if is_slow else (narrow, 4, features.FOUR_WAYS)
     assert all(is_allowed(row, most_ranks) for row in rows if row not in features.FIXED_RUNS)
     assert {name for row in rows for name in row.names} == set(CHOICES)
-    allowed = features.allowed_pairs(FEATURES, most_ranks, without)
+    allowed = TABLE.allowed_pairs(FEATURES, most_ranks, without)
     assert allowed <= pairs_in(rows)
     without_halves = {pair for pair in allowed if not pair & {"bf16", "fp16"}}
     assert without_halves <= pairs_in(row for row in rows if "fp32" in row.names)
@@ -47,9 +47,9 @@ def test_the_training_runs_cover_every_allowed_pair_and_in_fp32_unless_it_holds_
 def test_the_models_cover_every_allowed_pair():
     rows = features.model_array("pipeline")
     assert all(is_allowed(row, most_ranks=4) for row in rows)
-    assert features.allowed_pairs(MODEL_FEATURES.keys() - {"pipeline"}, 4, features.FOUR_WAYS) <= pairs_in(rows)
+    assert TABLE.allowed_pairs(MODEL_FEATURES.keys() - {"pipeline"}, 4, features.FOUR_WAYS) <= pairs_in(rows)
     structure = features.STRUCTURE_FEATURES.keys() - {"pipeline"}
-    assert features.allowed_pairs(structure, 4, features.FAMILIES) <= pairs_in(rows)
+    assert TABLE.allowed_pairs(structure, 4, features.FAMILIES) <= pairs_in(rows)
 
 
 def test_a_seed_gives_one_array():
