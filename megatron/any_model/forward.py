@@ -1,7 +1,6 @@
 """`init_sequence_parallel`, and the forward pass that it puts around a model's own."""
 
 import inspect
-import zlib
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -16,7 +15,9 @@ from megatron.any_model.probe import find_obstacles
 from megatron.errors import UsageError
 from megatron.kernels import Dropout, Mask
 from megatron.kernels.bound import Kernel
+from megatron.kernels.loss import IGNORED
 from megatron.parallel import collectives
+from megatron.parallel.checksum import checksum
 from megatron.parallel.heads import Heads
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.sequence.choice import choose_strategy
@@ -24,7 +25,6 @@ from megatron.parallel.sequence.ring import attention_kernel
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_IGNORED_LABEL = -100
 _REFUSED_SETTINGS = {
     "output_router_logits": "the router's balance loss mixes tokens outside attention",
     "output_attentions": "no rank has the attention weights",
@@ -102,8 +102,8 @@ class SplitForward:
         tokens = inputs_embeds if input_ids is None else input_ids
         if tokens is None or (input_ids is not None and inputs_embeds is not None):
             raise UsageError("give either input_ids or inputs_embeds")
-        self._require_one_batch(tokens.shape, input_ids, attention_mask, position_ids, labels, shift_labels)
         batch = Batch.read(tokens, attention_mask, position_ids)
+        self._require_one_batch(tokens, attention_mask, position_ids, labels, shift_labels)
         if reason := self.obstacles.get(batch.kind):
             raise UsageError(f"{type(self.model).__name__} cannot be sequence parallel with {batch.kind}: {reason}")
         targets = _targets(labels, shift_labels, tokens)
@@ -120,7 +120,7 @@ class SplitForward:
         else:
             own_targets = targets[:, places].flatten().to(logits.device)
             own_sum = F.cross_entropy(logits.flatten(0, 1).float(), own_targets, reduction="sum")
-            count = (targets != _IGNORED_LABEL).sum() if num_items_in_batch is None else num_items_in_batch
+            count = (targets != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
             output = CausalLMOutputWithPast(loss=collectives.reduce(own_sum, ranks) / count)
         wants_dict = self.model.config.return_dict if return_dict is None else return_dict
         return output if wants_dict else output.to_tuple()
@@ -145,12 +145,10 @@ class SplitForward:
                 "deepspeed.zero.Init(model, mesh.replica_group.handle, config_dict_or_path=config, mpu=mpu(mesh))"
             )
 
-    def _require_one_batch(self, shape: torch.Size, *tensors: Tensor | None) -> None:
-        checksum = zlib.crc32(repr(shape).encode())
-        for tensor in tensors:
-            if isinstance(tensor, Tensor):
-                checksum = zlib.crc32(tensor.long().cpu().numpy().tobytes(), checksum)
-        if len(set(self.mesh.sequence_group.gather_ints(checksum))) > 1:
+    def _require_one_batch(self, tokens: Tensor, *others: Tensor | None) -> None:
+        if tokens.dim() == 3:  # embeddings are too large to copy to the host, and a maximum is not rounded
+            tokens = tokens.detach().amax(2)
+        if len(set(self.mesh.sequence_group.gather_ints(checksum(tokens, *others)))) > 1:
             raise UsageError(
                 "the ranks that share a sequence got different batches; choose the data by mesh.dp_rank, or use "
                 "megatron.SequenceParallelTrainer in place of transformers' Trainer"
@@ -185,8 +183,7 @@ class _SplitAttention:
         if extra:
             query, key, value = query[:tokens], key[:tokens], value[:tokens]
         strategy = choose_strategy(mesh, Heads(range(query.size(2)), query.size(2) // key.size(2)))
-        first = mesh.cp_rank * mesh.sp
-        output = strategy.attend(kernel_for_heads, query, key, value, self.lengths[first : first + mesh.sp])
+        output = strategy.attend(kernel_for_heads, query, key, value, mesh.ulysses_lengths(self.lengths))
         return torch.cat([output, output.new_zeros(extra, *output.shape[1:])]) if extra else output
 
 
@@ -194,7 +191,7 @@ def _targets(labels: Tensor | None, shift_labels: Tensor | None, tokens: Tensor)
     """What each token is to predict."""
     targets = shift_labels
     if targets is None and labels is not None:
-        targets = F.pad(labels[..., 1:], (0, 1), value=_IGNORED_LABEL)
+        targets = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
     if targets is not None and targets.shape != tokens.shape[:2]:
         raise UsageError(f"labels must have the batch's shape {list(tokens.shape[:2])}, not {list(targets.shape)}")
     return targets

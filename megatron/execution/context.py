@@ -81,8 +81,7 @@ class Context:
     @property
     def ulysses_lengths(self) -> Sequence[int]:
         """Those of `sp_lengths` that belong to this rank's Ulysses group."""
-        first = self.mesh.cp_rank * self.mesh.sp
-        return self.sp_lengths[first : first + self.mesh.sp]
+        return self.mesh.ulysses_lengths(self.sp_lengths)
 
     @property
     def chunk_count(self) -> int:

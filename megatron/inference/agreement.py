@@ -1,6 +1,5 @@
 """Keeps the ranks of a tensor-parallel model on the same inputs and the same random numbers."""
 
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron.errors import UsageError
+from megatron.parallel.checksum import checksum
 from megatron.parallel.group import Group
 
 _FINISHED = -1  # no checksum is negative
@@ -15,15 +15,8 @@ _FINISHED = -1  # no checksum is negative
 
 def require_same(group: Group, *inputs: Tensor | None) -> None:
     """Ranks with different inputs would add up parts of different answers."""
-    if group.size == 1:
-        return
-    checksum = 0
-    for tensor in inputs:
-        checksum = zlib.crc32(repr(None if tensor is None else tensor.shape).encode(), checksum)
-        if tensor is not None:
-            flat = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).flatten()
-            checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
-    _agree(group, checksum)
+    if group.size > 1:
+        _agree(group, checksum(*inputs))
 
 
 @contextmanager

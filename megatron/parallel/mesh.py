@@ -128,6 +128,11 @@ class Mesh:
         """How a sequence is cut over the ranks that share it."""
         return Cut.even(chunk_lengths(tokens, chunk_size), self.sp, self.cp)
 
+    def ulysses_lengths(self, lengths: Sequence[int]) -> Sequence[int]:
+        """Of the lengths of all parts of a sequence, those in this rank's Ulysses group."""
+        first = self.cp_rank * self.sp
+        return lengths[first : first + self.sp]
+
     def split(
         self, tensor: Tensor, dim: int = 0, *, sequence_parallel: bool = False, config: ModelConfig | None = None
     ) -> Tensor:
