@@ -21,6 +21,7 @@ from megatron.parallel.checksum import checksum
 from megatron.parallel.heads import Heads
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.sequence.choice import choose_strategy
+from megatron.parallel.sequence.cut import Cut
 from megatron.parallel.sequence.ring import attention_kernel
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -44,7 +45,7 @@ def init_sequence_parallel(model: Model, mesh: Mesh) -> Model:
             f"init_sequence_parallel keeps the weights whole, so it takes sp and cp, not tp={mesh.tp}, pp={mesh.pp}"
         )
     decoder = find_decoder(model)
-    if isinstance(decoder.forward, SplitForward):
+    if find_split_forward(decoder):
         raise UsageError("init_sequence_parallel has already been called on this model")
     _check_settings(decoder)
     interface.register()
@@ -65,6 +66,12 @@ def find_decoder(model: nn.Module) -> Any:
     if decoder is None or not decoder.can_generate() or decoder.config.is_encoder_decoder:
         raise UsageError(f"{type(model).__name__} is not a causal language model; load one with AutoModelForCausalLM")
     return decoder
+
+
+def find_split_forward(model: nn.Module) -> "SplitForward | None":
+    """accelerate wraps it for mixed precision."""
+    forward = inspect.unwrap(find_decoder(model).forward)
+    return forward if isinstance(forward, SplitForward) else None
 
 
 class SplitForward:
@@ -114,9 +121,8 @@ class SplitForward:
         places = cut.part(torch.arange(tokens.size(1), device=tokens.device), ranks.rank)
         logits = self._own_logits(batch, places, cut.lengths)
         if targets is None:
-            whole = cut.in_order(collectives.join(logits.transpose(0, 1), ranks, cut.lengths)).transpose(0, 1)
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            output = CausalLMOutputWithPast(logits=whole[:, kept].contiguous())
+            output = CausalLMOutputWithPast(logits=self._join_logits(logits, cut, kept))
         else:
             own_targets = targets[:, places].flatten().to(logits.device)
             own_sum = F.cross_entropy(logits.flatten(0, 1).float(), own_targets, reduction="sum")
@@ -135,6 +141,17 @@ class SplitForward:
         with interface.attending_with(_SplitAttention(self.mesh, batch.mask, lengths)):
             logits = self.own_forward(**batch.arguments(places)).logits
         return logits if len(places) == tokens else logits[:, :tokens]
+
+    def _join_logits(self, own: Tensor, cut: Cut, kept: Tensor | slice) -> Tensor:
+        """[b, kept tokens, vocabulary], on every rank. The other tokens' logits are not sent."""
+        ranks = self.mesh.sequence_group
+        places = torch.arange(sum(cut.lengths), device=own.device)
+        by_rank = cut.by_rank(places)
+        is_kept = torch.isin(by_rank, places[kept])
+        parts = is_kept.split(cut.lengths)
+        joined = collectives.join(own.transpose(0, 1)[parts[ranks.rank]], ranks, [int(part.sum()) for part in parts])
+        rows = cut.in_order(is_kept.cumsum(0) - 1)  # where each kept token lies in `joined`
+        return joined.transpose(0, 1)[:, rows[kept]].contiguous()
 
     def _check_partitions(self) -> None:
         """Left to itself, ZeRO-3 partitions over the data-parallel ranks alone, and reduces over no others."""

@@ -7,7 +7,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import Trainer
 
-from megatron.any_model.forward import SplitForward, find_decoder
+from megatron.any_model.forward import find_split_forward
 from megatron.errors import UsageError
 
 
@@ -18,13 +18,15 @@ class SequenceParallelTrainer(Trainer):
     """
 
     def __init__(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        forward = find_decoder(model).forward
-        if not isinstance(forward, SplitForward):
+        forward = find_split_forward(model)
+        if forward is None:
             raise UsageError("call megatron.init_sequence_parallel(model, mesh) before making this trainer")
         self.sequence_group = forward.mesh.sequence_group
         super().__init__(model, *args, **kwargs)
         if self.is_deepspeed_enabled or self.is_fsdp_enabled:
             raise UsageError("SequenceParallelTrainer cannot use deepspeed or fsdp; for ZeRO, use deepspeed.initialize")
+        if self.args.neftune_noise_alpha:
+            raise UsageError("NEFTune would scale its noise by one rank's tokens; leave out neftune_noise_alpha")
         if self.accelerator.num_processes != forward.mesh.world.size:
             raise UsageError("Trainer does not see the mesh's ranks; start them with torchrun, and on CPUs set use_cpu")
 
@@ -36,9 +38,11 @@ class SequenceParallelTrainer(Trainer):
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         batches, losses = self._group_batches(inputs), []
-        for index, batch in enumerate(batches):
+        # Without `average_tokens_across_devices`, each rank has counted the tokens of its own batches.
+        counts = self.sequence_group.gather_objects(send_to_device(num_items_in_batch, "cpu"))
+        for index, (batch, count) in enumerate(zip(batches, counts, strict=True)):
             with nullcontext() if index == len(batches) - 1 else self.accelerator.no_sync(model):
-                losses.append(super().training_step(model, batch, num_items_in_batch))
+                losses.append(super().training_step(model, batch, send_to_device(count, self.args.device)))
         return losses[self.sequence_group.rank]
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:

@@ -233,9 +233,18 @@ class Mesh:
                 elif weight.grad is not None:
                     weight.grad.copy_(self.links.sum_over_ends(weight.grad))
         reduce_own_gradients(module, self)
-        for parameter in module.parameters():
-            if parameter.grad is not None and self.replica_group.size > 1:
-                parameter.grad.copy_(self.replica_group.all_reduce(parameter.grad / self.dp))
+        if self.replica_group.size > 1:
+            self._reduce_over_replicas(list(module.parameters()))
+
+    def _reduce_over_replicas(self, parameters: Sequence[Tensor]) -> None:
+        """A parameter that only some ranks have used, such as an expert, gets its gradient on all."""
+        ranks = self.replica_group
+        has_grad = torch.tensor([each.grad is not None for each in parameters], dtype=torch.long, device=ranks.device)
+        for parameter, users in zip(parameters, ranks.all_reduce(has_grad).tolist(), strict=True):
+            if users:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                parameter.grad.copy_(ranks.all_reduce(parameter.grad / self.dp))
 
 
 @cache
