@@ -36,7 +36,7 @@ from job_checks import (
 import megatron
 from megatron.checkpointing.formats import open_checkpoint
 from megatron.parallel import launch
-from megatron.training.logs import flops_per_token
+from megatron.training.sizes import flops_per_token
 
 ROOT = Path(__file__).resolve().parents[1]
 RANKS = 2

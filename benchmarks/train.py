@@ -41,7 +41,7 @@ from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
 from megatron.parallel.initialization import UNINITIALIZED
 from megatron.training.engine import Engine
-from megatron.training.logs import flops_per_token
+from megatron.training.sizes import flops_per_token
 
 RATE = 1e-4
 RECOMPUTE_FROM = 8192  # sequences this long run with full recomputation on both sides

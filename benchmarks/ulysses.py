@@ -40,7 +40,7 @@ from megatron.config import ModelConfig
 from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import load_logical
-from megatron.training.logs import flops_per_token
+from megatron.training.sizes import flops_per_token
 
 
 def sum_over_ranks(number: float) -> float:

@@ -28,7 +28,7 @@ def visibility(queries, keys, segments=None, causal=True, window=None):
 
 def lora_a_of(config, projection):
     """The module whose A serves a projection such as "mlp.up", or None."""
-    block, part = projection.split(".")
+    block, part = projection.rsplit(".", 1)
     own = {"output": "o_proj", "gate": "gate_proj", "up": "up_proj", "down": "down_proj"}.get(part, f"{part[0]}_proj")
     targets = config.lora_targets or [own]
     if "qkv_proj" in targets and part in ("query", "key", "value"):
@@ -38,13 +38,31 @@ def lora_a_of(config, projection):
     return projection if own in targets else None
 
 
+def expert_count(config, layer):
+    if (layer + 1) % config.expert_interval or layer in (config.layers_without_experts or ()):
+        return 0
+    count = (config.num_experts * config.num_layers)[layer // config.expert_interval]
+    return count if count > 1 else 0
+
+
+def balance_loss(probabilities, topk):
+    """Of one layer's [tokens, experts]."""
+    counted = probabilities.topk(topk if topk > 2 else 1).indices
+    shares = F.one_hot(counted, probabilities.size(1)).double().mean((0, 1))
+    return probabilities.size(1) * (probabilities.mean(0) * shares).sum()
+
+
 def random_weights(config, seed=0):
     """Every logical tensor, large and with no zero bias. The names are those of checkpoint format 1."""
     h, d, ffn = config.hidden_size, config.kv_channels, config.ffn_hidden_size
     q, kv = config.num_attention_heads * d, config.num_key_value_heads * d
     linears = {"attention.query": (q, h), "attention.key": (kv, h), "attention.value": (kv, h)}
-    linears |= {"attention.output": (h, q), "mlp.up": (ffn, h), "mlp.down": (h, ffn)}
-    linears |= {"mlp.gate": (ffn, h)} if config.swiglu or config.geglu else {}
+    linears |= {"attention.output": (h, q)}
+
+    def mlp(name, width):
+        gate = {f"{name}.gate": (width, h)} if config.swiglu or config.geglu else {}
+        return {f"{name}.up": (width, h), f"{name}.down": (h, width), **gate}
+
     shapes, norms = {"word_embeddings.weight": (config.vocab_size, h)}, {"final_norm": h}
     if config.add_position_embedding and not config.use_rotary_position_embeddings:
         shapes["position_embeddings.weight"] = (config.max_position_embeddings, h)
@@ -56,9 +74,23 @@ def random_weights(config, seed=0):
         if config.qk_layernorm or config.qk_layernorm_all_heads:
             for part, width in (("query", q), ("key", kv)):
                 norms[f"layers.{layer}.attention.{part}_norm"] = width if config.qk_layernorm_all_heads else d
-        for name, shape in linears.items():
+        experts, mlps = expert_count(config, layer), {}
+        for expert in range(experts):
+            mlps |= mlp(f"mlp.experts.{expert}", config.moe_ffn_hidden_size or ffn)
+        if experts:
+            shapes[f"layers.{layer}.mlp.router.weight"] = (experts, h)
+            if config.moe_shared_expert_intermediate_size or config.mlp_type == "residual":
+                mlps |= mlp("shared_expert.mlp", config.moe_shared_expert_intermediate_size or ffn)
+            if config.moe_shared_expert_gate:
+                shapes[f"layers.{layer}.shared_expert.scale.weight"] = (1, h)
+            if config.mlp_type == "residual":
+                shapes |= {
+                    f"layers.{layer}.shared_expert.mix.weight": (2, h),
+                    f"layers.{layer}.shared_expert.mix.bias": (2,),
+                }
+        for name, shape in (linears | (mlps or mlp("mlp", ffn))).items():
             shapes[f"layers.{layer}.{name}.weight"] = shape
-            if config.lora_rank and (owner := lora_a_of(config, name)):
+            if config.lora_rank and ".experts." not in name and (owner := lora_a_of(config, name)):
                 shapes[f"layers.{layer}.{owner}.lora_A"] = (config.lora_rank, shape[1])
                 shapes[f"layers.{layer}.{name}.lora_B"] = (shape[0], config.lora_rank)
             is_qkv = name in ("attention.query", "attention.key", "attention.value")
@@ -98,8 +130,11 @@ def frequencies(config, lengths, is_local):
     return plain / stretch if config.rope_scaling else plain, 1
 
 
-def transformer(config, w, x, visible, positions, bias=0.0, lengths=None, windows=False):
-    """[s, b, h] to the final hidden states and each layer's (key, value). `lengths` are LongRoPE's, [b, s]."""
+def transformer(config, w, x, visible, positions, bias=0.0, lengths=None, windows=False, routers=None):
+    """[s, b, h] to the final hidden states and each layer's (key, value). `lengths` are LongRoPE's, [b, s].
+
+    Each expert layer appends its probabilities, [b, s, experts], to the list `routers`.
+    """
     lengths = (positions.max() + 1).view(1, 1) if lengths is None else lengths
 
     def linear(name, x):
@@ -138,6 +173,26 @@ def transformer(config, w, x, visible, positions, bias=0.0, lengths=None, window
         is_gated = config.swiglu or config.geglu
         return linear(f"{name}.down", up * activation(linear(f"{name}.gate", x)) if is_gated else activation(up))
 
+    def mlp_or_experts(name, x):
+        if f"{name}.mlp.router.weight" not in w:
+            return mlp(f"{name}.mlp", x)
+        probabilities = linear(f"{name}.mlp.router", x).softmax(2)
+        if routers is not None:
+            routers.append(probabilities.transpose(0, 1))
+        weights = probabilities * F.one_hot(probabilities.topk(config.topk).indices, probabilities.size(2)).sum(2)
+        if config.topk > 1 if config.moe_router_pre_softmax is None else not config.moe_router_pre_softmax:
+            weights = weights / weights.sum(2, keepdim=True)
+        routed = sum(weight * mlp(f"{name}.mlp.experts.{e}", x) for e, weight in enumerate(weights.split(1, 2)))
+        if f"{name}.shared_expert.mlp.up.weight" not in w:
+            return routed
+        shared = mlp(f"{name}.shared_expert.mlp", x)
+        if config.mlp_type == "residual":
+            mix = linear(f"{name}.shared_expert.mix", x).softmax(2)
+            return mix[..., :1] * routed + mix[..., 1:] * shared
+        return routed + shared * (
+            linear(f"{name}.shared_expert.scale", x).sigmoid() if config.moe_shared_expert_gate else 1
+        )
+
     cache = []
     for layer in range(config.num_layers):
         name, local_layers = f"layers.{layer}", config.attention_window_layers
@@ -149,11 +204,11 @@ def transformer(config, w, x, visible, positions, bias=0.0, lengths=None, window
         attended = attention(rotate(q, layer, is_local), *cache[-1], seen, bias, config.attention_scale)
         after = x + norm(f"{name}.attention_output_norm", linear(f"{name}.attention.output", attended.flatten(2)))
         y = norm(f"{name}.mlp_norm", x if config.parallel_residual else after)
-        x = after + norm(f"{name}.mlp_output_norm", mlp(f"{name}.mlp", y))
+        x = after + norm(f"{name}.mlp_output_norm", mlp_or_experts(name, y))
     return norm("final_norm", x), cache
 
 
-def gpt(config, w, ids, segments=None, positions=None, visible=None, bias=0.0, lengths=None):
+def gpt(config, w, ids, segments=None, positions=None, visible=None, bias=0.0, lengths=None, routers=None):
     """Logits [b, s, vocabulary] and the cache."""
     length = ids.size(1)
     if positions is None:
@@ -163,7 +218,7 @@ def gpt(config, w, ids, segments=None, positions=None, visible=None, bias=0.0, l
         x = x + w["position_embeddings.weight"][positions.T]
     windows = visible is None  # a mask of pairs replaces them
     visible = visibility(length, length, segments) if visible is None else visible
-    hidden, cache = transformer(config, w, x, visible, positions, bias, lengths, windows)
+    hidden, cache = transformer(config, w, x, visible, positions, bias, lengths, windows, routers)
     return (hidden @ w.get("output_layer.weight", w["word_embeddings.weight"]).T).transpose(0, 1), cache
 
 

@@ -19,13 +19,14 @@ from megatron.checkpointing import folders, hf_files
 from megatron.checkpointing.checksums import check_file, check_seal, file_record, sealed
 from megatron.checkpointing.source import Source, logical_tensors, some
 from megatron.config import EXECUTION_FIELDS, ModelConfig
+from megatron.config.experts import EXPERT_FIELDS
 from megatron.config.lora import NO_ADAPTER
 from megatron.config.run import TokenizerConfig
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
 from megatron.parallel.slices import OWN_PREFIX, Reader, Slice
 
-FORMAT_VERSION = 3  # the newest. A checkpoint is written in the oldest format that can hold it.
+FORMAT_VERSION = 4  # the newest. A checkpoint is written in the oldest format that can hold it.
 MANIFEST = "manifest.json"
 WEIGHTS = "weights"  # the kind of tensor that every checkpoint has
 MASTER = "master"  # fp32 weights, when the model's are in half precision
@@ -112,7 +113,8 @@ def _write_manifest(
         base.link_into(draft)
         index["files"] |= base.files
         index["tensors"][WEIGHTS] |= base.tensors
-    left_out = EXECUTION_FIELDS if config.lora_rank else (*EXECUTION_FIELDS, *NO_ADAPTER)
+    left_out = (*EXECUTION_FIELDS, *(() if config.lora_rank else NO_ADAPTER))
+    left_out += () if config.has_experts else EXPERT_FIELDS
     for name in index["files"]:
         if not (draft / name).is_file():
             raise UsageError(f"{draft / name} has vanished; is another job saving there?")
@@ -131,7 +133,9 @@ def _write_manifest(
 
 
 def _oldest_format(config: ModelConfig, tensors: Mapping[str, Mapping[str, Any]]) -> int:
-    """Format 1 has no tensors of a user's own, and has each of the model's in every kind. Format 2 has no adapter."""
+    """Format 1 has each of the model's tensors in every kind, and no others. 3 adds adapters, and 4 experts."""
+    if config.has_experts:
+        return 4
     if config.lora_rank:
         return 3
     weights = tensors.get(WEIGHTS, {})
@@ -272,6 +276,8 @@ class NativeCheckpoint(Source):
         layers, heads = self.config.num_layers, self.config.num_attention_heads
         if layers > len(self.tensors[WEIGHTS]) or heads > sum(path.stat().st_size for path in self.folder.iterdir()):
             raise UsageError(f"it claims {layers} layers of {heads} heads, more than its files can hold")
+        if (experts := sum(self.config.experts_by_layer or ())) > len(self.tensors[WEIGHTS]):
+            raise UsageError(f"it claims {experts} experts, more than it has tensors")
         logical, weights = logical_tensors(self.config), self.tensors[WEIGHTS]
         expected = {name: (part.shape, part.dim) for name, part in logical.items()}
         expected |= {name: (tuple(weights[name]["shape"]), weights[name]["dim"]) for name in self.own_tensors}

@@ -190,7 +190,13 @@ class _ScriptTask(Task):
     def model(self, config: ModelConfig, stage: Stage, initializer: Initializer) -> nn.Module:
         with _run_unchanged(self.run), stage.active(), initializer.as_default():
             model = _provided(self._providers.model, stage)
-        self._gpts[model] = find_gpt(model)
+        self._gpts[model] = gpt = find_gpt(model)
+        if gpt.config.has_experts and stage.count > 1 and self.adds_balance_loss(model):
+            raise UsageError(
+                "a script's loss function runs on the last pipeline stage, and would leave out the balance loss of the "
+                "others' experts; remove --pipeline-model-parallel-size, or use GPTModelPipe or "
+                "`python -m megatron pretrain`"
+            )
         return model
 
     def loss(self, batches: Iterator[Any], model: nn.Module) -> Loss:
@@ -202,6 +208,9 @@ class _ScriptTask(Task):
                 return mean_loss(model, Batch(tokens, labels, loss_mask, positions, mask)), {}
             output, loss_func = self._providers.forward_step(batches, model)
             return loss_func(output) if stage.is_last else (output, {})
+
+    def adds_balance_loss(self, model: nn.Module) -> bool:
+        return not isinstance(model, GPTModelPipe)  # a forward step gets it from the model, and adds it itself
 
     def observe(self, trainer: Trainer) -> None:
         get_globals().trainer = trainer

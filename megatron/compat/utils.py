@@ -95,7 +95,7 @@ def _counted_parameters(model: nn.Module | Sequence[nn.Module]) -> list[tuple[Te
     own_tensors = match_across_ranks(stages, mesh)[0] if mesh.pp > 1 else find_own_tensors(stages)
     parameters: list[tuple[Tensor, Layout]] = list(parameter_layouts(stages))
     parameters += [(own.tensor, own.layout) for own in own_tensors if isinstance(own.tensor, nn.Parameter)]
-    return [(parameter, layout) for parameter, layout in parameters if layout.is_counted(mesh.tp_rank)]
+    return [(parameter, layout) for parameter, layout in parameters if layout.is_counted(mesh.tp_rank, mesh.ep_rank)]
 
 
 def calc_params_l2_norm(model: nn.Module | Sequence[nn.Module]) -> float:

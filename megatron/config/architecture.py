@@ -243,4 +243,10 @@ RESOLVED_AS = {
     "attention_window_layers": "windows",
     "lora_alpha": "adapter_scale",
     "lora_targets": "adapter_targets",
+    "num_experts": "experts_by_layer",
+    "expert_interval": "experts_by_layer",
+    "layers_without_experts": "experts_by_layer",
+    "moe_router_pre_softmax": "renormalizes_experts",
+    "moe_ffn_hidden_size": "expert_width",
+    "moe_shared_expert_intermediate_size": "shared_expert_width",
 }

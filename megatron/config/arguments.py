@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from megatron.config import limits
 from megatron.config.deepspeed_json import DeepSpeedJson, Setting, deepspeed_options, read_deepspeed_json
+from megatron.config.experts import EXPERT_FIELDS
 from megatron.config.flags import FLAGS
 from megatron.config.flags.script_flags import LEFT_TO_SCRIPTS, ExtraArgsProvider, script_parser
 from megatron.config.longer_context import ROTARY_FIELDS, refuse_unread_flags, with_rotary_flags
@@ -43,6 +44,7 @@ _REQUIRED = ("num_layers", "hidden_size", "num_attention_heads", "seq_length", "
 _LOSS_SCALING = ("loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
 # How and in what precision a model is computed is the run's own choice, and the tokenizer has a say in the vocabulary.
 _NOT_ADOPTED = (*EXECUTION_FIELDS, "fp16", "bf16", "make_vocab_size_divisible_by", "vocab_size")
+_CAPACITY = {"moe_train_capacity_factor", "moe_eval_capacity_factor", "moe_min_capacity"}
 _NOT_TYPED = object()
 _Section = TypeVar("_Section", bound=Config)
 
@@ -67,6 +69,10 @@ def adopt(args: argparse.Namespace, model: ModelConfig, tokenizer: TokenizerConf
         del stored["embedding_dropout"]  # it has no flag, so it follows --hidden-dropout
     if "lora_rank" in args.given and not args.lora_rank:
         stored |= NO_ADAPTER
+    if not model.has_experts:
+        stored = {name: value for name, value in stored.items() if name not in EXPERT_FIELDS}
+    elif args.given & _CAPACITY:
+        del stored["moe_token_dropping"]  # these flags ask for the limit, unless another turns it off
     stored |= _adopted_tokenizer(args, tokenizer)
     taken = {name: value for name, value in stored.items() if name not in args.given | args.left_to_script}
     vars(args).update(taken)
@@ -136,7 +142,7 @@ def parse_args(
     args.world_size = world_size
     args.given = set(given)
     args.left_to_script = script_dests & LEFT_TO_SCRIPTS
-    args.data_parallel_size = _build_config(ParallelConfig, vars(args)).data_parallel_size
+    args.data_parallel_size = section(ParallelConfig, args, moe_expert_parallel_size=1).data_parallel_size
     args.deepspeed_options = deepspeed_options(document.passed, given_values)
     _resolve_batch_sizes(args, given, document.accumulation)
     _resolve_zero_stage(args, given)
@@ -328,9 +334,15 @@ def _check_required(args: argparse.Namespace) -> None:
 
 
 def _for_configs(args: argparse.Namespace) -> dict[str, Any]:
-    """The values, without those of a script's own flags that only share a name with ours."""
-    left_out = getattr(args, "left_to_script", ())  # a script may have made the namespace itself
+    """The values, without a script's own flags that only share a name with ours, or the experts' in a dense model."""
+    left_out = set(getattr(args, "left_to_script", ()))  # a script may have made the namespace itself
+    if getattr(args, "num_experts", None) is None or set(_as_list(args.num_experts)) == {1}:
+        left_out |= {*EXPERT_FIELDS, "moe_expert_parallel_size"}
     return {dest: value for dest, value in vars(args).items() if dest not in left_out}
+
+
+def _as_list(value: int | Sequence[int]) -> list[int]:
+    return [value] if isinstance(value, int) else list(value)
 
 
 def _build_config(config: type[_Section], values: Mapping[str, Any]) -> _Section:

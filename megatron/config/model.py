@@ -3,9 +3,10 @@
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-from megatron.config.architecture import RESOLVED_AS, ArchitectureConfig
+from megatron.config.architecture import RESOLVED_AS
 from megatron.config.execution import ExecutionConfig
-from megatron.config.rules import Config, Fraction, NotNegative, Size
+from megatron.config.experts import ExpertsConfig, RoutingConfig
+from megatron.config.rules import Fraction, NotNegative, Size
 from megatron.errors import UsageError
 
 if TYPE_CHECKING:  # torch takes seconds to import, and preprocessing reads configs without it
@@ -13,7 +14,7 @@ if TYPE_CHECKING:  # torch takes seconds to import, and preprocessing reads conf
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingConfig(Config):
+class TrainingConfig(RoutingConfig):
     """Settings that a checkpoint records, and that a later run may change without changing what the weights mean."""
 
     attention_dropout: Fraction[float] = 0.1
@@ -42,7 +43,7 @@ class TrainingConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig(ExecutionConfig, TrainingConfig, ArchitectureConfig):
+class ModelConfig(ExecutionConfig, TrainingConfig, ExpertsConfig):
     """A GPT or Llama model. The three sizes that default to 0 are derived from the others."""
 
     @property
@@ -54,6 +55,10 @@ class ModelConfig(ExecutionConfig, TrainingConfig, ArchitectureConfig):
         left_out = {*RUN_FIELDS, *self._unused_fields()}
         names = [RESOLVED_AS.get(field.name, field.name) for field in fields(self) if field.name not in left_out]
         return {name: getattr(self, name) for name in names}
+
+    @property
+    def samples_second_expert(self) -> bool:
+        return self.topk == 2 and self.moe_top2_2nd_expert_sampling
 
 
 EXECUTION_FIELDS = tuple(field.name for field in fields(ExecutionConfig))

@@ -35,7 +35,8 @@ def run_compiled(block: Block, hidden: Tensor, context: Context, past: Past | No
     has_hooks = any(is_watched(module) for child in block.children() for module in child.modules())
     if context.has_cache or has_hooks or not block.can_compile():
         return run_plainly(block, hidden, context, past)
-    compiled = _compiled_steps(has_collectives=context.mesh.model_group.size > 1)
+    has_experts = block.config.experts_in(block.layer_number - 1) > 0
+    compiled = _compiled_steps(has_collectives=context.mesh.model_group.size > 1, is_one_graph=not has_experts)
     # Private settings; tests/model/test_compile.py fails if one moves. A view of a weight that was kept for backward
     # would hold on to the memory that ZeRO-3 releases.
     with (
@@ -66,10 +67,10 @@ def _opaque_dropouts(originals: Mapping[str, Callable[[Tensor], Tensor]]) -> dic
 
 
 @cache
-def _compiled_steps(has_collectives: bool) -> Callable[[Block, Tensor, Context], Tensor]:
+def _compiled_steps(has_collectives: bool, is_one_graph: bool) -> Callable[[Block, Tensor, Context], Tensor]:
     # To save memory, the compiler would move each wait up to its collective's start, and nothing would overlap.
     options: dict[str, Any] = {"reorder_for_peak_memory": False} if has_collectives else {}
-    return torch.compile(_run_steps, fullgraph=True, options=options)
+    return torch.compile(_run_steps, fullgraph=is_one_graph, options=options)
 
 
 def _run_steps(block: Block, hidden: Tensor, context: Context) -> Tensor:

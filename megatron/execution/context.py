@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron.config import ModelConfig
+from megatron.execution.balance import Routing
 from megatron.kernels import Dropout, Mask
 from megatron.kernels.bound import KernelForHeads
 from megatron.kernels.dropout import derive_seed
@@ -50,6 +51,8 @@ class Context:
     tp_cut: Cut | None
     tp_lengths: Sequence[int] | None
 
+    routing: Routing | None = None  # None for a model, or within a layer, without experts
+
     past_length: int
     get_present: bool
     inference_params: Any  # Megatron's InferenceParams, of whichever package, or None
@@ -63,8 +66,13 @@ class Context:
 
     @property
     def adapter_options(self) -> dict[str, Dropouts]:
-        """Keywords for the linear layers and the MLP. A user's module in their place gets none without LoRA dropout."""
+        """Keywords for the linear layers. A user's module in their place gets none without LoRA dropout."""
         return {"dropouts": self.adapter_dropouts} if self.adapter_dropouts else {}
+
+    @property
+    def mlp_options(self) -> dict[str, Any]:
+        """Keywords for a layer's MLP or its experts."""
+        return self.adapter_options if self.routing is None else {**self.adapter_options, "routing": self.routing}
 
     @property
     def has_cache(self) -> bool:
@@ -111,6 +119,7 @@ class Context:
             seed=None if self.seed is None else derive_seed(self.seed, "chunk", index),
             sp_lengths=list(self.sp_cut.pieces[index]),
             tp_lengths=self.chunk_tp_lengths(index),
+            routing=self.routing and self.routing.of_chunk(index, spans(self.own_chunk_lengths)[index]),
             get_present=False,
         )
 

@@ -78,6 +78,7 @@ def layer_context(block: Block, context: Context) -> Context:
         kernel_for_heads=context.kernel_for_heads or _attention_over_all_keys(block, context),
         branch_dropouts={branch: dropout for branch, dropout in dropouts.items() if dropout},
         adapter_dropouts=context.dropouts_for_adapters(block.layer_number),
+        routing=context.routing if block.config.experts_in(block.layer_number - 1) else None,
     )
 
 

@@ -10,12 +10,15 @@ from torch import Tensor
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
 from megatron.execution import offload
+from megatron.execution.balance import BalanceGroups
 from megatron.execution.cache import past_length
 from megatron.execution.context import Context, Past, Rotation
 from megatron.kernels import Mask
 from megatron.kernels.transfer import to_device
+from megatron.model.balance import routing_for
 from megatron.model.masks import checked_positions, counted_positions, read_mask
 from megatron.model.rotary import given_rotation, local_rotation_at, rotation_at
+from megatron.model.router import is_random
 from megatron.parallel.group import Group, spans
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.sequence.cut import Cut
@@ -41,6 +44,7 @@ class Call:
     sequence_length: int | None = None  # of all ranks' new tokens, which `Mesh.split` has cut
     dropout_seed: int | None = None
     rotary_lengths: Tensor | None = None  # for LongRoPE: each token's sequence's length, shaped like the positions
+    balance_groups: BalanceGroups | None = None
 
 
 def context_for_hidden(module: CalledModule, call: Call, hidden: Tensor) -> Context:
@@ -74,6 +78,10 @@ def _build_context(
     module: CalledModule, call: Call, batch: int, device: torch.device, sp_cut: Cut, tp_cut: Cut | None
 ) -> Context:
     config, mesh, sp_lengths = module.config, module.mesh, sp_cut.lengths
+    if config.has_experts and config.chunk_size and mesh.ep > 1:
+        # Expert-parallel ranks exchange tokens in every chunk, so one with a shorter sequence adds empty chunks.
+        chunks = max(mesh.ep_group.gather_ints(len(sp_cut.pieces)))
+        sp_cut, tp_cut = sp_cut.with_chunks(chunks), tp_cut and tp_cut.with_chunks(chunks)
     past, new = _cached_tokens(call), sum(sp_lengths)
     mask = read_mask(call.attention_mask, config, batch, past, new, device)
     # The positions stay on the host if they come from there, so that they can be checked without waiting for a GPU.
@@ -86,7 +94,7 @@ def _build_context(
     if config.rope_scaling == "longrope":
         call = replace(call, rotary_lengths=_rotary_lengths(call, positions, all_positions, mesh.sequence_group))
     rotation, local_rotation = _rotations(call, positions, config, device, sp_cut.held_by(mesh.sequence_rank))
-    return Context(
+    context = Context(
         config=config,
         mesh=mesh,
         device=device,
@@ -103,6 +111,10 @@ def _build_context(
         get_present=call.get_present,
         inference_params=call.inference_params,
     )
+    if not config.has_experts:
+        return context
+    seed = _shared_seed(module, call) if is_random(config) else None
+    return replace(context, routing=routing_for(context, batch, call.balance_groups, seed))
 
 
 def _cached_tokens(call: Call) -> int:
@@ -160,4 +172,8 @@ def _dropout_seed(module: CalledModule, call: Call) -> int | None:
     rates = config.hidden_dropout, config.attention_dropout, config.embedding_dropout, config.lora_dropout
     if not module.training or not any(rates):
         return None
+    return _shared_seed(module, call)
+
+
+def _shared_seed(module: CalledModule, call: Call) -> int:
     return module.mesh.draw_seed() if call.dropout_seed is None else call.dropout_seed

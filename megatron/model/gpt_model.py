@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megatron.config import ModelConfig
 from megatron.errors import UsageError
+from megatron.execution.balance import BalanceGroups
 from megatron.execution.chunks import Chunks
 from megatron.execution.context import Context, Past
 from megatron.execution.hooks import is_stock, is_watched
@@ -92,8 +93,12 @@ class GPTModel(nn.Module):
         sequence_length: int | None = None,
         dropout_seed: int | None = None,
         rotary_lengths: Tensor | None = None,
-    ) -> tuple[Tensor, tuple[Past, ...]]:
+        balance_groups: BalanceGroups | None = None,
+    ) -> tuple[Tensor, tuple[Any, ...]]:
         """Logits [b, s, vocabulary], or with `labels` each token's loss, or with `loss_mask` too their masked mean.
+
+        The second result is the cache, if it was asked for. Otherwise it is the balance loss of each expert layer, over
+        all real tokens together or within each of the `balance_groups`.
 
         Where ranks share a sequence, the ids, positions, labels and logits are this rank's part. Masks cover the whole
         sequence, and the losses are all ranks' parts end to end.
@@ -120,6 +125,7 @@ class GPTModel(nn.Module):
             sequence_length=sequence_length,
             dropout_seed=dropout_seed,
             rotary_lengths=rotary_lengths,
+            balance_groups=balance_groups,
         )
         context = self.build_context(call, input_ids)
         _check_targets(input_ids, labels, loss_mask, sum(context.sp_lengths))
@@ -127,7 +133,8 @@ class GPTModel(nn.Module):
         result, presents = self._encode(input_ids, layer_past, context, for_loss=labels is not None)
         if self.stage.is_last:
             result = self._logits(result, context) if labels is None else self._loss(result, labels, loss_mask, context)
-        return self.stage.share(result), presents
+        result = self.stage.share(result)
+        return result, presents if context.get_present else self.encoder.balance_losses(context, result)
 
     @torch.no_grad()
     def last_logits(self, input_ids: Tensor, count: int, sequence_length: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The transformer layer. Hidden states are [s, b, h], where s counts this rank's tokens."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,8 +14,10 @@ from megatron.execution.context import Context, Past
 from megatron.execution.hooks import has_global_hooks, has_own_hooks, is_watched
 from megatron.execution.steps import AttentionSettings, Block, QueryKeyValue, WithResidual
 from megatron.model.attention import ParallelAttention
+from megatron.model.balance import balance_losses
 from megatron.model.call import Call, context_for_hidden
 from megatron.model.core_config import resolve_config
+from megatron.model.experts import ExpertMLP, with_experts
 from megatron.model.mlp import ParallelMLP
 from megatron.model.norm import Norm, add_and_normalize
 from megatron.model.unsupported import refuse
@@ -41,9 +44,13 @@ class ParallelTransformerLayer(Block):
     ) -> None:
         super().__init__()
         refuse(layer_type=layer_type, self_attn_mask_type=self_attn_mask_type)
-        refuse(drop_path_rate=drop_path_rate, num_experts=num_experts)
+        refuse(drop_path_rate=drop_path_rate)
         self.mesh = mesh = mesh or Mesh.default()
-        self.config = config = resolve_config(config, mesh)
+        config = resolve_config(config, mesh)
+        if num_experts not in (1, None, [1], (1,)):  # for this layer, whatever its number
+            config = replace(config, num_experts=(1,), expert_interval=1, layers_without_experts=None)
+            config = with_experts(replace(config, num_layers=max(config.num_layers, layer_number)), num_experts)
+        self.config = config
         self.layer_number, index = layer_number, layer_number - 1
         self.execution = choose_execution(config, compiles=config.compile, is_recomputed=config.recomputes(index))
 
@@ -54,7 +61,10 @@ class ParallelTransformerLayer(Block):
         self.self_attention = ParallelAttention(config, layer_number, mesh=mesh, initializer=initializer)
         self.attention_output_layernorm = norm("attention_output_norm", "after")
         self.post_attention_layernorm = norm("mlp_norm", "before")  # Megatron's name for the norm of the MLP's input
-        self.mlp = ParallelMLP(config, mesh, f"layers.{index}.mlp", initializer)
+        if config.experts_in(index):
+            self.mlp: nn.Module = ExpertMLP(config, mesh, index, initializer)
+        else:
+            self.mlp = ParallelMLP(config, mesh, f"layers.{index}.mlp", initializer)
         self.mlp_output_layernorm = norm("mlp_output_norm", "after")
         self._built_attention_settings = self.self_attention.attention_settings()
 
@@ -82,7 +92,7 @@ class ParallelTransformerLayer(Block):
             hidden = hidden + update
         else:
             hidden, normed = add_and_normalize(norm, hidden, update, lengths)
-        mlp_output = self.mlp(normed, lengths, **context.adapter_options)
+        mlp_output = self.mlp(normed, lengths, **context.mlp_options)
         return hidden + _finish_branch(mlp_output, self.mlp_output_layernorm, context, "mlp")
 
     def forward(
@@ -96,27 +106,36 @@ class ParallelTransformerLayer(Block):
         retriever_attn_mask: None = None,
         inference_params: Any = None,
         rotary_pos_emb: Any = None,
-        aggregated_moe_loss: None = None,
+        aggregated_moe_loss: Tensor | None = None,
         *,
         position_ids: Tensor | None = None,
         layer_past: Past | None = None,
         get_present: bool = False,
         get_key_value: bool = False,
         context: Context | None = None,
-    ) -> tuple[Tensor | Chunks, Past]:
-        """The new hidden states, and the layer's cache or `()`."""
+    ) -> tuple[Tensor | Chunks, Any]:
+        """The new hidden states, and the layer's cache or `()`.
+
+        Called alone and for no cache, a layer with experts gives its balance loss, plus `aggregated_moe_loss`.
+        """
         if isinstance(hidden_states, Chunks):
             assert context is not None
             assert isinstance(self.execution, RunInChunks)
             return self.execution.on_chunks(self, hidden_states, context, layer_past)
-        if context is None:
-            refuse(encoder_output=encoder_output, enc_dec_attn_mask=enc_dec_attn_mask, retriever_input=retriever_input)
-            refuse(retriever_output=retriever_output, retriever_attn_mask=retriever_attn_mask)
-            refuse(aggregated_moe_loss=aggregated_moe_loss)
-            wants_cache = get_present or get_key_value
-            call = Call(attention_mask, position_ids, layer_past, wants_cache, inference_params, rotary_pos_emb)
-            context = context_for_hidden(self, call, hidden_states)
-        return self.execution(self, hidden_states.contiguous(), context, layer_past)
+        if context is not None:
+            return self.execution(self, hidden_states.contiguous(), context, layer_past)
+        refuse(encoder_output=encoder_output, enc_dec_attn_mask=enc_dec_attn_mask, retriever_input=retriever_input)
+        refuse(retriever_output=retriever_output, retriever_attn_mask=retriever_attn_mask)
+        wants_cache = get_present or get_key_value
+        if wants_cache and aggregated_moe_loss is not None:
+            raise UsageError("a layer returns its cache or a balance loss; leave aggregated_moe_loss out")
+        call = Call(attention_mask, position_ids, layer_past, wants_cache, inference_params, rotary_pos_emb)
+        context = context_for_hidden(self, call, hidden_states)
+        output, present = self.execution(self, hidden_states.contiguous(), context, layer_past)
+        index = self.layer_number - 1
+        losses = balance_losses(context, output, [index]) if self.config.experts_in(index) else ()
+        terms = [*losses] if aggregated_moe_loss is None else [aggregated_moe_loss, *losses]
+        return output, sum(terms) if terms else present
 
     def attention_settings(self) -> AttentionSettings:
         # A user's wrapper, or another module altogether, may stand in the attention's place.

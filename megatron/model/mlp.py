@@ -18,7 +18,7 @@ from megatron.parallel.layers import ColumnParallelLinear, Lengths, RowParallelL
 from megatron.parallel.mesh import Mesh
 
 
-def _activation(config: ModelConfig) -> Callable[[Tensor], Tensor]:
+def activation_of(config: ModelConfig) -> Callable[[Tensor], Tensor]:
     activations: dict[str, Callable[[Tensor], Tensor]] = {
         "gelu": F.gelu,
         "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -40,7 +40,7 @@ class ParallelMLP(nn.Module):
         outputs = {f"{name}.{projection}": (width, own) for projection in projections}
         self.dense_h_to_4h = ColumnParallelLinear(config, mesh, outputs, config.add_bias_linear, initializer)
         self.dense_4h_to_h = RowParallelLinear(config, mesh, f"{name}.down", width, own, initializer)
-        self.activation = _activation(config)
+        self.activation = activation_of(config)
         self.recomputes = config.recompute_granularity == "selective" and not config.chunk_size
 
     def forward(self, hidden: Tensor, lengths: Lengths = None, **adapter_options: Dropouts) -> Tensor:

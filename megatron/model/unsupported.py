@@ -1,4 +1,4 @@
-"""Megatron-DeepSpeed's arguments for models that are not dense decoders. Each is accepted where it asks for nothing."""
+"""Megatron-DeepSpeed's arguments for models that are not decoders. Each is accepted where it asks for nothing."""
 
 from typing import Any
 
@@ -12,7 +12,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "self_attn_mask_type": ("causal", "padding"),
     "attn_mask_type": ("causal", "padding"),
     "drop_path_rate": (0,),
-    "num_experts": (1, [1], (1,)),
     "num_tokentypes": (0,),
     "pre_process": (True,),
     "post_process": (True,),
@@ -25,4 +24,4 @@ def refuse(**arguments: Any) -> None:
         # Enumerations go by name, since they may be any package's.
         if value is not None and not (neutral and getattr(value, "name", value) in neutral):
             allowed = f"leave it at {neutral[0]}" if neutral else "leave it out"
-            raise UsageError(f"{name} asks for something other than a whole, dense, decoder-only model; {allowed}")
+            raise UsageError(f"{name} asks for something other than a whole, decoder-only model; {allowed}")

@@ -22,6 +22,15 @@ def even_lengths(total: int, parts: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 
+def transposed(tensor: Tensor, grid: Sequence[Sequence[int]]) -> Tensor:
+    """Pieces of these lengths that lie row by row, laid column by column."""
+    columns = len(grid[0])
+    if len(grid) == 1 or columns == 1:
+        return tensor
+    pieces = tensor.split([length for row in grid for length in row])
+    return torch.cat([piece for column in range(columns) for piece in pieces[column::columns]])
+
+
 @dataclass(frozen=True)
 class Group:
     """A process group. The default is this process alone, and needs no torch.distributed."""

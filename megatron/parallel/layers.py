@@ -69,7 +69,7 @@ class ColumnParallelLinear(SlicedModule):
     def _product(self, hidden: Tensor, lengths: Lengths) -> Tensor:
         if self.group.size == 1:
             return linear(hidden, self.weight, self.bias)
-        return _ColumnProduct.apply(_autocast(hidden), self.weight, self.bias, self.group, lengths)
+        return _ColumnProduct.apply(autocast(hidden), self.weight, self.bias, self.group, lengths)
 
 
 class RowParallelLinear(SlicedModule):
@@ -104,13 +104,13 @@ class RowParallelLinear(SlicedModule):
     def _product(self, features: Tensor, lengths: Lengths) -> Tensor:
         if self.group.size == 1:
             return linear(features, self.weight, self.bias)
-        features = _autocast(features)
+        features = autocast(features)
         placeholder = _RowGradients.apply(features, self.weight, self.group, lengths)
         output = _RowProduct.apply(placeholder, features.detach(), self.weight.detach(), self.group, lengths)
         return output if self.bias is None else output + replicated(self.bias, self.group, lengths)
 
 
-def _autocast(activation: Tensor) -> Tensor:
+def autocast(activation: Tensor) -> Tensor:
     """The functions below compute and send in their activation's precision, and cast the parameters to it."""
     device = activation.device.type
     if torch.is_autocast_enabled(device) and activation.dtype != torch.float64:

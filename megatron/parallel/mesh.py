@@ -18,10 +18,14 @@ from megatron.parallel.heads import key_value_heads_by_rank
 from megatron.parallel.links import Links
 from megatron.parallel.sequence.cut import Cut, chunk_lengths
 from megatron.parallel.sequence.implicit_cut import ImplicitChunkSize
+from megatron.parallel.slices import parameter_layouts
 
 
 class Mesh:
     """Tensor-parallel ranks are neighbours, then come Ulysses, context-parallel and data-parallel ranks, and stages.
+
+    Expert parallelism takes no ranks of its own. Of the Ulysses, context-parallel and data-parallel ranks, each `ep`
+    neighbours split the experts among them, and keep their own tokens.
 
     Every rank must build the same meshes in the same order.
     """
@@ -34,6 +38,7 @@ class Mesh:
         sp: int = 1,
         pp: int = 1,
         cp: int = 1,
+        ep: int = 1,
         *,
         timeout_minutes: float = ParallelConfig.distributed_timeout_minutes,
     ) -> None:
@@ -47,16 +52,21 @@ class Mesh:
                 f"{' x '.join(named)} needs a multiple of {replica} ranks, but {ranks} are running; "
                 f"start them with torchrun --nproc-per-node {replica}"
             )
+        if not isinstance(ep, int) or ep < 1 or ranks // (tp * pp) % ep:
+            raise UsageError(
+                f"ep={ep!r} must divide {ranks // (tp * pp)}, the number of ranks for each tensor-parallel rank of a "
+                "stage; lower it, or start more ranks with torchrun"
+            )
         if ranks > 1 or dist.is_initialized():
             launch.init_distributed(timeout_minutes=timeout_minutes)
         timeout = timedelta(minutes=timeout_minutes) if dist.is_initialized() else None
-        self._arrange(pp, ranks // replica, cp, sp, tp, timeout)
+        self._arrange(pp, ranks // replica, cp, sp, tp, timeout, ep)
 
-    def _arrange(self, pp: int, dp: int, cp: int, sp: int, tp: int, timeout: timedelta | None) -> None:
-        def along(*axes: int, is_second: bool = False) -> Group:
+    def _arrange(self, pp: int, dp: int, cp: int, sp: int, tp: int, timeout: timedelta | None, ep: int = 1) -> None:
+        def along(*axes: int, sizes: Sequence[int] = (pp, dp, cp, sp, tp), is_second: bool = False) -> Group:
             if timeout is None:
                 return Group()
-            grid = torch.arange(pp * dp * cp * sp * tp, device="cpu").view(pp, dp, cp, sp, tp)
+            grid = torch.arange(pp * dp * cp * sp * tp, device="cpu").view(*sizes)
             members = grid.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1)
             partition = tuple(map(tuple, members.reshape(len(members), -1).T.tolist()))
             return _group(dist.group.WORLD, partition, timeout, is_second=is_second)
@@ -67,8 +77,12 @@ class Mesh:
         self.sequence_group = along(2, 3)  # the ranks that each hold a part of one sequence
         self.model_group = along(2, 3, 4)  # the ranks that work on one sample at the same time
         self.sample_group = along(0, 2, 3, 4)  # those of all stages
-        self.replica_group = along(1, 2, 3)  # the ranks that hold the same weights
-        self.weights_group = along(0, 4)  # the ranks that together hold all weights
+        self.sequence_data_group = along(1, 2, 3)  # the ranks that hold the same weights, but for the experts
+        by_experts = pp, dp * cp * sp // ep, ep, tp
+        self.ep_group = along(2, sizes=by_experts) if ep > 1 else Group()
+        self.ep, self.ep_rank = ep, self.ep_group.rank
+        self.replica_group = along(1, sizes=by_experts)  # the ranks that hold the same weights
+        self.weights_group = along(0, 2, 3, sizes=by_experts)  # the ranks that together hold all weights
         self.world = along(0, 1, 2, 3, 4)
         self.cp_rank, self.sequence_rank = self.cp_group.rank, self.sequence_group.rank
         self.pp_rank = self.pp_group.rank
@@ -81,7 +95,8 @@ class Mesh:
         """Starts torch.distributed even for one process, since DeepSpeed needs it."""
         launch.init_distributed(config.distributed_backend, config.distributed_timeout_minutes)
         sizes = config.tensor_model_parallel_size, config.ds_sequence_parallel_size, config.pipeline_model_parallel_size
-        return cls(*sizes, config.context_parallel_size, timeout_minutes=config.distributed_timeout_minutes)
+        others = config.context_parallel_size, config.moe_expert_parallel_size
+        return cls(*sizes, *others, timeout_minutes=config.distributed_timeout_minutes)
 
     @classmethod
     def single(cls) -> "Mesh":
@@ -103,8 +118,8 @@ class Mesh:
         Mesh._default = self
 
     def __repr__(self) -> str:
-        context = f", cp={self.cp}" if self.cp > 1 else ""
-        return f"Mesh(tp={self.tp}, sp={self.sp}, pp={self.pp}{context}) x {self.dp} data parallel"
+        others = "".join(f", {name}={size}" for name, size in (("cp", self.cp), ("ep", self.ep)) if size > 1)
+        return f"Mesh(tp={self.tp}, sp={self.sp}, pp={self.pp}{others}) x {self.dp} data parallel"
 
     def side_group(self) -> Group:
         """All ranks, on the CPU, for a thread that talks while the others train."""
@@ -233,12 +248,14 @@ class Mesh:
                 elif weight.grad is not None:
                     weight.grad.copy_(self.links.sum_over_ends(weight.grad))
         reduce_own_gradients(module, self)
-        if self.replica_group.size > 1:
-            self._reduce_over_replicas(list(module.parameters()))
+        experts = {id(parameter) for parameter, layout in parameter_layouts(module) if layout.is_expert}
+        self._reduce([each for each in module.parameters() if id(each) not in experts], self.sequence_data_group)
+        self._reduce([each for each in module.parameters() if id(each) in experts], self.replica_group)
 
-    def _reduce_over_replicas(self, parameters: Sequence[Tensor]) -> None:
-        """A parameter that only some ranks have used, such as an expert, gets its gradient on all."""
-        ranks = self.replica_group
+    def _reduce(self, parameters: Sequence[Tensor], ranks: Group) -> None:
+        """A parameter that only some ranks have used gets its gradient on all."""
+        if not parameters or ranks.size == self.dp == 1:
+            return
         has_grad = torch.tensor([each.grad is not None for each in parameters], dtype=torch.long, device=ranks.device)
         for parameter, users in zip(parameters, ranks.all_reduce(has_grad).tolist(), strict=True):
             if users:

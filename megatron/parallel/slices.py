@@ -5,6 +5,7 @@ A logical tensor is a weight of the unsplit model, with Q, K, V, gate and up kep
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +42,7 @@ class Layout:
     sharded: bool  # False: every TP rank holds the same. True: no two hold the same element.
     length: int = 0
     is_copy: bool = False  # of a parameter that another pipeline stage holds
+    is_expert: ClassVar[bool] = False  # False: every expert-parallel rank holds the same
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,9 +50,13 @@ class Layout:
         length = max(self.length, sum(len(part.span) for part in self.slices))
         return (*first.shape[: first.dim], length, *first.shape[first.dim + 1 :])
 
-    def is_counted(self, tp_rank: int) -> bool:
-        """True on just so many of the TP ranks and pipeline stages that together they have each element once."""
-        return (self.sharded or tp_rank == 0) and not self.is_copy
+    def is_first_holder(self, tp_rank: int, ep_rank: int = 0) -> bool:
+        """Whether no earlier TP or expert-parallel rank has the same elements."""
+        return (self.sharded or tp_rank == 0) and (self.is_expert or ep_rank == 0)
+
+    def is_counted(self, tp_rank: int, ep_rank: int = 0) -> bool:
+        """True on just so many of the ranks in `mesh.weights_group` that together they have each element once."""
+        return self.is_first_holder(tp_rank, ep_rank) and not self.is_copy
 
     def views(self, tensor: Tensor) -> Iterator[tuple[Slice, Tensor]]:
         """The non-empty slices, and their places in a tensor shaped like the parameter."""
@@ -74,6 +80,29 @@ class Layout:
             for part, view in self.views(tensor):
                 view.copy_(read(part))
         return tensor
+
+
+@dataclass(frozen=True)
+class ExpertLayout(Layout):
+    """The parameter has a new first dimension, for its `experts`. Each has equally many of the slices, in order."""
+
+    experts: int = 1
+    is_expert: ClassVar[bool] = True
+
+    def _of_expert(self, place: int) -> Layout:
+        count = len(self.slices) // self.experts
+        return Layout(self.slices[place * count : (place + 1) * count], self.sharded, self.length)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.experts, *self._of_expert(0).shape
+
+    def views(self, tensor: Tensor) -> Iterator[tuple[Slice, Tensor]]:
+        for place in range(self.experts):
+            yield from self._of_expert(place).views(tensor[place])
+
+    def allocate(self, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensor:
+        return (torch.zeros if self.length else torch.empty)(self.shape, dtype=dtype, device=device)
 
 
 class SlicedModule(nn.Module):

@@ -73,7 +73,10 @@ class Engine:
         self._own_gradients = OwnGradients(self.tensors, mesh)
         for parameter, layout in self.tensors.parameters():
             # DeepSpeed's gradient norm counts an unmarked parameter on the first rank of the first stage only.
-            parameter.tensor_model_parallel = layout.sharded or mesh.tp_rank == 0  # type: ignore[attr-defined]
+            is_counted = layout.is_first_holder(mesh.tp_rank, mesh.ep_rank)
+            parameter.tensor_model_parallel = is_counted  # type: ignore[attr-defined]
+            if mesh.ep > 1 and parameter.requires_grad and not layout.is_expert:
+                parameter.register_hook(self._sum_over_expert_ranks)
 
         self._optimizer = build_optimizer(parameter_groups(self.model, self.tensors.parameters()), config)
         options["zero_optimization"] = memory.zero_buffer_sizes(self.model) | options["zero_optimization"]
@@ -108,7 +111,11 @@ class Engine:
         """A pipeline says which call is this rank's last before the step."""
         if is_last:
             self._tied.before_last_backward()
-        self._engine.backward(loss / micro_batches, scale_wrt_gas=False)
+        self._engine.backward(loss / (micro_batches * zero.extra_divisor(self.mesh)), scale_wrt_gas=False)
+
+    def _sum_over_expert_ranks(self, grad: Tensor) -> Tensor:
+        """To DeepSpeed they are model-parallel ranks, so it sums no gradient over them. An expert's needs no sum."""
+        return self.mesh.ep_group.all_reduce(grad.float()).to(grad.dtype)
 
     def _backward_unscaled(self, loss: Tensor) -> None:
         self._engine.backward(loss / self._partitions.loss_scale, scale_wrt_gas=False)

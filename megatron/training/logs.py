@@ -9,11 +9,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from megatron.config import ModelConfig
-from megatron.config.lora import TARGETS
 from megatron.config.run import RunConfig
-from megatron.errors import UsageError
 from megatron.training.charts import Charts
+from megatron.training.sizes import flops_per_token
 
 LOSS = "lm loss"
 
@@ -44,38 +42,6 @@ class StepReport:
     @property
     def losses(self) -> Mapping[str, float]:
         return self.named_losses or {LOSS: self.loss}
-
-
-def flops_per_token(model: ModelConfig, seq_length: int) -> int:
-    """The matrix products of one forward and backward pass, without recomputation or vocabulary padding."""
-    if model.vocab_size is None:
-        raise UsageError("counting FLOPs needs the model's vocab_size; set it from the tokenizer")
-    query_width = model.num_attention_heads * model.kv_channels
-    key_width = model.num_key_value_heads * model.kv_channels
-    projections = model.hidden_size * (2 * query_width + 2 * key_width)
-    mlp = model.hidden_size * model.ffn_hidden_size * (3 if model.is_gated else 2)
-    attention = seq_length * query_width  # scores and values, each over half the square
-    weights = model.num_layers * (projections + mlp) + model.hidden_size * model.vocab_size
-    # A multiplication and an addition, once forward and twice backward. A frozen matrix gets no gradient of its own.
-    by_weights = 4 * weights + 6 * model.num_layers * _adapter_weights(model) if model.lora_rank else 6 * weights
-    return by_weights + 6 * model.num_layers * attention
-
-
-def _adapter_weights(model: ModelConfig) -> int:
-    """Of one layer."""
-    hidden, ffn = model.hidden_size, model.ffn_hidden_size
-    queries, keys = model.num_attention_heads * model.kv_channels, model.num_key_value_heads * model.kv_channels
-    inputs = {"attention.output": queries, "mlp.down": ffn}
-    outputs = {
-        "attention.query": queries,
-        "attention.key": keys,
-        "attention.value": keys,
-        "mlp.gate": ffn,
-        "mlp.up": ffn,
-    }
-    widths = [inputs.get(target, hidden) for target in model.adapter_targets]
-    widths += [outputs.get(part, hidden) for target in model.adapter_targets for part in TARGETS[target]]
-    return model.lora_rank * sum(widths)
 
 
 class TrainingLog:

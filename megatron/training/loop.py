@@ -20,6 +20,7 @@ from megatron.kernels.dropout import derive_seed
 from megatron.parallel import Mesh, launch
 from megatron.parallel.initialization import UNINITIALIZED, Initializer
 from megatron.training import resume
+from megatron.training.balance import BatchBalance, layout_warnings
 from megatron.training.batches import BatchReader, GlobalBatch
 from megatron.training.engine import Engine
 from megatron.training.frozen_base import FrozenBase
@@ -33,7 +34,7 @@ from megatron.training.saving import Saver, connect_background_saves
 from megatron.training.schedule import Schedule
 from megatron.training.starting_point import built_model, with_adapter_of
 from megatron.training.stopping import EarlyExit
-from megatron.training.task import Task
+from megatron.training.task import Loss, Task
 from megatron.training.timers import Timers
 from megatron.training.token_weights import TokenWeights
 
@@ -112,6 +113,8 @@ class Trainer:
                 self._say("if that names a model on the hub, add --finetune")
         if shared := [each.name for each in self.engine.tensors.shared]:
             self._say(f"several pipeline stages hold {some(shared)}, and share the values")
+        for warning in layout_warnings(run.model):
+            self._say(warning)
         self._say(f"training on {self.device.type} with {self.mesh}")
 
     @property
@@ -285,6 +288,7 @@ class Trainer:
         """The mean loss, the losses that the task named, and its statistics."""
         loss, named = losses.read()
         statistics = {name: named.pop(name) for name in self.task.statistics if name in named}
+        statistics |= {name: value for name, value in losses.figures().items() if name not in named}
         return loss, named, statistics
 
     def _batches(self, dataset: Any, consumed: int) -> closing[BatchReader]:
@@ -293,14 +297,19 @@ class Trainer:
     def run_batch(self, batch: GlobalBatch, trains: bool) -> MeanLosses:
         """Only the last stage's losses mean anything."""
         self.engine.model.train(trains)
+        balance = BatchBalance(self.run.model, self.mesh)
+        with balance.watching(self.engine.model):
+            results = self._run_passes(batch, trains, balance)
+        return MeanLosses(results, self.mesh.dp_group, balance.figures(batch.count))
+
+    def _run_passes(self, batch: GlobalBatch, trains: bool, balance: BatchBalance) -> list[Loss]:
         batches, count = batch.micro_batches, batch.count
         if not self.run.data.calculate_per_token_loss:
-            return MeanLosses(run_passes(self.engine, self.task, batches, count, trains), self.mesh.dp_group)
+            return run_passes(self.engine, self.task, batches, count, trains, balance=balance)
         targets = TokenWeights(self.task.count_targets, self.mesh.dp_group)
         batches = targets.watch(batches, count, reads_ahead=trains)
         weights = targets.weights() if trains else None
-        results = run_passes(self.engine, self.task, batches, count, trains, weights)
+        results = run_passes(self.engine, self.task, batches, count, trains, weights, balance)
         if weights is None:  # evaluation has counted the targets while it read them
             weights = targets.weights()
-        weighted = [(loss * weight, named) for (loss, named), weight in zip(results, weights, strict=True)]
-        return MeanLosses(weighted, self.mesh.dp_group)
+        return [(loss * weight, named) for (loss, named), weight in zip(results, weights, strict=True)]

@@ -1,7 +1,6 @@
 """A rank's memory: whether the weights can fit, and how large the buffers beside them may be."""
 
 import math
-from dataclasses import replace
 
 import psutil
 import torch
@@ -13,7 +12,7 @@ from megatron.errors import UsageError
 from megatron.execution.heap import C_LIBRARY, release_freed_memory
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import parameter_layouts
-from megatron.training.logs import flops_per_token
+from megatron.training.sizes import dense_weights, expert_weights
 
 SMALLEST_BUFFER = 2**18  # elements; a smaller one would only add messages and files
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # glibc's names for the settings of `mallopt`
@@ -70,7 +69,7 @@ def check_weights_fit(run: RunConfig, mesh: Mesh) -> None:
     It counts only a rank's share of the matrices, so a model that passes may still be too large.
     """
     model, device = run.model, launch.local_device()
-    weights = flops_per_token(replace(model, lora_rank=0), seq_length=0) // 6
+    weights = dense_weights(model) + expert_weights(model)
     if model.learned_positions:
         weights += (model.max_position_embeddings or 0) * model.hidden_size
     sharers = mesh.world.size if run.optimizer.zero_stage == 3 else mesh.weights_group.size

@@ -45,7 +45,7 @@ class ModelTensors:
         return replace(layout, slices=[replace(part, name=OWN_PREFIX + part.name) for part in layout.slices])
 
     def is_counted(self, layout: Layout) -> bool:
-        return layout.is_counted(self._mesh.tp_rank)
+        return layout.is_counted(self._mesh.tp_rank, self._mesh.ep_rank)
 
     def refuse_split(self) -> None:
         """Only the first TP rank's would be saved."""
@@ -61,7 +61,7 @@ class ModelTensors:
         for own in self.own:
             if not is_marked_as_split(own):
                 values = self._mesh.tp_group.broadcast(zero.whole(own.tensor))
-                zero.overwrite(own.tensor, self._mesh.replica_group.broadcast(values))
+                zero.overwrite(own.tensor, self._mesh.sequence_data_group.broadcast(values))
         for shared in self.shared:
             self.update_copies(shared)
             for own in shared.held:
@@ -131,8 +131,9 @@ class ModelTensors:
         return set(self._gather({part.name: part.shape for layout in base for part in layout.slices}))
 
     def _gather(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-        by_stage = self._mesh.pp_group.gather_objects(shapes)
-        return {name: shape for theirs in by_stage for name, shape in theirs.items()}
+        for ranks in (self._mesh.ep_group, self._mesh.pp_group):
+            shapes = {name: shape for theirs in ranks.gather_objects(shapes) for name, shape in theirs.items()}
+        return shapes
 
     def warn_of_unequal_buffers(self) -> None:
         """A module that updates a buffer from its own batches gives it other values on each rank."""

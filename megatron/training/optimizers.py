@@ -57,7 +57,7 @@ def parameter_groups(model: nn.Module, parameters: Sequence[tuple[Tensor, Layout
     """
     groups: list[dict[str, Any]] = []
     for decays in (True, False):
-        members = [each for each, layout in parameters if each.requires_grad and (len(layout.shape) > 1) == decays]
+        members = [each for each, layout in parameters if each.requires_grad and _is_matrix(layout) == decays]
         if not members:
             like = parameters[0][0]
             placeholder = nn.Parameter(torch.zeros(1, dtype=like.dtype, device=launch.local_device()))
@@ -65,6 +65,11 @@ def parameter_groups(model: nn.Module, parameters: Sequence[tuple[Tensor, Layout
             members = [placeholder]
         groups.append({"params": members, "decays": decays})
     return groups
+
+
+def _is_matrix(layout: Layout) -> bool:
+    """By the logical tensor, since the experts' biases lie in one parameter of two dimensions."""
+    return len(layout.slices[0].shape) > 1
 
 
 def build_optimizer(groups: list[dict[str, Any]], config: OptimizerConfig) -> torch.optim.Optimizer:

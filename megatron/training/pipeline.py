@@ -11,6 +11,7 @@ from megatron.errors import UsageError
 from megatron.parallel import Mesh
 from megatron.parallel.links import BACKWARD, FORWARD, Links, TensorSpec
 from megatron.parallel.stage import Stage
+from megatron.training.balance import BatchBalance
 from megatron.training.batches import Batches
 from megatron.training.engine import Engine
 from megatron.training.task import Loss, Task
@@ -135,32 +136,38 @@ class _Messages:
 
 
 def run_passes(
-    engine: Engine, task: Task, batches: Batches, micro_batches: int, trains: bool, weights: Tensor | None = None
+    engine: Engine,
+    task: Task,
+    batches: Batches,
+    micro_batches: int,
+    trains: bool,
+    weights: Tensor | None = None,
+    balance: BatchBalance | None = None,
 ) -> list[Loss]:
     """One batch on an engine of `Stages`. It gives the results of this rank's last stage, detached.
 
-    `weights` multiply the micro-batches' gradients, but not those results.
+    `weights` multiply the micro-batches' gradients, but not those results, nor the balance loss that is added.
     """
     mesh, stages = engine.mesh, len(batches)
     schedule = rounds(mesh.pp_rank, mesh.pp, stages, micro_batches, trains)
     results: list[Loss] = []
     waiting: dict[tuple[int, int], Tensor] = {}
 
-    def forward(stage: int, model: nn.Module) -> Tensor:
-        loss, named = task.loss(batches[stage], model)
-        if stage == stages - 1:
+    def forward(each: Pass, model: nn.Module) -> Tensor:
+        loss, named = task.loss(batches[each.stage], model)
+        if each.stage == stages - 1:
             detached = {name: value.detach() if isinstance(value, Tensor) else value for name, value in named.items()}
             results.append((loss.detach(), detached))
-        return loss
+        loss = loss if weights is None else loss * weights[each.micro_batch]
+        terms = balance.take_terms() if balance else []
+        return loss if task.adds_balance_loss(model) else sum(terms, loss)
 
     def run(each: Pass) -> None:
         with task.timers("forward-compute" if each.is_forward else "backward-compute", log_level=2):
             if each.is_forward:
-                waiting[each.key] = engine(each.stage, partial(forward, each.stage))
+                waiting[each.key] = engine(each.stage, partial(forward, each))
             else:
-                loss = waiting.pop(each.key)
-                loss = loss if weights is None else loss * weights[each.micro_batch]
-                engine.backward(loss, micro_batches, is_last=each.key == (0, micro_batches - 1))
+                engine.backward(waiting.pop(each.key), micro_batches, is_last=each.key == (0, micro_batches - 1))
 
     if mesh.pp == 1:
         for each in chain.from_iterable(schedule):

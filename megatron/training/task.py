@@ -79,6 +79,10 @@ class Task:
             batch = make_batch(next(batches)["text"], self.run.data, self.tokenizer.eod)
         return mean_loss(model, batch, **call_options(batch)), {}
 
+    def adds_balance_loss(self, model: nn.Module) -> bool:
+        """Whether `loss` includes the experts' balance loss. Otherwise the loop adds it."""
+        return False
+
     def count_targets(self, micro_batch: Any) -> int:
         """The number of tokens over which `loss` takes its mean."""
         return int(make_batch(micro_batch["text"], self.run.data, self.tokenizer.eod).loss_mask.count_nonzero())
@@ -106,7 +110,7 @@ class Task:
         return {}
 
 
-def call_options(batch: Batch) -> dict[str, int]:
+def call_options(batch: Batch) -> dict[str, Any]:
     """The batch stays on the host, and the loop seeds all ranks alike, so the model has nothing to wait for."""
     return {"sequence_length": batch.tokens.size(1), "dropout_seed": int(torch.randint(2**62, (), device="cpu"))}
 

@@ -57,7 +57,7 @@ class TiedEmbeddings:
         total = zero.fp32_sum(self._trained)
         if total is None:
             return (grad + from_copy).to(grad.dtype)
-        total.add_(from_copy)
+        total.add_(self._mesh.ep_group.all_reduce(from_copy.float()))  # since it goes past the hook that does this
         return grad
 
     def before_last_backward(self) -> None:

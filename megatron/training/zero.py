@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from importlib import import_module
@@ -142,16 +142,22 @@ def fp32_sum(parameter: Tensor) -> Tensor | None:
     return getattr(parameter, "grad_accum", None)
 
 
-def accessors(mesh: Callable[[], Mesh]) -> dict[str, Callable[..., Any]]:
+_GROUPS = {
+    "model": "weights_group",
+    "tensor_model": "tp_group",
+    "pipeline_model": "pp_group",
+    "data": "dp_group",
+    "sequence": "sequence_group",
+    "sequence_data": "sequence_data_group",
+}
+# With expert parallelism, DeepSpeed is told of no sequence ranks, and partitions among the ranks with the same experts.
+_GROUPS_WITH_EXPERTS = {name: group for name, group in _GROUPS.items() if "sequence" not in name} | {
+    "data": "replica_group"
+}
+
+
+def accessors(mesh: Callable[[], Mesh], groups: Mapping[str, str] = _GROUPS) -> dict[str, Callable[..., Any]]:
     """The mesh as Megatron's `mpu` gives it. Without the sequence-and-data group DeepSpeed is silently wrong."""
-    groups = {
-        "model": "weights_group",
-        "tensor_model": "tp_group",
-        "pipeline_model": "pp_group",
-        "data": "dp_group",
-        "sequence": "sequence_group",
-        "sequence_data": "replica_group",
-    }
 
     def accessor(path: str) -> Callable[..., Any]:
         return lambda *_, **__: attrgetter(path)(mesh())
@@ -165,7 +171,12 @@ def accessors(mesh: Callable[[], Mesh]) -> dict[str, Callable[..., Any]]:
 
 
 def mpu(mesh: Mesh) -> SimpleNamespace:
-    return SimpleNamespace(**accessors(lambda: mesh))
+    return SimpleNamespace(**accessors(lambda: mesh, _GROUPS_WITH_EXPERTS if mesh.ep > 1 else _GROUPS))
+
+
+def extra_divisor(mesh: Mesh) -> float:
+    """What turns DeepSpeed's mean over the ranks that `mpu` calls data parallel into a mean over the true ones."""
+    return mesh.dp / mesh.replica_group.size if mesh.ep > 1 else 1
 
 
 def forget_mpu() -> None:
@@ -211,7 +222,7 @@ def skip_bad_steps(engine: DeepSpeedEngine, mesh: Mesh) -> None:
     """Make stages 1-3 skip every step with a gradient that is not finite, and leave it to the loop to give up."""
     engine.optimizer.loss_scaler.raise_error_at_min_scale = False
     if engine.zero_cpu_offload():
-        _check_offloaded_gradients(engine, has_copies=mesh.tp > 1)
+        _check_offloaded_gradients(engine, has_copies=mesh.tp * mesh.ep > 1)
     else:
         _go_by_the_norm(engine, mesh)
 

@@ -18,6 +18,8 @@ OUR_OWN = {
     *("lora_rank", "lora_alpha", "lora_dropout", "lora_targets"),
     "qkv_layout",
     "context_parallel_size",
+    *("layers_without_experts", "moe_router_pre_softmax", "moe_ffn_hidden_size", "moe_shared_expert_gate"),
+    "moe_shared_expert_intermediate_size",
     *("qk_layernorm", "qk_layernorm_all_heads", "norm_placement", "parallel_residual", "geglu", "add_qkv_bias"),
     *("embedding_scale", "attention_scale", "attention_window", "attention_window_layers", "layers_without_rotary"),
     *(name for name in FIELDS if name.startswith("rope_") and name != "rope_theta"),

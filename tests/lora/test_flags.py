@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megatron.config.arguments import parse_args, parse_run, run_config_from_args
 from megatron.errors import UsageError
-from megatron.training.logs import flops_per_token
+from megatron.training.sizes import flops_per_token
 from tests.models import LLAMA, build, sample
 from tests.training.runs import MODELS, words
 

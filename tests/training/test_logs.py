@@ -6,7 +6,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron.errors import UsageError
-from megatron.training.logs import StepReport, TrainingLog, flops_per_token
+from megatron.training.logs import StepReport, TrainingLog
+from megatron.training.sizes import flops_per_token
 from tests.arguments.command_line import parse
 from tests.training.charts import read_events, require_tensorboard
 

@@ -1,24 +1,9 @@
 """The flags of Megatron-DeepSpeed's other models and programs, none of which is built."""
 
-from megatron.config.flags.features import BERT, DISTILLATION, INFERENCE, MOE, RETRIEVAL, T5, VISION
+from megatron.config.flags.features import BERT, DISTILLATION, INFERENCE, RETRIEVAL, T5, VISION
 from megatron.config.flags.rows import refused, setting
 
 OTHER_MODELS = (
-    refused("--num-experts", [1], MOE, type=int, nargs="+"),
-    refused("--num-experts-switch", int, MOE),
-    setting("--mlp-type", "standard", MOE),
-    setting("--topk", 1, MOE),
-    setting("--expert-interval", 2, MOE),
-    setting("--disable-moe-token-dropping", True, MOE, dest="moe_token_dropping"),
-    setting("--moe-train-capacity-factor", 1.0, MOE),
-    setting("--moe-eval-capacity-factor", 1.0, MOE),
-    setting("--moe-min-capacity", 4, MOE),
-    setting("--moe-loss-coeff", 0.1, MOE),
-    setting("--create-moe-param-group", False, MOE),
-    setting("--disable-moe-top2-2nd-expert-sampling", True, MOE, dest="moe_top2_2nd_expert_sampling"),
-    setting("--use-tutel", False, MOE),
-    setting("--enable-expert-tensor-parallelism", False, MOE),
-    setting("--moe-expert-parallel-size", 1, MOE),
     refused("--mos", False, DISTILLATION),
     refused("--kd", False, DISTILLATION),
     setting("--num-layers-teacher", int, DISTILLATION),

@@ -82,8 +82,8 @@ def built(
     if unbuilt_choices:
         options["choices"] = (*options["choices"], *unbuilt_choices)
         options["unbuilt_choices"] = unbuilt_choices
-    default = None if none_by_default or declared.default is MISSING else declared.default
-    return Flag(kind=Kind.BUILT, names=(name,), note=note, dest=dest, default=default, **options)
+    options.setdefault("default", None if none_by_default or declared.default is MISSING else declared.default)
+    return Flag(kind=Kind.BUILT, names=(name,), note=note, dest=dest, **options)
 
 
 def _value_type(annotation: Any) -> tuple[type, bool]:

@@ -21,6 +21,8 @@ LEFT_TO_SCRIPTS = {
     *("rope_attention_factor", "rope_beta_fast", "rope_beta_slow", "rope_truncate", "rope_short_factors"),
     *("rope_long_factors", "rope_type", "rotary_base", "rotary_scaling_factor", "use_rope_scaling"),
     *("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "context_parallel_size"),
+    *("layers_without_experts", "moe_router_pre_softmax", "moe_ffn_hidden_size", "moe_shared_expert_gate"),
+    "moe_shared_expert_intermediate_size",
 }
 
 

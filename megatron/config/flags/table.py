@@ -6,6 +6,7 @@ The other rows have no field, so they are `kind(name, default, note)`.
 
 from collections.abc import Mapping
 
+from megatron.config.flags.experts import EXPERTS
 from megatron.config.flags.features import (
     ACTIVATION_MEMORY,
     ARCHITECTURE,
@@ -123,6 +124,7 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         refused("--init-method-xavier-uniform", False, INITIALIZATION),
         refused("--no-initialization", True, INITIALIZATION, dest="perform_initialization"),
     ),
+    "Experts": EXPERTS,
     "LoRA": (
         built("--lora-rank", "Train low-rank adapters of this rank, and freeze all other weights. 0 trains them all"),
         built("--lora-alpha", "An adapter's output is multiplied by this over the rank. It defaults to the rank"),

@@ -13,6 +13,7 @@ class ParallelConfig(Config):
     tensor_model_parallel_size: Positive[int] = 1
     ds_sequence_parallel_size: Positive[int] = 1
     context_parallel_size: Positive[int] = 1
+    moe_expert_parallel_size: Positive[int] = 1
     pipeline_model_parallel_size: Positive[int] = 1
     num_layers_per_virtual_pipeline_stage: Positive[int | None] = None
     # None: NCCL if each rank has a GPU of its own, else gloo.
@@ -26,6 +27,12 @@ class ParallelConfig(Config):
                 f"the world size {self.world_size} is not a multiple of {self.describe_replica()}; start "
                 f"{multiples_near(self.world_size, self.ranks_per_replica)} processes with torchrun or deepspeed, "
                 "or lower those sizes"
+            )
+        sharers = self.world_size // (self.tensor_model_parallel_size * self.pipeline_model_parallel_size)
+        if sharers % self.moe_expert_parallel_size:
+            raise UsageError(
+                f"--moe-expert-parallel-size {self.moe_expert_parallel_size} does not divide {sharers}, the number of "
+                "ranks for each tensor-parallel rank of a pipeline stage; lower it, or start more processes"
             )
 
     @property

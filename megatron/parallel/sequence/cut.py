@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron.parallel.group import even_lengths, spans
+from megatron.parallel.group import even_lengths, spans, transposed
 
 # More blocks balance packed documents better, but each pair of blocks is a kernel call of its own.
 _SHORTEST_BLOCK, _MOST_ROUNDS = 2048, 4
@@ -40,6 +40,11 @@ class Cut(NamedTuple):
     def held_by(self, rank: int) -> list[int]:
         return [chunk[rank] for chunk in self.pieces]
 
+    def with_chunks(self, count: int) -> "Cut":
+        """With empty chunks at the end, so that there are so many."""
+        empty = [[0] * len(self.pieces[0])] * (count - len(self.pieces))
+        return self._replace(pieces=[*self.pieces, *empty])
+
     def part(self, whole: Tensor, rank: int) -> Tensor:
         """It copies only this rank's tokens, and nothing if they lie together."""
         edges = [edge for place in self._places(rank) for edge in (place.start, place.stop)] or [0, 0]
@@ -49,11 +54,11 @@ class Cut(NamedTuple):
 
     def by_rank(self, whole: Tensor) -> Tensor:
         """The ranks' parts end to end."""
-        return _transposed(self._dealt(whole), self.pieces)
+        return transposed(self._dealt(whole), self.pieces)
 
     def in_order(self, parts: Tensor) -> Tensor:
         """The inverse of `by_rank`."""
-        dealt = _transposed(parts, list(zip(*self.pieces, strict=True)))
+        dealt = transposed(parts, list(zip(*self.pieces, strict=True)))
         if self.context_ranks == 1 or not len(dealt):
             return dealt
         blocks = self._blocks()
@@ -114,12 +119,3 @@ def chunk_lengths(total: int, chunk_size: int | None) -> list[int]:
 def _reordered(tensor: Tensor, held: Sequence[range], wanted: Sequence[range]) -> Tensor:
     parts = dict(zip(held, tensor.split([len(block) for block in held]), strict=True))
     return torch.cat([parts[block] for block in wanted])
-
-
-def _transposed(tensor: Tensor, grid: Sequence[Sequence[int]]) -> Tensor:
-    """Pieces that lie row by row, laid column by column."""
-    columns = len(grid[0])
-    if len(grid) == 1 or columns == 1:
-        return tensor
-    pieces = tensor.split([length for row in grid for length in row])
-    return torch.cat([piece for column in range(columns) for piece in pieces[column::columns]])

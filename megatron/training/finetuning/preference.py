@@ -22,7 +22,7 @@ from megatron.training.finetuning.splits import Split
 from megatron.training.finetuning.supervised import SupervisedTask
 from megatron.training.logs import LOSS
 from megatron.training.starting_point import find_gpt
-from megatron.training.task import Loss, call_options, token_losses
+from megatron.training.task import Loss, token_losses
 
 if TYPE_CHECKING:
     from megatron.training.loop import Trainer
@@ -92,7 +92,7 @@ class PreferenceTask(SupervisedTask):
 
     def loss(self, batches: Iterator[PackedRow], model: nn.Module) -> Loss:
         row, gpt = self.next_row(batches), find_gpt(model)
-        losses = token_losses(model, row.batch, **call_options(row.batch))
+        losses = token_losses(model, row.batch, **row.call_options())
         if not gpt.stage.is_last:
             return losses, {}
         margins = _margins(losses, row, gpt)

@@ -1,7 +1,7 @@
 """A step's conversations as micro-batches. Each rank makes the same plan from the lengths, and waits for no other."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,11 +9,13 @@ from megatron.config.run import RunConfig
 from megatron.data.batch import Batch
 from megatron.data.chats import Conversation
 from megatron.data.packing import Row, pack, plan_rows
+from megatron.execution.balance import BalanceGroups
 from megatron.parallel import Mesh
 from megatron.parallel.sequence.cut import chunk_lengths
 from megatron.training.batches import GlobalBatch
 from megatron.training.finetuning.splits import Records, Split
-from megatron.training.logs import flops_per_token
+from megatron.training.sizes import flops_per_token
+from megatron.training.task import call_options
 
 
 class PackedRow(NamedTuple):
@@ -25,6 +27,11 @@ class PackedRow(NamedTuple):
     # A sum over this row's targets, or over its records, times this is the row's part in that mean.
     per_target: float
     per_record: float
+    # Each conversation is balanced by itself, so that the experts' loss does not depend on how the rows are packed.
+    balance_groups: BalanceGroups
+
+    def call_options(self) -> dict[str, Any]:
+        return {**call_options(self.batch), "balance_groups": self.balance_groups}
 
 
 class PackedBatches:
@@ -55,7 +62,12 @@ class PackedBatches:
             conversations = [each for record in row for each in source[record]]
             held = sum(len(each.tokens) for each in conversations)
             conversations += self._fillers(least_length - held if held else max(least_length, mesh.model_group.size))
-            return PackedRow(pack(conversations), source, row, all_rows / targets, all_rows / len(records))
+            batch = pack(conversations)
+            assert batch.attention_mask is not None
+            without_fillers = batch.attention_mask.clone()
+            without_fillers[:, held:] = 0
+            groups = BalanceGroups(without_fillers, all_rows / int(lengths.sum()))
+            return PackedRow(batch, source, row, all_rows / targets, all_rows / len(records), groups)
 
         return GlobalBatch(
             micro_batches=[map(packed, own_rows, least) for _ in range(self._stages)],

@@ -12,7 +12,7 @@ from megatron.data.tokenizer import Tokenizer
 from megatron.errors import UsageError
 from megatron.training.finetuning.rows import PackedBatches, PackedRow
 from megatron.training.finetuning.splits import Split, Splits
-from megatron.training.task import Loss, Task, call_options, mean_loss
+from megatron.training.task import Loss, Task, mean_loss
 from megatron.training.timers import Timers
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class SupervisedTask(Task):
     def loss(self, batches: Iterator[PackedRow], model: nn.Module) -> Loss:
         row = self.next_row(batches)
         targets = int(row.batch.loss_mask.sum())
-        return mean_loss(model, row.batch, **call_options(row.batch)) * (targets * row.per_target), {}
+        return mean_loss(model, row.batch, **row.call_options()) * (targets * row.per_target), {}
 
     def next_row(self, batches: Iterator[PackedRow]) -> PackedRow:
         with self.timers("batch-generator", log_level=2):
