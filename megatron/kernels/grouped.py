@@ -42,11 +42,11 @@ class Groups:
         places = torch.arange(rows, dtype=torch.int32, device=self.ends.device)
         return torch.searchsorted(self.ends, places, right=True)
 
-    def split(self, *tensors: Tensor) -> Iterator[tuple[int, *tuple[Tensor, ...]]]:
-        """The number of each group that has rows, and its rows of these tensors."""
-        for group, parts in enumerate(zip(*(tensor.split(self.lengths) for tensor in tensors), strict=True)):
-            if len(parts[0]):
-                yield group, *parts
+    def split(self, first: Tensor, second: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """The number of each group that has rows, and its rows of both tensors."""
+        for group, (one, other) in enumerate(zip(first.split(self.lengths), second.split(self.lengths), strict=True)):
+            if len(one):
+                yield group, one, other
 
 
 def grouped_linear(

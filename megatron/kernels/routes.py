@@ -1,6 +1,6 @@
 """Sorts copies of the tokens by expert, and sums the experts' results for each token.
 
-A route is one of a token's k choices. Every sum reads its terms in a fixed order, so a GPU gives the same bits each time.
+A route is one of a token's k choices. Every sum reads its terms in a fixed order, so results repeat on a GPU.
 """
 
 from typing import Any

@@ -62,7 +62,7 @@ class ParallelTransformerLayer(Block):
         self.attention_output_layernorm = norm("attention_output_norm", "after")
         self.post_attention_layernorm = norm("mlp_norm", "before")  # Megatron's name for the norm of the MLP's input
         if config.experts_in(index):
-            self.mlp: nn.Module = ExpertMLP(config, mesh, index, initializer)
+            self.mlp: ParallelMLP | ExpertMLP = ExpertMLP(config, mesh, index, initializer)
         else:
             self.mlp = ParallelMLP(config, mesh, f"layers.{index}.mlp", initializer)
         self.mlp_output_layernorm = norm("mlp_output_norm", "after")

@@ -42,18 +42,24 @@ class BatchBalance:
         terms, self._terms = self._terms, []
         return terms
 
-    def figures(self, micro_batches: int) -> dict[str, Tensor]:
-        """The mean loss, and how many times an even share of its layer's tokens the busiest expert got."""
-        config, mesh = self._config, self._mesh
+    def sums(self) -> Tensor:
+        """Over this rank's micro-batches and layers: the loss, and then each expert's tokens. Empty without experts."""
+        config = self._config
+        size = 1 + len(config.expert_layers) * max(config.num_experts) if config.has_experts else 0
+        return sum(self._figures, torch.zeros(size, dtype=torch.float64, device=launch.local_device()))
+
+    def figures(self, sums: Tensor, micro_batches: int) -> dict[str, float]:
+        """The mean loss, and how many times an even share of its layer's tokens the busiest expert got.
+
+        `sums` are all data-parallel ranks'. Call it after the step, which the first stage cannot reach before the last.
+        """
+        config, stages = self._config, self._mesh.pp_group
         if not config.has_experts:
             return {}
-        size = 1 + len(config.expert_layers) * max(config.num_experts)
-        sums = sum(self._figures, torch.zeros(size, dtype=torch.float64, device=launch.local_device()))
-        sums = mesh.dp_group.all_reduce(mesh.pp_group.all_reduce(sums))
-        by_layer = zip(sums[1:].view(len(config.expert_layers), -1), config.expert_layers, strict=True)
-        counts = torch.stack([tokens * config.experts_in(layer) for tokens, layer in by_layer])
-        totals = sums[1:].view(len(counts), -1).sum(1).clamp(min=1)
-        return {MOE_LOSS: sums[0] / (micro_batches * mesh.dp), EXPERT_LOAD: (counts.amax(1) / totals).max()}
+        sums = torch.stack(stages.gather_objects(sums)).sum(0)
+        by_layer = zip(config.expert_layers, sums[1:].view(len(config.expert_layers), -1), strict=True)
+        loads = [config.experts_in(layer) * tokens.max() / tokens.sum().clamp(min=1) for layer, tokens in by_layer]
+        return {MOE_LOSS: float(sums[0]) / (micro_batches * self._mesh.dp), EXPERT_LOAD: float(max(loads))}
 
 
 def layout_warnings(config: ModelConfig) -> list[str]:

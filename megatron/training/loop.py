@@ -288,7 +288,7 @@ class Trainer:
         """The mean loss, the losses that the task named, and its statistics."""
         loss, named = losses.read()
         statistics = {name: named.pop(name) for name in self.task.statistics if name in named}
-        statistics |= {name: value for name, value in losses.figures().items() if name not in named}
+        statistics |= {name: value for name, value in losses.expert_figures().items() if name not in named}
         return loss, named, statistics
 
     def _batches(self, dataset: Any, consumed: int) -> closing[BatchReader]:
@@ -300,7 +300,7 @@ class Trainer:
         balance = BatchBalance(self.run.model, self.mesh)
         with balance.watching(self.engine.model):
             results = self._run_passes(batch, trains, balance)
-        return MeanLosses(results, self.mesh.dp_group, balance.figures(batch.count))
+        return MeanLosses(results, self.mesh.dp_group, balance)
 
     def _run_passes(self, batch: GlobalBatch, trains: bool, balance: BatchBalance) -> list[Loss]:
         batches, count = batch.micro_batches, batch.count
