@@ -20,6 +20,7 @@ from megatron.inference.caches import HeadsFirst, tokens_first
 from megatron.inference.masks import read_their_mask
 from megatron.inference.policy import Description, describe
 from megatron.model import ParallelTransformerLayer
+from megatron.model.mlp import ParallelMLP
 from megatron.parallel import Mesh
 from megatron.parallel.initialization import UNINITIALIZED
 from megatron.parallel.slices import Slice, SlicedModule
@@ -103,6 +104,7 @@ class InjectedLayer(nn.Module):
             "ReLU": F.relu,
             "GATED_GELU": partial(_gated, gelu),
         }
+        assert isinstance(layer.mlp, ParallelMLP)
         layer.mlp.activation = activations.get(description.activation, layer.mlp.activation)
 
         def read(part: Slice) -> Tensor:

@@ -174,6 +174,7 @@ def _assigned(table: Mapping[str, object]) -> set[str]:
 def _belongs(layer: ParallelTransformerLayer, config: ModelConfig, tp_group: Group, heads: Heads) -> bool:
     """A user may have put in a module of the right class that was built for another config or mesh."""
     attention, mlp = layer.self_attention, layer.mlp
+    assert isinstance(mlp, ParallelMLP)
     projection = attention.query_key_value
     linears = projection, attention.dense, mlp.dense_h_to_4h, mlp.dense_4h_to_h
     return (
@@ -185,6 +186,7 @@ def _belongs(layer: ParallelTransformerLayer, config: ModelConfig, tp_group: Gro
 
 def _describe_layer(layer: ParallelTransformerLayer) -> LayerDescription | None:
     attention, mlp = layer.self_attention, layer.mlp
+    assert isinstance(mlp, ParallelMLP)
     if layer.execution not in (run_plainly, run_compiled) or type(attention.strategy) is not Local:
         return None
     activation = _describe_activation(mlp.activation)
