@@ -90,7 +90,10 @@ def check_loss(monkeypatch, tokens, words, scale, weight=None):
     factors = make((tokens,))
 
     def plain(hidden, weight):
-        return [(F.cross_entropy(scale * hidden @ weight[:words].T, labels, reduction="none") * factors).sum()]
+        # With the values that the kernel gets. How torch's fp32 product rounds large logits depends on the processor.
+        logits = scale * hidden @ weight[:words].T
+        logits = logits + (scale * hidden.float() @ weight[:words].float().T - logits).detach()
+        return [(F.cross_entropy(logits, labels, reduction="none") * factors).sum()]
 
     def ours(hidden, weight):
         return [loss.weighted_loss(scale * hidden, weight, labels, factors, loss.Vocabulary(range(words)))]
