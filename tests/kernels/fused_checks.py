@@ -88,17 +88,19 @@ def check_loss(monkeypatch, tokens, words, scale, weight=None):
     make = partial(strided, random.Random(1))
     labels = torch.tensor([0, 1, words - 1, 1, loss.IGNORED, 1, 7, 1, 20, 1])[: 2 * tokens : 2]
     factors = make((tokens,))
+    inputs = [make((tokens, 8)), make((words + 3, 8)) if weight is None else weight]
+    # How torch's fp32 product rounds large logits depends on the processor, so both sides start from its values.
+    rounded = scale * inputs[0] @ inputs[1][:words].T
 
     def plain(hidden, weight):
-        # With the values that the kernel gets. How torch's fp32 product rounds large logits depends on the processor.
         logits = scale * hidden @ weight[:words].T
-        logits = logits + (scale * hidden.float() @ weight[:words].float().T - logits).detach()
+        logits = logits + (rounded - logits).detach()
         return [(F.cross_entropy(logits, labels, reduction="none") * factors).sum()]
 
     def ours(hidden, weight):
         return [loss.weighted_loss(scale * hidden, weight, labels, factors, loss.Vocabulary(range(words)))]
 
-    assert_same(ours, plain, [make((tokens, 8)), make((words + 3, 8)) if weight is None else weight])
+    assert_same(ours, plain, inputs)
 
 
 def check_own_words(kernels, words):
