@@ -6,6 +6,7 @@ import pytest
 
 from megatron.checkpointing.source import differences
 from megatron.config import ARCHITECTURE_FIELDS, EXECUTION_FIELDS, RUN_FIELDS, ModelConfig
+from megatron.config.experts import EXPERT_FIELDS
 from megatron.config.rules import rules_of
 
 SIZES = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
@@ -13,11 +14,13 @@ GPT = ModelConfig(**SIZES, vocab_size=50, max_position_embeddings=16, bias_gelu_
 LLAMA = replace(GPT, use_rotary_position_embeddings=True, rope_scaling="llama3", attention_window=4)
 YARN = replace(LLAMA, rope_scaling="yarn")
 LONGROPE = replace(LLAMA, rope_scaling="longrope", rope_short_factors=(1,) * 4, rope_long_factors=(2,) * 4)
+EXPERTS = replace(GPT, num_experts=4, expert_interval=1, moe_shared_expert_intermediate_size=8)
 # The models in which these fields count.
 MODELS = {
     **dict.fromkeys(("rope_attention_factor", "rope_beta_fast", "rope_beta_slow", "rope_truncate"), YARN),
     **dict.fromkeys(("rope_short_factors", "rope_long_factors"), LONGROPE),
     "layers_without_rotary": LLAMA,
+    **dict.fromkeys(EXPERT_FIELDS, EXPERTS),
     **dict.fromkeys(("lora_alpha", "lora_targets"), replace(GPT, lora_rank=4)),
 }
 # Values for the fields that cannot simply be doubled or switched.
@@ -30,6 +33,9 @@ OTHER_VALUES = {
     "rope_short_factors": (3,) * 4,
     "rope_long_factors": (3,) * 4,
     "embedding_dropout": 0.5,
+    "num_experts": (4, 2),
+    "layers_without_experts": (0,),
+    "moe_router_pre_softmax": False,
     "lora_dropout": 0.5,
     "lora_targets": ("q_proj",),
 }
@@ -63,7 +69,8 @@ def test_a_change_of_any_architecture_field_makes_another_model(name):
 
 @pytest.mark.parametrize("name", [*RUN_FIELDS, "embedding_padding_id"])
 def test_a_change_of_a_run_field_keeps_the_model(name):
-    assert with_another_value(GPT, name).architecture == GPT.architecture
+    for config in (GPT, EXPERTS):
+        assert with_another_value(config, name).architecture == config.architecture
 
 
 def test_two_spellings_of_one_model_have_one_architecture():

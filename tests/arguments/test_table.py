@@ -79,10 +79,14 @@ def test_the_built_flags_are_those_that_reach_a_field():
     assert without_flags == {"world_size", "deepspeed_options", "embedding_dropout", "embedding_padding_id"}
 
 
-def test_a_flag_and_its_field_have_one_default():
+def test_a_flag_and_its_field_have_one_default_but_for_upstreams_random_routing():
+    differing = set()
     for flag in of_kind(Kind.BUILT):
         if flag.dest in FIELDS and flag.default is not None and FIELDS[flag.dest].default is not MISSING:
-            assert flag.default == FIELDS[flag.dest].default, flag.dest
+            default = tuple(flag.default) if isinstance(flag.default, list) else flag.default
+            if default != FIELDS[flag.dest].default:
+                differing.add(flag.dest)
+    assert differing == {"moe_token_dropping", "moe_top2_2nd_expert_sampling"}
 
 
 @pytest.mark.parametrize("with_json", [False, True])
@@ -114,12 +118,12 @@ def test_all_flags_that_are_not_built_are_refused_at_once_with_a_way_out():
 
 
 def test_flags_that_are_not_built_accept_their_neutral_value():
-    neutral = "--num-experts 1 1 --remote-device none"
+    neutral = "--num-experts-teacher 1 1 --remote-device none"
     assert parse(neutral) == parse()
 
 
 @pytest.mark.parametrize(
-    "flag", ["--tokenizer-type BertWordPieceCase", "--distributed-backend ccl", "--num-experts 1 8"]
+    "flag", ["--tokenizer-type BertWordPieceCase", "--distributed-backend ccl", "--num-experts-switch 8"]
 )
 def test_a_value_that_is_not_built_is_refused(flag):
     assert refusal(flag).startswith(f"{flag} is not built")
