@@ -89,12 +89,22 @@ def check_loss(monkeypatch, tokens, words, scale, weight=None):
     labels = torch.tensor([0, 1, words - 1, 1, loss.IGNORED, 1, 7, 1, 20, 1])[: 2 * tokens : 2]
     factors = make((tokens,))
     inputs = [make((tokens, 8)), make((words + 3, 8)) if weight is None else weight]
-    # How torch's fp32 product rounds large logits depends on the processor, so both sides start from its values.
-    rounded = scale * inputs[0] @ inputs[1][:words].T
+    # The last bit of a large fp32 logit depends on the processor, so the reference takes the kernel's own logits.
+    chunks, make_chunk = [], loss._Plan.chunk
+
+    def note_logits(plan, *arguments):
+        chunk = make_chunk(plan, *arguments)
+        if isinstance(chunk, loss._KernelChunk):
+            chunks.append(chunk.logits[:, :words].clone())
+        return chunk
+
+    monkeypatch.setattr(loss._Plan, "chunk", note_logits)
 
     def plain(hidden, weight):
         logits = scale * hidden @ weight[:words].T
-        logits = logits + (rounded - logits).detach()
+        if chunks:
+            assert_matches(torch.cat(chunks), logits)
+            logits = logits + (torch.cat(chunks) - logits).detach()
         return [(F.cross_entropy(logits, labels, reduction="none") * factors).sum()]
 
     def ours(hidden, weight):
