@@ -40,6 +40,10 @@ class Source(ABC):
     def verify_weights(self, ranks: Group) -> None:  # noqa: B027
         """Compare the files with their checksums, where the format has any."""
 
+    def verify_all_weights(self) -> None:
+        """In one process, and with the files that `verify_weights` leaves until they are read."""
+        self.verify_weights(Group())
+
     def read_exact(self, part: Slice) -> Tensor:
         """From the fp32 copy, where a run in half precision has kept one."""
         return self.read(part)

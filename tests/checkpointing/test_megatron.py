@@ -146,7 +146,8 @@ def test_without_its_tokenizer_the_padding_is_kept_and_that_is_said(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "args", [{"num_experts": [8]}, {"apply_layernorm_1p": True, "normalization": "rmsnorm"}, {"squared_relu": True}]
+    "args",
+    [{"num_experts_switch": 8}, {"apply_layernorm_1p": True, "normalization": "rmsnorm"}, {"squared_relu": True}],
 )
 def test_another_kind_of_model_is_refused_by_name(args, tmp_path):
     write(tmp_path, GPT, **args)

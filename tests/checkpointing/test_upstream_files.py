@@ -1,10 +1,12 @@
 """Checkpoints and training curves that Megatron-DeepSpeed itself wrote."""
 
 import json
+import tempfile
 import warnings
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import megatron
@@ -61,3 +63,34 @@ def test_a_training_curve_is_reproduced_step_for_step(name, ranks, flags):
         # Upstream's log has no more digits than these.
         assert ours.grad_norm == pytest.approx(theirs["grad_norm"], abs=5.1e-4)
         assert ours.learning_rate == pytest.approx(theirs["learning_rate"], rel=5e-4)
+
+
+@pytest.mark.parametrize("name", ["top1_ep1", "top2_ep2"])
+def test_a_checkpoint_with_experts_gives_upstreams_logits_and_balance_losses(name):
+    recorded = load_file(UPSTREAM / "moe" / name / "logits.safetensors")
+    logits, balance = megatron.from_pretrained(UPSTREAM / "moe" / name / "ckpt")(recorded["input_ids"])
+    assert (logits - recorded["logits"]).abs().max() < 1e-4
+    assert (torch.stack(balance) - recorded["aux_loss_per_layer"][1::2]).abs().max() < 1e-5
+    assert balance.tokens_per_expert.tolist() == [recorded[f"expert_counts.{layer}"].tolist() for layer in (1, 3)]
+
+
+def check_the_curve_with_experts(ranks, run):
+    folder = UPSTREAM / "moe/curve_top1"
+    curve = json.loads((folder / "curve.json").read_text())
+    argv = [*curve["flags"].split(), "--load", f"{folder}/start", "--data-path", f"{folder}/corpus"]
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(curve["ds_config"], file)
+        file.flush()
+        argv += ["--deepspeed_config", file.name, "--moe-expert-parallel-size", str(ranks)]
+        result = on_ranks(ranks, run, argv)[-1]
+    for ours, theirs in zip(result.steps, curve["steps"], strict=True):
+        losses = {"lm loss": ours.loss} | ours.statistics | ours.named_losses
+        assert losses["lm loss"] == pytest.approx(theirs["lm_loss"], abs=1e-5)
+        assert losses["moe loss"] == pytest.approx(theirs["moe_loss"], abs=1e-5)
+        assert ours.grad_norm == pytest.approx(theirs["engine_grad_norm"], abs=1e-5)
+        assert ours.learning_rate == pytest.approx(theirs["learning_rate"], rel=1e-9)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_curve_with_experts_is_reproduced_step_for_step(ranks):
+    check_the_curve_with_experts(ranks, _pretrain)

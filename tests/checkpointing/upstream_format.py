@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import asdict
+from itertools import product
 
 import torch
 
@@ -19,7 +20,7 @@ def fuse(q, k, v, layout, size):
     return {"query_key_value": torch.cat([part for group in groups for part in group])}
 
 
-def rank_weights(config, tp, rank, layout, padded=128):
+def rank_weights(config, tp, rank, layout, padded=128, splits_experts=False):
     """The embedding, each layer, the final norm and the output layer, with the keys of pipeline files."""
     w = reference.random_weights(config)
 
@@ -32,16 +33,31 @@ def rank_weights(config, tp, rank, layout, padded=128):
     def whole(ours, theirs):
         return {f"{theirs}{kind}": w[f"{ours}.{kind}"] for kind in ("weight", "bias") if f"{ours}.{kind}" in w}
 
+    def mlp(ours, theirs, is_split):
+        if f"{ours}.up.weight" not in w:
+            return {}
+        own = rows if is_split else lambda name, dim=0: w[name]
+        tensors = whole(f"{ours}.down", f"{theirs}dense_4h_to_h.")
+        tensors[f"{theirs}dense_4h_to_h.weight"] = own(f"{ours}.down.weight", 1)
+        for kind in ["weight", "bias"][: 1 + config.add_bias_linear]:
+            parts = ["gate", "up"][not config.swiglu :]
+            tensors[f"{theirs}dense_h_to_4h.{kind}"] = torch.cat([own(f"{ours}.{part}.{kind}") for part in parts])
+        return tensors
+
     layers = []
     for at in (f"layers.{index}." for index in range(config.num_layers)):
         layer = whole(at + "attention_norm", "input_layernorm.") | whole(at + "mlp_norm", "post_attention_layernorm.")
-        for ours, theirs in (("attention.output", "self_attention.dense."), ("mlp.down", "mlp.dense_4h_to_h.")):
-            layer |= whole(at + ours, theirs) | {f"{theirs}weight": rows(f"{at}{ours}.weight", 1)}
+        layer |= whole(at + "attention.output", "self_attention.dense.")
+        layer["self_attention.dense.weight"] = rows(f"{at}attention.output.weight", 1)
+        layer |= mlp(at + "mlp", "mlp.", True) | mlp(at + "shared_expert.mlp", "mlp.mlp.", splits_experts)
+        layer |= whole(at + "mlp.router", "mlp.deepspeed_moe.gate.wg.")
+        layer |= whole(at + "shared_expert.mix", "mlp.coefficient.")
+        for expert in range(max(config.num_experts)):
+            theirs = f"mlp.deepspeed_moe.experts.deepspeed_experts.{expert}."
+            layer |= mlp(f"{at}mlp.experts.{expert}", theirs, splits_experts)
         for kind in ["weight", "bias"][: 1 + config.add_bias_linear]:
             qkv = [rows(f"{at}attention.{part}.{kind}") for part in ("query", "key", "value")]
             layer |= {f"self_attention.{key}.{kind}": t for key, t in fuse(*qkv, layout, config.kv_channels).items()}
-            parts = ["gate", "up"][not config.swiglu :]
-            layer[f"mlp.dense_h_to_4h.{kind}"] = torch.cat([rows(f"{at}mlp.{part}.{kind}") for part in parts])
         layers.append(layer)
     embedding = {"word_embeddings.weight": words("word_embeddings.weight")}
     embedding |= whole("position_embeddings", "position_embeddings.")
@@ -103,4 +119,36 @@ def write(root, config, kind="plain", layout="interleaved", tp=1, pp=1, virtual=
     (root / "latest_checkpointed_iteration.txt").write_text("4")
     if kind != "plain":
         (root / "latest").write_text("global_step4")
+    return folder
+
+
+def write_experts(root, config, tp=1, pp=None, splits=False, by_layer=True, without=(), **args):
+    """DeepSpeed's engine, or with `pp` its pipeline. Whole experts are spread over the TP ranks, as EP does there."""
+    folder, files = root / "global_step4", {}
+    saved = saved_args(config, tp, pp or 1, enable_expert_tensor_parallelism=splits, **args)
+    saved = Namespace(**{name: value for name, value in vars(saved).items() if name not in without})
+    for rank, stage in product(range(tp), range(pp or 1)):
+        embedding, layers, norm, head = rank_weights(config, tp, rank, "interleaved", splits_experts=splits)
+        ending, count = f"mp_rank_{stage * tp + rank:02d}_model_states.pt", len(layers) // (pp or 1)
+        own = range(stage * count, (stage + 1) * count)
+        for number, index in enumerate(index for index in own if reference.expert_count(config, index)):
+            for key in [key for key in layers[index] if ".experts." in key]:
+                expert, tensor = int(key.split(".")[4]), layers[index].pop(key)
+                if splits or expert * tp // reference.expert_count(config, index) == rank:
+                    name = f"layer_{number}_" * by_layer + f"expert_{expert}_{ending}"
+                    prefix = f"{index + 2}." if pp else f"language_model.encoder.layers.{index}."
+                    files.setdefault(name, {})[prefix + key] = tensor
+        module = nested(embedding, layers, norm, head)
+        if pp:
+            modules = {index + 2: layers[index] for index in own}
+            if stage == 0 or not head:
+                modules[1 if head else "tied_modules.embed"] = embedding
+            if stage == pp - 1:
+                modules |= {len(layers) + 3: norm, len(layers) + 4: head}
+            module = {f"{name}.{key}": t for name, tensors in modules.items() for key, t in tensors.items()}
+        files[ending] = {"args": saved, "iteration": 4, "checkpoint_version": 3.0, "module": module}
+    folder.mkdir(parents=True)
+    for name, content in files.items():
+        torch.save(content, folder / name)
+    (root / "latest").write_text(folder.name)
     return folder

@@ -28,6 +28,7 @@ _SPELLINGS = (
     (r"qkv_dense_", "dense."),
     (r"^lm_head\.", "output_layer."),
 )
+EXPERT_FILES = "*expert_*_mp_rank_*_model_states.pt"
 _NOT_WEIGHTS = re.compile(r"^word_embeddings_for_head\.|inv_freq$|_extra_state$")
 
 
@@ -71,6 +72,7 @@ class Save:
     def __init__(self, folder: Path) -> None:
         self.folder, self.pickles = folder, Pickles()
         described = sorted([*folder.glob("mp_rank_*/model*_rng.pt"), *folder.glob("*mp_rank_*_model_states.pt")])
+        described = [path for path in described if not path.match(EXPERT_FILES)]
         if not described:
             raise UsageError(f"{folder} lacks mp_rank_00/model_optim_rng.pt or mp_rank_00_model_states.pt")
         first, state = described[0], self.pickles[described[0]]
@@ -81,6 +83,7 @@ class Save:
         self.iteration: int = state.get("iteration", 0)
         self.tp: int = getattr(self.args, "tensor_model_parallel_size", getattr(self.args, "model_parallel_size", 1))
         self.pp: int = getattr(self.args, "pipeline_model_parallel_size", 1)
+        self.stages: dict[int, int] = {}  # each layer's, in a DeepSpeed pipeline with experts
         read: Callable[[int], Shard]
         if first.parent != folder:
             self.kind, read = "plain", partial(self._plain, first.name)
@@ -88,27 +91,17 @@ class Save:
             self.kind, read = "DeepSpeed engine, ZeRO-3", self._partitioned
         elif state.get("module") is None:
             self.kind, read = "DeepSpeed pipeline", self._pipeline
+        elif any(re.match(r"\d+\.|tied_modules\.", key) for key in state["module"]):
+            self.kind, read = "DeepSpeed pipeline", self._pipeline_with_experts
         else:
             self.kind, read = "DeepSpeed engine", self._engine
         self.shards: list[Shard] = [read(rank) for rank in range(self.tp)]
 
     def _entries(self, path: Path, *keys: str) -> Shard:
-        """The tensors under `keys` in a file, however deeply nested."""
+        return _entries(self.pickles, path, *keys)
 
-        def walk(node: object, route: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Tensor]]:
-            if isinstance(node, Tensor):
-                yield route, node
-            elif isinstance(node, Mapping):
-                for key, child in node.items():
-                    yield from walk(child, (*route, key))
-
-        def get(route: tuple[str, ...]) -> Any:
-            return reduce(getitem, (*keys, *route), self.pickles[path])
-
-        found = {}
-        for route, tensor in walk(get(()), ()):
-            found[".".join(route)] = Entry(path, tuple(tensor.shape), partial(get, route))
-        return _respelled(found)
+    def expert_entries(self, pickles: Pickles, path: Path) -> Shard:
+        return self._by_layer(_entries(pickles, path))
 
     def _plain(self, name: str, rank: int) -> Shard:
         ranks = [f"{rank:02d}_{stage:03d}" for stage in range(self.pp)] if self.pp > 1 else [f"{rank:02d}"]
@@ -145,6 +138,28 @@ class Save:
             stages.append({prefix + key: entry for key, entry in entries.items()})
         return _joined(stages)
 
+    def _pipeline_with_experts(self, rank: int) -> Shard:
+        """It has a file for each stage, and none for each layer."""
+        shard: Shard = {}
+        for stage in range(self.pp):
+            entries = self._by_layer(self._engine(stage * self.tp + rank))
+            self.stages |= {int(key.split(".")[1]): stage for key in entries if key.startswith("layers.")}
+            shard = entries | shard
+        return shard
+
+    def _by_layer(self, entries: Shard) -> Shard:
+        """A pipeline's keys start with the module's position in it, and the first layer's is 2."""
+        result = {}
+        for key, entry in entries.items():
+            position, _, rest = key.partition(".")
+            if position.isdecimal():
+                if 0 <= int(position) - 2 < self.args.num_layers:
+                    key = f"layers.{int(position) - 2}.{rest}"
+                else:
+                    key = f"final_layernorm.{rest}" if rest in ("weight", "bias") else rest
+            result[key] = entry
+        return _respelled(result)
+
     def _partitioned(self, rank: int) -> Shard:
         """ZeRO-3 keeps only fp32 weights, in the optimizer's files, each cut into equal parts with padding."""
         name = f"zero_pp_rank_{{}}_mp_rank_{rank:02d}_{{}}_states.pt"
@@ -172,6 +187,37 @@ class Save:
                 found[key] = Entry(described, tuple(shape), partial(get, start, size, shape))
                 start += size
         return _respelled(found)
+
+
+def check_shard(shard: Shard, shapes: Mapping[str, tuple[int, ...]], name: str) -> None:
+    if missing := set(shapes) - set(shard):
+        raise UsageError(f"{name} lacks {some(missing)}")
+    if extra := set(shard) - set(shapes):
+        raise UsageError(f"{name} holds {some(extra)}, which a GPT or Llama model has no place for")
+    for key, shape in shapes.items():
+        if shard[key].shape != shape:
+            raise UsageError(
+                f"{key} in {shard[key].path} has shape {list(shard[key].shape)}; its args imply {list(shape)}"
+            )
+
+
+def _entries(pickles: Pickles, path: Path, *keys: str) -> Shard:
+    """The tensors under `keys` in a file, however deeply nested."""
+
+    def walk(node: object, route: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Tensor]]:
+        if isinstance(node, Tensor):
+            yield route, node
+        elif isinstance(node, Mapping):
+            for key, child in node.items():
+                yield from walk(child, (*route, key))
+
+    def get(route: tuple[str, ...]) -> Any:
+        return reduce(getitem, (*keys, *route), pickles[path])
+
+    found = {}
+    for route, tensor in walk(get(()), ()):
+        found[".".join(route)] = Entry(path, tuple(tensor.shape), partial(get, route))
+    return _respelled(found)
 
 
 def _respelled(entries: Shard) -> Shard:

@@ -1,5 +1,7 @@
 """Where Megatron-DeepSpeed keeps each logical tensor within one TP rank's weights."""
 
+import re
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -28,7 +30,15 @@ _MODULES = {
     "attention.output": "self_attention.dense",
     **dict.fromkeys(_MLP_INPUTS, "mlp.dense_h_to_4h"),
     "mlp.down": "mlp.dense_4h_to_h",
+    "mlp.router": "mlp.deepspeed_moe.gate.wg",
+    "shared_expert.mix": "mlp.coefficient",
 }
+_EXPERT_MODULE = re.compile(r"(?:mlp\.experts\.(\d+)|shared_expert\.mlp)\.(gate|up|down)")
+
+
+class Expert(NamedTuple):
+    layer: int
+    number: int
 
 
 class Place(NamedTuple):
@@ -38,6 +48,7 @@ class Place(NamedTuple):
     shape: tuple[int, ...]  # of the stored tensor
     rows: Tensor  # where they lie in it
     sharded: bool
+    expert: Expert | None = None  # whose files hold it
 
 
 class Sharding(NamedTuple):
@@ -46,6 +57,7 @@ class Sharding(NamedTuple):
     layout: str
     padded_vocab_size: int
     splits_positions: bool = False  # as --sequence-parallel does
+    splits_experts: bool = True  # as --enable-expert-tensor-parallelism does, and the residual MLP with them
 
     def check(self) -> None:
         for name in ("num_attention_heads", "num_key_value_heads", "ffn_hidden_size"):
@@ -58,6 +70,22 @@ class Sharding(NamedTuple):
             raise UsageError("the by-channel QKV layout has no grouped heads; use interleaved or concatenated")
 
     def place(self, part: Slice) -> Place:
+        layer, module, kind = part.address
+        found = _EXPERT_MODULE.fullmatch(module)
+        if not found or layer is None:
+            return self._dense_place(part)
+        # Each is an MLP under another name.
+        number, linear = found.groups()
+        sharding = self if self.splits_experts else self._replace(tp=1)
+        place = sharding._dense_place(replace(part, name=f"layers.{layer}.mlp.{linear}.{kind}"))
+        owner = "mlp" if number is None else f"deepspeed_moe.experts.deepspeed_experts.{number}"
+        return place._replace(
+            key=place.key.replace(".mlp.", f".mlp.{owner}."),
+            sharded=place.sharded and self.splits_experts,
+            expert=None if number is None else Expert(layer, int(number)),
+        )
+
+    def _dense_place(self, part: Slice) -> Place:
         layer, module, kind = part.address
         if module not in _MODULES:
             raise UsageError(f"Megatron-DeepSpeed has no place for the tensor {part.name}; use --to native")

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from megatron.checkpointing import hf_files
 from megatron.checkpointing.megads import saved_args
-from megatron.checkpointing.megads.files import Save, find_save
+from megatron.checkpointing.megads.expert_files import ExpertFiles
+from megatron.checkpointing.megads.files import Save, check_shard, find_save
 from megatron.checkpointing.megads.places import LAYOUTS, SEPARATE, Sharding
-from megatron.checkpointing.source import EMBEDDING, Source, logical_tensors, some
+from megatron.checkpointing.source import EMBEDDING, Source, logical_tensors
 from megatron.config import precision_fields
 from megatron.config.conversion import Target
 from megatron.data.tokenizer import build_tokenizer
@@ -36,12 +37,20 @@ class MegatronCheckpoint(Source):
         config = saved_args.model_config(save.args, self._vocab_size(true_vocab_size, padded))
         self.config = replace(config, **precision_fields(first[EMBEDDING].get().dtype))
         splits_positions = "position_embeddings.local_embeddings.weight" in first
-        self._sharding = Sharding(self.config, save.tp, self._layout(qkv_layout), padded, splits_positions)
+        splits_experts = getattr(save.args, "enable_expert_tensor_parallelism", False)
+        layout = self._layout(qkv_layout)
+        self._sharding = Sharding(self.config, save.tp, layout, padded, splits_positions, splits_experts)
         self._sharding.check()
-        self._check_tensors()
+        places = [self._sharding.place(part) for part in logical_tensors(self.config).values()]
+        shapes = {place.key: place.shape for place in places if place.expert is None}
+        for rank, shard in enumerate(save.shards):
+            check_shard(shard, shapes, f"TP rank {rank} of {self.folder}")
+        self._experts = ExpertFiles(save, self._sharding, places)
+        self.notes += saved_args.routing_notes(self.config)
         # The export that is laid out like this one. The releases that read the oldest layouts convert them on loading.
         is_new = self._sharding.layout == "concatenated" and save.version >= 2
-        self.target = Target(save.tp, save.pp, "concatenated" if is_new else "interleaved")
+        stages = 1 if self.config.has_experts else save.pp
+        self.target = Target(save.tp, stages, "concatenated" if is_new else "interleaved")
         self.rotary_fault = saved_args.rotary_fault(save)
 
     def _vocab_size(self, given: int | None, padded: int) -> int:
@@ -99,32 +108,26 @@ class MegatronCheckpoint(Source):
         self.notes.insert(0, f"QKV layout: {given}, as you asked" if given else f"QKV layout: {found}, because {clue}")
         return given or found
 
-    def _check_tensors(self) -> None:
-        places = map(self._sharding.place, logical_tensors(self.config).values())
-        shapes = {place.key: place.shape for place in places}
-        for rank, shard in enumerate(self._save.shards):
-            if missing := set(shapes) - set(shard):
-                raise UsageError(f"TP rank {rank} of {self.folder} lacks {some(missing)}")
-            if extra := set(shard) - set(shapes):
-                raise UsageError(f"{self.folder} holds {some(extra)}, which a GPT or Llama model has no place for")
-            for key, shape in shapes.items():
-                if shard[key].shape != shape:
-                    raise UsageError(
-                        f"{key} in {shard[key].path} has shape {list(shard[key].shape)}; its args imply {list(shape)}"
-                    )
-
     def verify_weights(self, ranks: Group) -> None:
+        """An expert's files are left to the rank that reads them."""
         self._save.pickles.verify(ranks)
+
+    def verify_all_weights(self) -> None:
+        super().verify_all_weights()
+        self._experts.verify()
 
     def read(self, part: Slice) -> Tensor:
         place = self._sharding.place(part)
-        shards = self._save.shards if place.sharded else self._save.shards[:1]
+        if place.expert is None:
+            shards, pickles = self._save.shards, self._save.pickles
+        else:
+            shards, pickles = self._experts.shards(place.expert), self._experts.pickles
         pieces = []
-        for rank, shard in enumerate(shards):
+        for rank, shard in enumerate(shards if place.sharded else shards[:1]):
             first = rank * len(place.rows)
             rows = place.rows[max(0, part.span.start - first) : max(0, part.span.stop - first)]
             if len(rows):
                 stored = shard[place.key].get().detach()
                 pieces.append(stored.index_select(part.dim, rows))
-                self._save.pickles.count(stored.nbytes)
+                pickles.count(stored.nbytes)
         return torch.cat(pieces, part.dim) if len(pieces) > 1 else pieces[0]

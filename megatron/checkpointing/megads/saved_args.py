@@ -9,6 +9,7 @@ from megatron.checkpointing.megads.files import Save
 from megatron.checkpointing.megads.places import SEPARATE, Sharding
 from megatron.checkpointing.source import lost_in_export
 from megatron.config import ModelConfig
+from megatron.config.experts import RoutingConfig
 from megatron.config.flags import FLAGS
 from megatron.config.run import TokenizerConfig
 from megatron.errors import UsageError
@@ -42,9 +43,10 @@ _UPSTREAM_FIELDS = (
     "bf16",
     "make_vocab_size_divisible_by",
 )
+# Those of a model with experts. Older saves lack some, and ran as the flags' defaults do.
+_EXPERT_FIELDS = ("expert_interval", "topk", "mlp_type", *(field.name for field in fields(RoutingConfig)))
 # Upstream's options for other models, and the values that leave them off.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "num_experts": ([1], 1),
     "num_experts_switch": (),
     "squared_relu": (False,),
     "apply_residual_connection_post_layernorm": (False,),
@@ -68,7 +70,44 @@ def model_config(args: Namespace, vocab_size: int) -> ModelConfig:
     values["embedding_padding_id"] = saved.get("embedding_padding_id")
     if saved.get("ds_sequence_parallel_fpdt"):
         values |= {"swiglu": False, "openai_gelu": True}  # its MLP knows no other activation
-    return ModelConfig(**{**values, "vocab_size": vocab_size})
+    return ModelConfig(**{**values, **_expert_fields(saved), "vocab_size": vocab_size})
+
+
+def _expert_fields(saved: dict[str, Any]) -> dict[str, Any]:
+    counts = saved.get("num_experts") or 1
+    counts = (counts,) if isinstance(counts, int) else tuple(counts)
+    if set(counts) == {1}:
+        return {}
+    values = {name: FLAGS[name].default if saved.get(name) is None else saved[name] for name in _EXPERT_FIELDS}
+    if values["mlp_type"] != "residual":  # upstream takes any other word for the default
+        values["mlp_type"] = "standard"
+    return values | {"num_experts": counts}
+
+
+def _expert_args(config: ModelConfig) -> dict[str, Any]:
+    if not config.has_experts:
+        return {}
+    counts = list(config.num_experts)
+    if config.layers_without_experts:
+        layers = range(config.expert_interval - 1, config.num_layers, config.expert_interval)
+        counts = [config.experts_in(layer) or 1 for layer in layers]
+    return {"num_experts": counts} | {name: getattr(config, name) for name in _EXPERT_FIELDS}
+
+
+def expert_flags(args: Namespace) -> str:
+    """Those that differ from their defaults, as they are typed."""
+    names = ("num_experts", *_EXPERT_FIELDS, "enable_expert_tensor_parallelism")
+    values = {name: getattr(args, name) for name in names}
+    return " ".join(FLAGS[name].spell(value) for name, value in values.items() if value != FLAGS[name].default)
+
+
+def routing_notes(config: ModelConfig) -> list[str]:
+    settings = ["moe_token_dropping"] if config.moe_token_dropping else []
+    if config.samples_second_expert:
+        settings.append("moe_top2_2nd_expert_sampling")
+    if not settings:
+        return []
+    return [f"it was trained with {' and '.join(settings)}, so its output varies even in evaluation unless that is off"]
 
 
 def tokenizer_config(args: Namespace) -> TokenizerConfig | None:
@@ -127,7 +166,8 @@ def export_args(sharding: Sharding, pp: int, tokenizer: TokenizerConfig | None, 
     values = {name: flag.default for name, flag in FLAGS.items()}
     if sharding.layout == "interleaved":
         values = {name: value for name, value in values.items() if name not in _FPDT_OPTIONS}  # as in those releases
-    values |= {name: getattr(config, name) for name in _UPSTREAM_FIELDS}
+    values |= {name: getattr(config, name) for name in _UPSTREAM_FIELDS} | _expert_args(config)
+    values["enable_expert_tensor_parallelism"] = config.has_experts and sharding.tp > 1
     values |= {"vocab_size": None, **(asdict(tokenizer) if tokenizer else {})}
     values |= {
         "encoder_num_layers": config.num_layers,

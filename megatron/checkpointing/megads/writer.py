@@ -1,7 +1,8 @@
-"""Writes Megatron-DeepSpeed's plain checkpoint, at any TP and PP."""
+"""Writes Megatron-DeepSpeed's plain checkpoint, at any TP and PP, or for experts that of DeepSpeed's engine."""
 
 import math
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import groupby
@@ -12,8 +13,8 @@ import torch
 from torch import Tensor
 
 from megatron.checkpointing import folders, hf_files
-from megatron.checkpointing.megads import saved_args
-from megatron.checkpointing.megads.places import LAYOUTS, Sharding
+from megatron.checkpointing.megads import expert_files, saved_args
+from megatron.checkpointing.megads.places import LAYOUTS, Expert, Sharding
 from megatron.checkpointing.source import EMBEDDING, logical_tensors
 from megatron.config import ModelConfig
 from megatron.config.conversion import Target
@@ -37,6 +38,8 @@ def write(
             f"--target-tp {target.tp} and --target-pp {target.pp} must be positive, and the latter must divide the "
             f"{config.num_layers} layers"
         )
+    if config.has_experts and target.pp > 1:
+        raise UsageError(f"a model with experts is written as one pipeline stage; remove --target-pp {target.pp}")
     # Releases since December 2024 read the concatenated layout, but break grouped heads and rotary.
     needs_older = config.rotary_channels or config.num_key_value_heads < config.num_attention_heads
     layout = target.qkv_layout or ("interleaved" if needs_older else "concatenated")
@@ -51,6 +54,21 @@ def write(
     args = saved_args.export_args(sharding, target.pp, tokenizer, rotary_fault)
     header = {"args": args, "checkpoint_version": 3.0, "iteration": target.iteration or 0}
 
+    releases = "before" if layout == "interleaved" else "since"
+    notes = [f"written with the {layout} QKV layout ({LAYOUTS[layout]}), for releases {releases} December 2024"]
+    if config.has_experts:
+        folder = _write_engine(root, sharding, read, header)
+        flags = saved_args.expert_flags(args)
+        notes.append(
+            f"written for DeepSpeed's engine; load it with --deepspeed --no-pipeline-parallel --finetune {flags}"
+        )
+    else:
+        folder = _write_plain(root, sharding, read, header, target)
+    hf_files.write(folder / hf_files.FOLDER, files)
+    return notes
+
+
+def _write_plain(root: Path, sharding: Sharding, read: Reader, header: dict[str, Any], target: Target) -> Path:
     folder = root / "release" if target.iteration is None else folders.iteration_folder(root, target.iteration)
     for rank in range(target.tp):
         for stage in range(target.pp):
@@ -59,19 +77,41 @@ def write(
             path.parent.mkdir(parents=True)
             model = _stage(sharding, read, rank, stage, target.pp, path.parent)
             torch.save({**header, "model": model}, path)
-    hf_files.write(folder / hf_files.FOLDER, files)
     (root / folders.TRACKER).write_text("release" if target.iteration is None else str(target.iteration))
-    releases = "before" if layout == "interleaved" else "since"
-    return [f"written with the {layout} QKV layout ({LAYOUTS[layout]}), for releases {releases} December 2024"]
+    return folder
+
+
+def _write_engine(root: Path, sharding: Sharding, read: Reader, header: dict[str, Any]) -> Path:
+    """Upstream loads experts only through DeepSpeed."""
+    config, layers = sharding.config, sharding.config.expert_layers
+    folder = root / f"global_step{header['iteration']}"
+    folder.mkdir()
+    experts: dict[Expert, dict[str, list[Slice]]] = defaultdict(lambda: defaultdict(list))
+    for part in logical_tensors(config).values():
+        place = sharding.place(part)
+        if place.expert is not None:
+            experts[place.expert][f"language_model.encoder.{place.key}"].append(part)
+    counts = [config.experts_in(layer) for layer in layers]
+    state = header | {"num_experts": counts, "dp_world_size": 1, "mp_world_size": sharding.tp}
+    for rank in range(sharding.tp):
+        module = _stage(sharding, read, rank, 0, 1, folder)
+        torch.save(state | {"module": module}, folder / f"mp_rank_{rank:02d}_model_states.pt")
+        for expert, parts_by_key in experts.items():
+            tensors = {key: _shard(sharding, read, rank, parts) for key, parts in parts_by_key.items()}
+            torch.save(tensors, folder / expert_files.file_name(layers.index(expert.layer), expert.number, rank))
+    (root / "latest").write_text(folder.name)
+    (root / folders.TRACKER).write_text(str(header["iteration"]))
+    return folder
 
 
 def _stage(sharding: Sharding, read: Reader, rank: int, stage: int, stages: int, scratch: Path) -> dict[str, Any]:
-    """One rank's nested state dict."""
+    """One rank's nested state dict, without the routed experts."""
     config, logical = sharding.config, logical_tensors(sharding.config)
     per_stage, is_last = config.num_layers // stages, stage == stages - 1
     language_model: dict[str, Any] = {"encoder": {}}
     model = {"language_model": language_model}
-    for key, group in groupby(logical.values(), key=lambda part: sharding.place(part).key):
+    dense = [part for part in logical.values() if sharding.place(part).expert is None]
+    for key, group in groupby(dense, key=lambda part: sharding.place(part).key):
         parts = list(group)
         layer, module, kind = parts[0].address
         if layer is not None and layer // per_stage == stage:

@@ -37,7 +37,7 @@ def inspect(args: argparse.Namespace) -> None:
         facts["holds"] = f"{', '.join(source.tensors)}; every checksum matches"
         logical = source.stored_weights()
     else:
-        source.verify_weights(Group())
+        source.verify_all_weights()
     facts["parameters"] = f"{_count(logical.values()):,}"
     if source.config.lora_rank:
         facts["adapter parameters"] = f"{_count(filter(is_factor, logical.values())):,}"
