@@ -79,6 +79,9 @@ def initialize(
     if engine.zero_optimization_stage() == 0:
         # It reduces a flattened copy of the gradients, in pieces of 5e8 elements whatever the config says.
         engine.allreduce_gradients = partial(engine.allreduce_gradients, bucket_size=engine.zero_reduce_bucket_size())
+    if engine.zero_optimization_stage() in (1, 2):
+        # Its norm counts all parameters where this is 0. It takes the TP rank, which is 0 on all expert-parallel ranks.
+        engine.optimizer.model_parallel_rank = mesh.weights_group.rank
     if engine.zero_optimization_stage() == 2:
         _allow_passes_without_gradients(engine.optimizer)
     if getattr(engine.optimizer, "use_grad_accum_attribute", False):
