@@ -1,7 +1,7 @@
 """The table of features, and the covering arrays that stand for all their combinations.
 
 A covering array is a short list of combinations in which every two choices that can go together do so at least once.
-To test a new feature with all the others, add a row to one of the three tables, such as
+To test a new feature with all the others, add a row to one of the tables, such as
 
     "QK norm": switch("--qk-layernorm"),
 
@@ -22,6 +22,7 @@ class Choice:
     ranks: int = 1  # multiplies the number of ranks
     slowdown: float = 1  # multiplies each rank's time, roughly
     needs: tuple[str, ...] = ()  # the names of other choices, one of which must be made too
+    also_needs: tuple[str, ...] = ()  # and one of these
     is_exact: bool = True  # False if rounding would hide another feature's small error
     first_step: str = ""  # the flags of another layout, on two ranks, whose checkpoint the run resumes
 
@@ -45,11 +46,16 @@ class Table:
         taken = self.by_feature(names)
         if len(taken) < len(names) or self.ranks(names) > most_ranks:
             return False
+        needs = self._unmet_need(names)
+        return not needs or any(self.is_possible([*names, needed], most_ranks) for needed in needs)
+
+    def _unmet_need(self, names):
+        """The choices of this table, one of which must still be made. Empty if the names need no other."""
         for name in names:
-            needs = self.choices[name].needs
-            if needs and not any(needed in names for needed in needs):
-                return any(self.is_possible([*names, needed], most_ranks) for needed in needs)
-        return True
+            for needs in (self.choices[name].needs, self.choices[name].also_needs):
+                if needs and not any(needed in names for needed in needs):
+                    return [needed for needed in needs if needed in self.choices]
+        return []
 
     def allowed_pairs(self, features, most_ranks, without=()):
         """Of these features' choices, but for those named in `without`."""
@@ -89,10 +95,8 @@ class Table:
 
     def _time(self, names):
         """Of the cheapest run with these choices, if one with the defaults takes 1."""
-        for name in names:
-            needs = self.choices[name].needs
-            if needs and not any(needed in names for needed in needs):
-                return min(self._time([*names, needed]) for needed in needs)
+        if needs := self._unmet_need(names):
+            return min(self._time([*names, needed]) for needed in needs)
         return self.ranks(names) * math.prod(self.choices[name].slowdown for name in names)
 
     def _worth(self, names, missing):
@@ -213,7 +217,22 @@ RUN_FEATURES = {
         Choice("after zero3", first_step="--ds-sequence-parallel-size 2 --zero-stage 3"),
     ),
 }
-FEATURES = MODEL_FEATURES | RUN_FEATURES
+_DROPLESS = "--disable-moe-token-dropping --disable-moe-top2-2nd-expert-sampling"
+_SHARED = "--moe-ffn-hidden-size 22 --moe-shared-expert-intermediate-size 18 --moe-shared-expert-gate"
+# These get runs of their own, for the pairs that the dense models' runs leave out.
+EXPERT_FEATURES = {
+    "experts": (
+        Choice("dense"),
+        Choice("top1", f"--num-experts 3 --expert-interval 1 {_DROPLESS}"),
+        Choice("top2", f"--num-experts 5 --topk 2 {_SHARED} {_DROPLESS}"),
+    ),
+    "expert parallel": (
+        Choice("ep1"),
+        Choice("ep2", "--moe-expert-parallel-size 2", needs=_REPLICAS, also_needs=("top1", "top2")),
+    ),
+}
+DENSE_FEATURES = MODEL_FEATURES | RUN_FEATURES
+FEATURES = DENSE_FEATURES | EXPERT_FEATURES
 TABLE = Table(FEATURES)
 CHOICES = TABLE.choices
 DEFAULTS = {feature: choices[0].name for feature, choices in FEATURES.items()}
@@ -246,7 +265,9 @@ class Combination:
 
 
 def covering_array(features, most_ranks=4, without=(), given=(), seed=0):
-    rows = TABLE.covering_array(features, most_ranks, without, [row.names for row in given], seed)
+    table = Table({feature: FEATURES[feature] for feature in features})
+    given = [[name for name in row.names if name in table.choices] for row in given]
+    rows = table.covering_array(features, most_ranks, without, given, seed)
     return [Combination(*names) for names in rows]
 
 
@@ -265,6 +286,13 @@ def model_array(*left_out):
     return narrow + covering_array(structure, without=FAMILIES, given=narrow)
 
 
+@cache
+def expert_model_array(*left_out):
+    """What `model_array` lacks for experts. The families and the splits four ways are left to the training runs."""
+    features = [feature for feature in MODEL_FEATURES | EXPERT_FEATURES if feature not in left_out]
+    return covering_array(features, without=[*FOUR_WAYS, *FAMILIES], given=model_array(*left_out))
+
+
 # Each split four ways, the three splits at once, and ZeRO with a single replica.
 FIXED_RUNS = [
     Combination("grouped", "tp4", "sequence-parallel", "full", "zero3", "cpu-optimizer"),
@@ -279,5 +307,22 @@ WIDEST_RUN = Combination("tp2", "sp2", "pp2", "sequence-parallel", "interleaved"
 @cache
 def training_arrays():
     """The runs of `make test`, and those that add the pairs which need eight ranks or a split four ways."""
-    narrow = FIXED_RUNS + covering_array(FEATURES, without=FOUR_WAYS, given=FIXED_RUNS)
-    return narrow, [WIDEST_RUN, *covering_array(FEATURES, most_ranks=8, given=[*narrow, WIDEST_RUN])]
+    narrow = FIXED_RUNS + covering_array(DENSE_FEATURES, without=FOUR_WAYS, given=FIXED_RUNS)
+    return narrow, [WIDEST_RUN, *covering_array(DENSE_FEATURES, most_ranks=8, given=[*narrow, WIDEST_RUN])]
+
+
+# With EP on two of four ranks, ZeRO has replicas to partition the experts over. The embeddings are tied.
+FIXED_EXPERT_RUNS = [
+    Combination("top2", "ep2", "dp2", "sp2", "zero3", "adam", "full", "cpu-optimizer"),
+    Combination("top1", "ep2", "dp2", "pp2", "zero1", "bf16", "cpu-optimizer"),
+    Combination("top2", "ep2", "sp2", "pp2", "zero2", "fp16"),
+]
+
+
+@cache
+def expert_training_arrays():
+    """What `training_arrays` lack for experts: the runs of `make test`, and the families and wide pairs."""
+    narrow, wide = training_arrays()
+    given = [*narrow, *FIXED_EXPERT_RUNS]
+    quick = covering_array(FEATURES, without=[*FOUR_WAYS, *FAMILIES], given=given)
+    return FIXED_EXPERT_RUNS + quick, covering_array(FEATURES, most_ranks=8, given=[*given, *wide, *quick])

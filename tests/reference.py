@@ -45,6 +45,11 @@ def expert_count(config, layer):
     return count if count > 1 else 0
 
 
+def router_probabilities(name, x, logits):
+    """tests/training/near_ties.py replaces it, and needs the router's name and input."""
+    return logits.softmax(2)
+
+
 def balance_loss(probabilities, topk):
     """Of one layer's [tokens, experts]."""
     counted = probabilities.topk(topk if topk > 2 else 1).indices
@@ -176,7 +181,7 @@ def transformer(config, w, x, visible, positions, bias=0.0, lengths=None, window
     def mlp_or_experts(name, x):
         if f"{name}.mlp.router.weight" not in w:
             return mlp(f"{name}.mlp", x)
-        probabilities = linear(f"{name}.mlp.router", x).softmax(2)
+        probabilities = router_probabilities(f"{name}.mlp.router", x, linear(f"{name}.mlp.router", x))
         if routers is not None:
             routers.append(probabilities.transpose(0, 1))
         weights = probabilities * F.one_hot(probabilities.topk(config.topk).indices, probabilities.size(2)).sum(2)

@@ -50,17 +50,29 @@ class ChatRun:
         files = hf_files.gather(
             {}, TokenizerConfig(tokenizer_type="HFTokenizer", tokenizer_model=f"{self.folder}/tokenizer")
         )
-        native.save(self.folder / "start", 0, config, tensors, {}, Group(), files)
+        if not (self.folder / "start").exists():
+            native.save(self.folder / "start", 0, config, tensors, {}, Group(), files)
         with torch.no_grad():
             for split in self.records if self.objective == "dpo" else ():
                 self._reference[split] = chats.margins(_logits_of(config, weights), self.records[split])
         return plain_loop.train(argv, self._loss)
 
     def _loss(self, run, weights, split, number):
-        logits_of, records = _logits_of(run.model, weights), self.records[split]
+        """Each conversation is balanced alone, and weighs as its share of the batch's tokens."""
+        records, lengths, balances = self.records[split], [], []
+
+        def logits_of(ids):
+            routers = []
+            logits, _ = reference.gpt(run.model, weights, ids, routers=routers)
+            lengths.append(ids.numel())
+            balances.append(ids.numel() * plain_loop.balance_loss(run.model, routers))
+            return logits
+
         if self.objective == "sft":
-            return chats.sft_loss(logits_of, records)
-        return -F.logsigmoid(BETA * (chats.margins(logits_of, records) - self._reference[split])).mean()
+            loss = chats.sft_loss(logits_of, records)
+        else:
+            loss = -F.logsigmoid(BETA * (chats.margins(logits_of, records) - self._reference[split])).mean()
+        return loss, sum(balances) / sum(lengths)
 
 
 def _logits_of(config, weights):

@@ -12,7 +12,7 @@ from megatron.model import GPTModel, ParallelTransformer
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import parameter_layouts
 from tests import reference
-from tests.features import model_array
+from tests.features import expert_model_array, model_array
 from tests.model.test_cache import flat
 from tests.models import GPT, LLAMA, assert_gradients_match, assert_matches, build, expected_weights, sample, with_heads
 from tests.ranks import on_ranks
@@ -25,9 +25,13 @@ def in_layout(check, config, tp, sp, sequence_parallel=False, **options):
     return on_ranks(tp * sp, _on_device, check, replace(config, sequence_parallel=sequence_parallel), tp, sp, options)
 
 
-def _on_device(check, config, tp, sp, options, pp=1, cp=1):
+def rows(*left_out):
+    return model_array(*left_out) + expert_model_array(*left_out)
+
+
+def _on_device(check, config, tp, sp, options, pp=1, cp=1, ep=1):
     with torch.device(launch.local_device()):
-        return check(config, Mesh(tp=tp, sp=sp, pp=pp, cp=cp), **options)
+        return check(config, Mesh(tp=tp, sp=sp, pp=pp, cp=cp, ep=ep), **options)
 
 
 def in_combination(check, row):
@@ -35,7 +39,8 @@ def in_combination(check, row):
     run = parse_run(words("unread", row.flags()), world_size=row.ranks)
     config = replace(run.model, vocab_size=GPT.vocab_size, max_position_embeddings=GPT.max_position_embeddings)
     tp, sp, pp = (row.choice(feature).ranks for feature in ("tensor parallel", "Ulysses", "pipeline"))
-    return on_ranks(row.ranks, _on_device, check, config, tp, sp, {}, pp, row.choice("context parallel").ranks)
+    cp, ep = row.choice("context parallel").ranks, run.parallel.moe_expert_parallel_size
+    return on_ranks(row.ranks, _on_device, check, config, tp, sp, {}, pp, cp, ep)
 
 
 def check_training(config, mesh, length=13):
@@ -44,28 +49,32 @@ def check_training(config, mesh, length=13):
         # With adapters this large, the reference itself is 1.1e-5 off in fp32. The training runs check them in fp32.
         model.double()
     ids, labels, segments, loss_mask = sample(length=length)
-    logits, _ = reference.gpt(config, weights, ids, segments)
+    routers = []
+    logits, _ = reference.gpt(config, weights, ids, segments, routers=routers)
+    balance = [reference.balance_loss(each[segments != 0], config.topk) for each in routers]
     losses = reference.token_losses(logits, labels)
     mean = (losses * loss_mask).sum() / loss_mask.sum()
-    (logits.sin().mean() + losses.square().mean() + mean).backward()
+    (logits.sin().mean() + losses.square().mean() + mean + sum(balance)).backward()
 
     # The losses are the ranks' parts end to end.
     places = mesh.split(torch.arange(length))
     order = mesh.sequence_group.all_gather(places, mesh.sequence_group.gather_ints(len(places))).argsort()
     ids, labels = mesh.split(ids, 1), mesh.split(labels, 1)
+    our_mean, our_balance = model(ids, None, segments, labels=labels, loss_mask=loss_mask)
     ours = [
         mesh.join(model(ids, None, segments)[0], 1),
         model(ids, None, segments, labels=labels)[0][:, order],
-        model(ids, None, segments, labels=labels, loss_mask=loss_mask)[0],
+        our_mean,
+        *our_balance,
     ]
-    for actual, expected in zip(ours, (logits, losses, mean), strict=True):
+    for actual, expected in zip(ours, (logits, losses, mean, *balance), strict=True):
         assert_matches(actual, expected)
-    (ours[0].sin().mean() + ours[1].square().mean() + ours[2]).backward()
+    (ours[0].sin().mean() + ours[1].square().mean() + our_mean + sum(our_balance)).backward()
     mesh.reduce_gradients(model)
     assert_gradients_match(model, weights)
 
 
-@pytest.mark.parametrize("row", model_array(*RECOMPUTATION), ids=str)
+@pytest.mark.parametrize("row", rows(*RECOMPUTATION), ids=str)
 def test_logits_losses_and_gradients_do_not_depend_on_the_layout(row):
     in_combination(check_training, row)
 
@@ -112,7 +121,7 @@ def check_stack(config, mesh):
     assert_matches(mesh.sequence_group.all_reduce(hidden.grad), exact.grad)
 
 
-@pytest.mark.parametrize("row", model_array("pipeline"), ids=str)
+@pytest.mark.parametrize("row", rows("pipeline"), ids=str)
 def test_the_stack_takes_strided_parts_and_a_mask_for_each_head(row):
     in_combination(check_stack, row)
 
@@ -162,7 +171,7 @@ def check_cache(config, mesh):
     return past[0][0].size(2)
 
 
-@pytest.mark.parametrize("row", model_array("pipeline", *RECOMPUTATION), ids=str)
+@pytest.mark.parametrize("row", rows("pipeline", *RECOMPUTATION), ids=str)
 def test_decoding_through_the_cache_gives_the_reference_logits_keys_and_values(row):
     in_combination(check_cache, row)
 

@@ -21,6 +21,7 @@ END_OF_DOCUMENT, WORDS = 100, 101
 @dataclass
 class Expected:
     losses: torch.Tensor
+    balance_losses: torch.Tensor  # times --moe-loss-coeff, as they are logged
     grad_norms: torch.Tensor
     validation: torch.Tensor  # during the run and at its end, and then the test loss
     tensors: dict  # by (kind, name), as in a checkpoint
@@ -35,7 +36,7 @@ def initial_weights(config, seed):
 
 
 def batch_loss(run, weights, dataset, number):
-    """The loss of the dataset's global batch with this number."""
+    """The loss and the balance loss of the dataset's global batch with this number."""
     size = run.schedule.global_batch_size
     text = torch.stack([torch.tensor(dataset[number * size + row]["text"]) for row in range(size)])
     ids, labels = text[:, :-1], text[:, 1:]
@@ -46,10 +47,19 @@ def batch_loss(run, weights, dataset, number):
     positions = places_in_documents if run.data.reset_position_ids else None
     counted = 1 - is_end if run.data.eod_mask_loss else torch.ones_like(ids)
     lengths = (documents[:, :, None] == documents[:, None, :]).sum(2) if run.data.reset_position_ids else None
-    logits, _ = reference.gpt(run.model, weights, ids, segments, positions, lengths=lengths)
+    routers = []
+    logits, _ = reference.gpt(run.model, weights, ids, segments, positions, lengths=lengths, routers=routers)
     losses = reference.token_losses(logits, labels) * counted
-    means = 1 if run.data.calculate_per_token_loss else size // run.schedule.micro_batch_size
-    return (losses.view(means, -1).sum(1) / counted.view(means, -1).sum(1)).mean()
+    micro_batches = size // run.schedule.micro_batch_size
+    means = 1 if run.data.calculate_per_token_loss else micro_batches
+    balance = balance_loss(run.model, [part for layer in routers for part in layer.chunk(micro_batches)])
+    return (losses.view(means, -1).sum(1) / counted.view(means, -1).sum(1)).mean(), balance / micro_batches
+
+
+def balance_loss(config, routers):
+    """The sum over some [b, s, experts] of probabilities, each of which is balanced alone. 0 if there are none."""
+    terms = (reference.balance_loss(each.flatten(0, 1), config.topk) for each in routers)
+    return config.moe_loss_coeff * sum(terms, torch.zeros((), dtype=torch.float64))
 
 
 def learning_rate(schedule, step):
@@ -61,7 +71,7 @@ def learning_rate(schedule, step):
 
 
 def corpus_losses(run):
-    """A function that gives the loss of a split's batch."""
+    """A function that gives the two losses of a split's batch."""
     size, steps, interval = run.schedule.global_batch_size, run.schedule.train_iters, run.loop.eval_interval
     counts = steps * size, (1 + steps // interval) * size, size
     datasets = dict(zip(("train", "valid", "test"), build_datasets(run.data, counts, run.loop.seed), strict=True))
@@ -83,20 +93,22 @@ def train(argv, loss_of=None):
     else:
         optimizer = torch.optim.AdamW(groups, eps=run.optimizer.adam_eps)
 
-    losses, norms, evaluations = [], [], []
+    losses, balances, norms, evaluations = [], [], [], []
     for step in range(steps):
         optimizer.zero_grad()
-        losses.append(loss_of(run, weights, "train", step))
-        losses[-1].backward()
+        loss, balance = loss_of(run, weights, "train", step)
+        (loss + balance).backward()
+        losses.append(loss)
+        balances.append(balance)
         norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), run.optimizer.clip_grad or math.inf))
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(run.schedule, step)
         optimizer.step()
         if (step + 1) % interval == 0:
-            evaluations.append(loss_of(run, weights, "valid", len(evaluations)))
-    evaluations += [loss_of(run, weights, "valid", len(evaluations)), loss_of(run, weights, "test", 0)]
+            evaluations.append(loss_of(run, weights, "valid", len(evaluations))[0])
+    evaluations += [loss_of(run, weights, "valid", len(evaluations))[0], loss_of(run, weights, "test", 0)[0]]
 
     tensors = {("weights", name): weight.detach() for name, weight in weights.items()}
     for name, weight in weights.items():
         tensors |= {(kind, name): state for kind, state in optimizer.state[weight].items() if kind != "step"}
-    return Expected(*(torch.stack(values).detach() for values in (losses, norms, evaluations)), tensors)
+    return Expected(*(torch.stack(values).detach() for values in (losses, balances, norms, evaluations)), tensors)

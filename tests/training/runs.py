@@ -61,6 +61,11 @@ class Result:
         return torch.tensor([getattr(step, name) for step in self.steps], dtype=torch.float64)
 
     @property
+    def balance_losses(self):
+        """Zeros for a dense model, which logs none."""
+        return torch.tensor([step.statistics.get("moe loss", 0) for step in self.steps], dtype=torch.float64)
+
+    @property
     def validation(self):
         return torch.tensor([float(value) for value in re.findall(r"validation loss .*? value: (\S+)", self.output)])
 
@@ -128,6 +133,7 @@ def assert_same_run(result, expected, tolerance=1e-5):
     assert len(result.steps) == 3
     for name in ("loss", "grad_norm"):
         assert_matches(result.column(name), expected.column(name), tolerance, name)
+    assert_matches(result.balance_losses, expected.balance_losses, tolerance, "the balance loss")
     assert len(result.validation) == 3
     assert_matches(result.validation, expected.validation, tolerance)
 
