@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from megatron.config import limits
 from megatron.config.deepspeed_json import DeepSpeedJson, Setting, deepspeed_options, read_deepspeed_json
-from megatron.config.experts import EXPERT_FIELDS
+from megatron.config.experts import CAPACITY_FIELDS, EXPERT_FIELDS
 from megatron.config.flags import FLAGS
 from megatron.config.flags.script_flags import LEFT_TO_SCRIPTS, ExtraArgsProvider, script_parser
 from megatron.config.longer_context import ROTARY_FIELDS, refuse_unread_flags, with_rotary_flags
@@ -44,7 +44,6 @@ _REQUIRED = ("num_layers", "hidden_size", "num_attention_heads", "seq_length", "
 _LOSS_SCALING = ("loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
 # How and in what precision a model is computed is the run's own choice, and the tokenizer has a say in the vocabulary.
 _NOT_ADOPTED = (*EXECUTION_FIELDS, "fp16", "bf16", "make_vocab_size_divisible_by", "vocab_size")
-_CAPACITY = {"moe_train_capacity_factor", "moe_eval_capacity_factor", "moe_min_capacity"}
 _NOT_TYPED = object()
 _Section = TypeVar("_Section", bound=Config)
 
@@ -71,7 +70,7 @@ def adopt(args: argparse.Namespace, model: ModelConfig, tokenizer: TokenizerConf
         stored |= NO_ADAPTER
     if not model.has_experts:
         stored = {name: value for name, value in stored.items() if name not in EXPERT_FIELDS}
-    elif args.given & _CAPACITY:
+    elif args.given.intersection(CAPACITY_FIELDS):
         del stored["moe_token_dropping"]  # these flags ask for the limit, unless another turns it off
     stored |= _adopted_tokenizer(args, tokenizer)
     taken = {name: value for name, value in stored.items() if name not in args.given | args.left_to_script}

@@ -131,6 +131,7 @@ class ExpertsConfig(ArchitectureConfig):
         return super()._unused_fields() + [name for name in EXPERT_FIELDS if name != "num_experts"]
 
 
+CAPACITY_FIELDS = ("moe_train_capacity_factor", "moe_eval_capacity_factor", "moe_min_capacity")
 _DENSE_FIELDS = {field.name for field in fields(ArchitectureConfig)}
 # All that means nothing to a model without experts.
 EXPERT_FIELDS = tuple(

@@ -73,7 +73,7 @@ def choose_experts(logits: Tensor, config: ModelConfig, layer: int, routing: Rou
                 experts = _with_drawn_second(logits.detach(), experts[:, :1])
             if config.moe_token_dropping:
                 factor = config.moe_train_capacity_factor if trains else config.moe_eval_capacity_factor
-                is_kept = _within_capacity(experts, logits.size(1), groups, factor, config.moe_min_capacity)
+                is_kept = _within_capacity(experts, probabilities.detach(), groups, factor, config.moe_min_capacity)
     if routing.balance is not None:
         with torch.autocast(logits.device.type, enabled=False):
             probabilities = routing.balance.observe((layer, routing.chunk), probabilities, experts, groups)
@@ -97,15 +97,25 @@ def _with_drawn_second(logits: Tensor, first: Tensor) -> Tensor:
     return torch.cat([first, noisy.scatter_(1, first, -torch.inf).argmax(1, keepdim=True)], 1)
 
 
-def _within_capacity(experts: Tensor, count: int, groups: Tensor | None, factor: float, least: int) -> Tensor:
-    """DeepSpeed's rule. With one choice, a full expert keeps a random subset of its tokens. With more, it keeps first
-    choices before second ones, and early tokens before late ones. Padding takes no room and adds none.
+def _within_capacity(
+    experts: Tensor, probabilities: Tensor, groups: Tensor | None, factor: float, least: int
+) -> Tensor:
+    """DeepSpeed's rule. With one choice, a full expert keeps a random subset of its tokens. With two, it keeps first
+    choices before second ones, and early tokens before late ones. With more, it keeps the likeliest.
+    Padding takes no room and adds none.
     """
+    count = probabilities.size(1)
     is_real = experts.new_ones(len(experts), dtype=torch.bool) if groups is None else groups != 0
-    capacity = (is_real.sum(dtype=torch.float64) / count * (factor * experts.size(1))).ceil().clamp(min=least)
+    even_share = (is_real.sum(dtype=torch.float64) / count).float()  # DeepSpeed multiplies in fp32 before it rounds up
+    capacity = (even_share * (factor * experts.size(1))).ceil().clamp(min=least)
     queue = experts.where(is_real[:, None], count).T.flatten()
     places = torch.arange(len(queue), device=queue.device)
-    turns = torch.randperm(len(queue), device=queue.device) if experts.size(1) == 1 else places
+    if experts.size(1) == 1:
+        turns = torch.randperm(len(queue), device=queue.device)
+    elif experts.size(1) == 2:
+        turns = places
+    else:
+        turns = probabilities.gather(1, experts).T.flatten().argsort(descending=True, stable=True)
     in_order, order = queue[turns].sort(stable=True)
     fits = (places - torch.searchsorted(in_order, in_order) < capacity) & (in_order < count)
     return torch.empty_like(fits).scatter_(0, turns[order], fits).view(experts.size(1), len(experts)).T

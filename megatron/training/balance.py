@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron.config import ModelConfig
+from megatron.config import ModelConfig, flag
+from megatron.config.experts import CAPACITY_FIELDS, RoutingConfig
 from megatron.execution.balance import BalanceLosses
 from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
@@ -70,6 +71,10 @@ def layout_warnings(config: ModelConfig) -> list[str]:
             "a full expert drops tokens, so the result depends on the layout, as with dropout; "
             "--disable-moe-token-dropping turns that off"
         )
+    capacity = {name: getattr(config, name) for name in CAPACITY_FIELDS}
+    changed = [flag(name) for name, value in capacity.items() if value != getattr(RoutingConfig, name)]
+    if config.has_experts and changed and not config.moe_token_dropping:
+        warnings.append(f"no token is dropped, so there is no capacity for {' and '.join(changed)} to set")
     if config.has_experts and config.samples_second_expert:
         warnings.append(
             "each token's second expert is drawn at random, so the result depends on the layout, as with dropout; "

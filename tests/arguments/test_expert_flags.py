@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from megatron.config.arguments import adopt, parse_pretrain_args, run_config_from_args
+from megatron.training.balance import layout_warnings
 from tests.arguments.command_line import argv, parse, refusal
 
 
@@ -42,3 +43,18 @@ def test_dropping_and_sampling_are_on_unless_a_checkpoint_says_otherwise():
 )
 def test_with_experts_a_value_that_cannot_work_is_named(flag):
     assert flag.split()[0] in refusal(f"--num-experts 4 {flag}")
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--topk 2 --moe-min-capacity 9", []),
+        ("--num-experts 4", ["--disable-moe-token-dropping"]),
+        ("--num-experts 4 --topk 2", ["--disable-moe-token-dropping", "--disable-moe-top2-2nd-expert-sampling"]),
+        ("--num-experts 4 --topk 3 --disable-moe-token-dropping", []),
+        ("--num-experts 4 --disable-moe-token-dropping --moe-min-capacity 9", ["--moe-min-capacity"]),
+    ],
+)
+def test_random_routing_and_a_capacity_without_effect_are_announced(flags, named):
+    for flag, warning in zip(named, layout_warnings(parse(flags).model), strict=True):
+        assert flag in warning
