@@ -76,16 +76,16 @@ def forward_step(batches: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tens
     get_timers()("batch-generator", log_level=2).start()
     ids, labels, counted, mask, positions = own_part(next(batches))
     get_timers()("batch-generator").stop()
+    output, balance_losses = model(ids, positions, mask, labels=labels)  # a dense model has none
 
     def reduce(losses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         means = {"lm loss": (losses * counted).sum() / counted.sum()}
         if (limit := get_args().log_easy_tokens) is not None:
             means["easy tokens"] = ((losses < limit) * counted).sum() / counted.sum()
-        return means["lm loss"], dict(
-            zip(means, average_losses_across_data_parallel_group(means.values()), strict=True)
-        )
+        logged = dict(zip(means, average_losses_across_data_parallel_group(means.values()), strict=True))
+        return means["lm loss"] + get_args().moe_loss_coeff * sum(balance_losses), logged
 
-    return model(ids, positions, mask, labels=labels)[0], reduce
+    return output, reduce
 
 
 def main() -> list[Any]:

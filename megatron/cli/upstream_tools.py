@@ -13,6 +13,7 @@ from megatron.cli.startup import importing
 from megatron.config import ARCHITECTURE_FIELDS, flag
 from megatron.config.arguments import SYNONYMS
 from megatron.config.conversion import Target
+from megatron.config.experts import EXPERT_FIELDS
 from megatron.config.flags import FLAGS
 from megatron.config.flags.parser import build_parser
 from megatron.errors import Parser, UsageError
@@ -99,6 +100,8 @@ def _check_architecture(typed: dict[str, Any], source: str) -> None:
             return True
 
     names = [name for name in typed if SYNONYMS.get(name, name) in _ARCHITECTURE]
+    if not config.has_experts and set(typed.get("num_experts", [1])) == {1}:
+        names = [name for name in names if name not in EXPERT_FIELDS]
     wrong = []
     # They are tried together first, since one flag may undo another, as --openai-gelu does --no-bias-gelu-fusion.
     if change_the_model(*names):

@@ -17,6 +17,9 @@ from megatron.parallel.group import Group
 from megatron.parallel.stage import Stage
 from megatron.training import zero
 
+# Scripts give the sequence-and-data group to ZeRO-3, which must not partition one rank's experts among the others.
+_EXPERT_GROUPS = {"expert_model": "ep_group", "expert_data": "replica_group", "sequence_data": "replica_group"}
+
 
 def install() -> None:
     with warnings.catch_warnings():
@@ -24,6 +27,7 @@ def install() -> None:
         from megatron.core import mpu, tensor_parallel
 
     vars(mpu).update(zero.accessors(_mesh), broadcast_data=broadcast_data)
+    vars(mpu).update(zero.accessors(_mesh, _EXPERT_GROUPS))
     vars(mpu).update(
         is_initialized=Mesh.has_default,
         model_parallel_is_initialized=Mesh.has_default,

@@ -107,7 +107,9 @@ def calc_params_l2_norm(model: nn.Module | Sequence[nn.Module]) -> float:
 
 
 def get_parameters_in_billions(model: nn.Module | Sequence[nn.Module]) -> float:
-    own = sum(math.prod(layout.shape) for _, layout in _counted_parameters(model))
+    layouts = [layout for _, layout in _counted_parameters(model)]
+    # A rank without experts has only placeholders.
+    own = sum(math.prod(layout.shape) for layout in layouts if layout.slices[0].span or not layout.is_expert)
     return sum(Mesh.default().weights_group.gather_ints(own)) / 1e9
 
 

@@ -115,6 +115,11 @@ def _refuse_the_rest(config: Any, mesh: Mesh) -> None:
             raise UsageError(f"the TransformerConfig has {name}={getattr(config, name)}, but the mesh is {mesh}")
     if config.activation_func not in ((F.gelu, F.silu) if config.gated_linear_unit else (F.gelu,)):
         raise UsageError("the TransformerConfig's activation_func must be F.gelu, or F.silu with gated_linear_unit")
+    if config.num_moe_experts is not None:
+        raise UsageError(
+            "the TransformerConfig sets num_moe_experts, but megatron-core's experts have another balance loss and "
+            "capacity limit than Lockstep's; leave it out and give --num-experts, or use a ModelConfig with num_experts"
+        )
     # It derives many fields from these, so its defaults are best seen on one that was given nothing else.
     known = [*_SAME_NAME, *_TRANSLATED, "pipeline_dtype"]
     plain = type(config)(**{name: getattr(config, name) for name in known})

@@ -89,6 +89,8 @@ def test_megatron_cores_config_builds_the_same_stack(theirs, ours):
         {"activation_func": F.relu},
         {"init_method": torch.nn.init.zeros_},
         {"tensor_model_parallel_size": 3},
+        {"num_moe_experts": 4},
+        {"moe_router_topk": 3},
     ],
     ids=lambda change: next(iter(change)),
 )
