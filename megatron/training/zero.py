@@ -190,6 +190,10 @@ def forget_mpu() -> None:
 def partitioned_construction(mesh: Mesh, config: dict[str, Any], dtype: torch.dtype) -> AbstractContextManager[None]:
     """Stage 3: each module's parameters are partitioned as soon as it is built, over Ulysses ranks too."""
     group = mesh.replica_group.handle
+    # At its first use, `with torch.device(...)` notes for good which functions make tensors. Within zero.Init it would
+    # note DeepSpeed's replacements, and from then on ignore torch's own.
+    with torch.device("cpu"):
+        torch.empty(0)
     with on_current_device():
         return deepspeed.zero.Init(data_parallel_group=group, config_dict_or_path=config, mpu=mpu(mesh), dtype=dtype)
 
