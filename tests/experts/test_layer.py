@@ -17,6 +17,8 @@ from tests import reference
 from tests.experts.models import MODELS, SHARED, TOP_1, check_losses_and_gradients
 from tests.models import GPT, assert_gradients_match, assert_matches, build, expected_weights, reader, sample
 
+pytestmark = pytest.mark.usefixtures("device")
+
 FPDT = {"ds_sequence_parallel_fpdt": True, "ds_sequence_parallel_fpdt_chunk_size": 5}
 EXECUTIONS = {"plain": {}, "recomputed": {"recompute_granularity": "full"}, "fpdt": FPDT}
 
