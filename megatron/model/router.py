@@ -82,7 +82,8 @@ def choose_experts(logits: Tensor, config: ModelConfig, layer: int, routing: Rou
     if is_kept is not None:
         weights = weights * is_kept
     if config.renormalizes_experts:
-        weights = weights / weights.sum(1, keepdim=True).clamp(min=torch.finfo(torch.float32).eps)
+        total = weights.sum(1, keepdim=True)  # which is 0 only if all of a token's choices are dropped
+        weights = weights / (total if is_kept is None else total.clamp(min=torch.finfo(torch.float32).eps))
     return Choices(experts, weights, is_kept)
 
 
