@@ -126,6 +126,8 @@ class ExpertsConfig(ArchitectureConfig):
         return tuple(target for target in targets if not target.startswith("mlp."))
 
     def _unused_fields(self) -> list[str]:
+        if len(self.expert_layers) == self.num_layers:  # the experts' own widths are compared
+            return [*super()._unused_fields(), "ffn_hidden_size"]
         if self.has_experts:
             return super()._unused_fields()
         return super()._unused_fields() + [name for name in EXPERT_FIELDS if name != "num_experts"]
