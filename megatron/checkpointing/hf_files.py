@@ -15,6 +15,7 @@ from megatron.config.run import TokenizerConfig
 from megatron.data.tokenizer import MANIFEST, auto_tokenizer, build_tokenizer
 from megatron.errors import UsageError
 from megatron.families import FAMILIES
+from megatron.families.configs import untrainable_settings
 from megatron.families.family import Family
 
 if TYPE_CHECKING:
@@ -79,6 +80,15 @@ def gather(inherited: Mapping[str, Path], tokenizer: TokenizerConfig | None) -> 
 
 def model_type(files: Files) -> str | None:
     return json.loads(files["config.json"]).get("model_type") if "config.json" in files else None
+
+
+def refuse_untrainable(source: Source) -> None:
+    path = source.hf_files.get("config.json")
+    if path and (settings := untrainable_settings(read_json(path))):
+        raise UsageError(
+            f"{source.folder} has {' and '.join(settings)}, which is not supported in training; "
+            "set it to 0 in the config.json of the transformers model, and load that"
+        )
 
 
 def stored_family(source: Source) -> Family | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from megatron.cli.startup import importing, world_size
 from megatron.config import arguments, flag, text_files
 from megatron.config.flags.parser import show_only
+from megatron.config.flags.script_flags import script_parser
 from megatron.config.run import TokenizerConfig
 from megatron.errors import UsageError
 
@@ -27,6 +28,7 @@ _SHARED_FLAGS = (
     "distributed_backend",
     "distributed_timeout_minutes",
 )
+_TRAINING_LAYOUT_FLAGS = ("context_parallel_size", "ds_sequence_parallel_size", "pipeline_model_parallel_size")
 _POSITIVE_FLAGS = (
     "max_new_tokens",
     "prompt_chunk_size",
@@ -58,6 +60,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
+    _refuse_training_layouts(argv)
     args = arguments.parse_args(argv, world_size(), extra_args_provider=_add_flags)
     _check(args)
     _check_chat(args)
@@ -67,6 +70,15 @@ def main(argv: Sequence[str]) -> None:
     with importing():
         from megatron.cli.work.generate import generate
     generate(args, prompts)
+
+
+def _refuse_training_layouts(argv: Sequence[str]) -> None:
+    """Before the flags are checked as a whole, which would ask for the processes that such a layout needs."""
+    parser, _ = script_parser(_add_flags)
+    typed, _ = parser.parse_known_args(argv)
+    for name in _TRAINING_LAYOUT_FLAGS:
+        if (getattr(typed, name) or 1) > 1:
+            raise UsageError(f"generation is split by TP alone; leave out {flag(name)}")
 
 
 def _check(args: argparse.Namespace) -> None:

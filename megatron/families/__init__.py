@@ -19,6 +19,10 @@ _TABLE = (
     "olmo3",
     "smollm3",
     "gpt_neox",
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "olmoe",
 )
 _LOADED: list[Family] = [import_module(f"{__name__}.{module}").FAMILY for module in _TABLE]
 FAMILIES = {family.model_type: family for family in _LOADED}

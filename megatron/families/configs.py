@@ -73,7 +73,7 @@ def read_config(theirs: "PreTrainedConfig", *, refuse_unknown: bool = True) -> M
 
 def read_fields(family: Family, settings: Settings) -> Fields:
     """A value of None stands for the default of ModelConfig's field."""
-    settings.accept(*family.harmless)
+    settings.accept(*family.harmless, *family.untrainable)
     for name, neutral in _NEUTRAL.items():
         settings.require(name, *neutral)
     _refuse_custom_code(family, settings)
@@ -114,6 +114,12 @@ def _refuse_cache_windows(settings: Settings) -> None:
                 f"{name} {size} is not supported: in this family transformers applies it to the cache but not to "
                 "attention; remove it from the config"
             )
+
+
+def untrainable_settings(document: Mapping[str, Any]) -> list[str]:
+    """Each setting of a config.json that Lockstep cannot follow in training, with its value."""
+    family = FAMILIES.get(str(document.get("model_type")))
+    return [f"{name} {document[name]!r}" for name in family.untrainable if document.get(name)] if family else []
 
 
 def _check_scaling(family: Family, config: ModelConfig) -> None:

@@ -1,5 +1,6 @@
 """What a module's weight amounts to once peft has wrapped it. peft itself is never imported."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,10 +28,23 @@ def base_tensor(module: nn.Module, key: str) -> Tensor | None:
 
 def current_tensor(module: nn.Module, key: str) -> Tensor:
     """With the active adapters added, in a new tensor: merging in place and back would round the base weights."""
-    tensor, layer = base_tensor(module, key), _active_module(module)
+    tensor = base_tensor(module, key)
     assert tensor is not None
-    if not is_adapted(layer) or key.endswith(".bias"):
-        return tensor
+    for layer in _wrappers(module, key.rpartition(".")[2]):
+        tensor = _with_deltas(tensor, layer)
+    return tensor
+
+
+def _wrappers(module: nn.Module, parameter: str) -> Iterator[Any]:
+    """Those that adapt this parameter. peft wraps stacked experts once for each parameter, one around the other."""
+    layer = _active_module(module)
+    while is_adapted(layer):
+        if getattr(layer, "parameter_name", "weight") == parameter:
+            yield layer
+        layer = layer.base_layer
+
+
+def _with_deltas(tensor: Tensor, layer: Any) -> Tensor:
     if layer.disable_adapters:
         for name in layer.merged_adapters:
             tensor = tensor.float().sub(layer.get_delta_weight(name))

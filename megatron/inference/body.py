@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, PreTrainedConfig
-from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions, MoeModelOutputWithPast
 
 from megatron.errors import UsageError
 from megatron.execution.cache import past_length
@@ -29,6 +29,8 @@ class Body(nn.Module):
         super().__init__()
         if gpt.mesh.sequence_group.size > 1 or gpt.config.sequence_parallel or gpt.config.chunk_size:
             raise UsageError("generation splits a model by TP alone; build it without sequence parallelism or FPDT")
+        if gpt.config.has_experts and gpt.mesh.ep > 1:
+            raise UsageError("generation splits a model by TP alone; build it without expert parallelism")
         self.gpt, self.settings = gpt, settings
         self.always_causal = always_causal  # whether a 4-D mask adds to the causal one, or replaces it
         # When a text outgrows this length, `generate` drops the cache and reads the whole text again.
@@ -66,12 +68,19 @@ class Body(nn.Module):
         cache: Cache | None = None,  # transformers' newer name for past_key_values
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
+        output_router_logits: bool | None = None,
         return_dict: bool | None = None,
         **others: object,
-    ) -> BaseModelOutputWithPastAndCrossAttentions | tuple[Any, ...]:
+    ) -> BaseModelOutputWithPastAndCrossAttentions | MoeModelOutputWithPast | tuple[Any, ...]:
         for name, value in others.items():
             if value is not None and value is not False and name not in _PASSED_ON:
                 raise UsageError(f"{name} is not supported by an injected model; leave it out")
+        has_routers = hasattr(self.settings, "output_router_logits")
+        if self._setting("output_router_logits", output_router_logits) if has_routers else output_router_logits:
+            raise UsageError(
+                "output_router_logits is not supported by an injected model; leave it out, and set it to False in "
+                "model.config"
+            )
         given = _tokens(input_ids, inputs_embeds)
         device = self.gpt.embedding.word_embeddings.weight.device
         if inputs_embeds is None and self.other_embeddings is None:
@@ -110,9 +119,8 @@ class Body(nn.Module):
         if cache is not None:
             caches.write(cache, presents)
         *states, last = (each.transpose(0, 1).contiguous() for each in (*states, hidden))
-        output = BaseModelOutputWithPastAndCrossAttentions(
-            last, cache if use_cache else None, (*states, last) if wants_states else None
-        )
+        output_class = MoeModelOutputWithPast if has_routers else BaseModelOutputWithPastAndCrossAttentions
+        output = output_class(last, cache if use_cache else None, (*states, last) if wants_states else None)
         return output if self._setting("return_dict", return_dict) else output.to_tuple()
 
     def _run_first_layers(

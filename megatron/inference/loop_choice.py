@@ -34,6 +34,7 @@ _NEUTRAL = {
     "cache_implementation": "dynamic",
     "output_attentions": False,
     "output_hidden_states": False,
+    "output_router_logits": False,
     "synced_gpus": False,
 }
 # The methods that injection sets on a model or on its base model.

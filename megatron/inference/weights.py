@@ -42,7 +42,7 @@ class LiveWeights:
                 f"{self.name} (model_type {model_type!r}) is not supported; Lockstep runs "
                 f"{', '.join(FAMILIES)}, and layers that an injection_policy describes"
             )
-        self.family = FAMILIES[model_type]
+        self.family = FAMILIES[model_type].as_loaded
         embedding, head = model.base_model.get_input_embeddings(), getattr(model, self.family.head, None)
         self.config: ModelConfig = replace(
             configs.read_config(model.config),

@@ -55,10 +55,11 @@ def fitted_model(run: RunConfig, tokenizer_size: int, checkpoint: Source | None)
     model = replace(run.model, vocab_size=vocabulary_size(tokenizer_size, checkpoint.config if checkpoint else None))
     if model.lora_rank:
         family = hf_files.stored_family(checkpoint) if checkpoint else None
-        targets = family_targets(family, model.lora_targets) if family else model.adapter_targets
+        targets = family_targets(family, model) if family else model.adapter_targets
         model = replace(model, lora_targets=targets)
     check_same_model(model, checkpoint, run.checkpoint.finetune, run.loop.skip_train)
     if checkpoint and not run.loop.skip_train:
+        hf_files.refuse_untrainable(checkpoint)
         checkpoint.notes.extend(_export_warnings(model, checkpoint))
     return model
 

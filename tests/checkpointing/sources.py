@@ -25,6 +25,20 @@ _WINDOW_FIRST = {"sliding_window": 4, "layer_types": ["sliding_attention", "full
 _PHI = {**_ODD, "hidden_size": 48, "partial_rotary_factor": 0.75}
 _LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 3.0, 4.0]}
 _NEOX = {**_GPT, "hidden_size": 48, "num_attention_heads": 6, "intermediate_size": 50}
+# transformers' default, grouped products, needs rows of a multiple of 16 bytes.
+EAGER = {"experts_implementation": "eager"}
+_ROUTED = {"num_experts": 5, "num_experts_per_tok": 3}
+_QWEN_MOE = {**_ODD, **_ROUTED, "moe_intermediate_size": 14}
+EXPERT_VARIANTS = {
+    "mixtral": ("mixtral", {**_ODD, "num_local_experts": 4, "sliding_window": 5}),
+    "qwen2-moe": (
+        "qwen2_moe",
+        {**_QWEN_MOE, "shared_expert_intermediate_size": 22, "mlp_only_layers": [1]}
+        | {"use_sliding_window": True, "sliding_window": 4},
+    ),
+    "qwen3-moe": ("qwen3_moe", {**_QWEN_MOE, "norm_topk_prob": True, "decoder_sparse_step": 2}),
+    "olmoe": ("olmoe", {**_LLAMA, **_ROUTED, "intermediate_size": 14}),
+}
 VARIANTS = {
     "gpt2": ("gpt2", _GPT),
     "gpt2, unusual": (
@@ -57,6 +71,7 @@ VARIANTS = {
     "smollm3": ("smollm3", {**_ODD, "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 4}),
     "gpt-neox": ("gpt_neox", {**_NEOX, "rotary_pct": 0.5, "rotary_emb_base": 50}),
     "gpt-neox, sequential": ("gpt_neox", {**_NEOX, "use_parallel_residual": False, "hidden_act": "gelu_fast"}),
+    **EXPERT_VARIANTS,
 }
 # Models as flags describe them, which only one family computes.
 OLMO = replace(LLAMA, norm_placement="after", qk_layernorm_all_heads=True)
@@ -69,7 +84,8 @@ def make_hf(folder, variant="llama", dtype=torch.float32, shard_size="1GB", **ch
     """Large weights and no zero bias. Returns the model."""
     family, settings = VARIANTS[variant]
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | changes))  # it edits nested settings
+        transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | changes)),  # it edits nested settings
+        **EAGER,
     )
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, float(parameter.dim() == 1 and name.endswith("weight")), 0.2)
@@ -78,7 +94,7 @@ def make_hf(folder, variant="llama", dtype=torch.float32, shard_size="1GB", **ch
 
 
 def load_hf(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **EAGER)
     assert not any(report.values()), report
     return model
 

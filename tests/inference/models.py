@@ -5,12 +5,12 @@ import copy
 import torch
 import transformers
 
-from tests.checkpointing.sources import VARIANTS
+from tests.checkpointing.sources import EAGER, EXPERT_VARIANTS, VARIANTS
 
 PAD = 0
 ONE_LAYER = {"num_hidden_layers": 1}  # for tests on ranks, whose time goes with the number of collectives
 # One variant of each family whose layer differs from Llama's and GPT-2's.
-NEWER_FAMILIES = ["qwen3", "gemma3", "phi3", "olmo2", "olmo3", "smollm3", "gpt-neox"]
+NEWER_FAMILIES = ["qwen3", "gemma3", "phi3", "olmo2", "olmo3", "smollm3", "gpt-neox", *EXPERT_VARIANTS]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -19,7 +19,7 @@ def make(variant="llama", kind=transformers.AutoModelForCausalLM, seed=0, **chan
     torch.manual_seed(seed)
     family, settings = VARIANTS[variant]
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings) | {"pad_token_id": PAD} | changes)
-    model = kind.from_config(config)
+    model = kind.from_config(config, **EAGER)
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, float(parameter.dim() == 1 and name.endswith("weight")), 0.2)
     return model.eval().to(DEVICE)

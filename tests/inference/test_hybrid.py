@@ -44,9 +44,7 @@ def gets_its_own_continuations(stage, tp, lengths, changes, block):
         else:
             result = engine.generate(input_ids=ids, **settings)
         assert torch.equal(result, peer.generate(ids, **settings))
-    held, whole = (
-        sum(p.numel() for p in each.parameters() if p.dim() == 2) for each in (engine.generation.shard, peer)
-    )
+    held, whole = (sum(p.numel() for p in each.parameters() if p.dim() > 1) for each in (engine.generation.shard, peer))
     engine.destroy()
     return held / whole
 
@@ -183,6 +181,7 @@ def applies_adapters(variant, tp, settings):
         ("gemma3", 1, {"target_modules": ["embed_tokens", "k_proj", "gate_proj"]}),
         ("phi3", 2, {"target_modules": ["qkv_proj", "gate_up_proj"]}),
         ("gpt-neox", 2, {"target_modules": ["query_key_value"]}),
+        ("olmoe", 2, {"target_modules": ["q_proj"], "target_parameters": ["gate.weight", "gate_up_proj", "down_proj"]}),
     ],
 )
 def test_lora_adapters_are_applied(variant, tp, settings):

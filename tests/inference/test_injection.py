@@ -134,7 +134,7 @@ def generation_equals_transformers(variant, tp, strategies, **changes):
             assert (theirs.beam_indices[:, 1:] != theirs.beam_indices[:, :-1]).any(), "beams must swap"
             assert_matches(ours.sequences_scores, theirs.sequences_scores)
     assert_matches(model(**prompts(**RIGHT)).logits, peer(**prompts(**RIGHT)).logits)
-    return [sum(p.numel() for p in each.parameters() if p.dim() == 2) for each in (model, peer)]
+    return [sum(p.numel() for p in each.parameters() if p.dim() > 1) for each in (model, peer)]
 
 
 @pytest.mark.parametrize("variant", FAMILIES)

@@ -21,12 +21,17 @@ from tests.models import GPT, assert_matches, build
 from tests.ranks import on_ranks
 
 # The architecture fields that the step does not compute. Any value but the default takes the general path.
-GENERAL_PATH_FIELDS = ("lora_rank", "lora_alpha", "lora_targets")
+GENERAL_PATH_FIELDS = (
+    *("lora_rank", "lora_alpha", "lora_targets"),
+    *("num_experts", "expert_interval", "layers_without_experts", "topk", "moe_router_pre_softmax", "mlp_type"),
+    *("moe_ffn_hidden_size", "moe_shared_expert_intermediate_size", "moe_shared_expert_gate"),
+)
 
 _ROTARY = {"use_rotary_position_embeddings": True}
 _LLAMA3 = {**_ROTARY, "rope_scaling": "llama3", "rope_scaling_factor": 8.0}
 _YARN = {**_LLAMA3, "rope_scaling": "yarn"}
 _LONG = {**_LLAMA3, "rope_scaling": "longrope", "rope_short_factors": (1, 2, 2, 3), "rope_long_factors": (2, 3, 4, 5)}
+_EXPERTS = {"num_experts": 3}
 # For each field, a config in which it has another value and that value matters. A boolean is flipped, and needs no row.
 OTHER_VALUES = {
     "num_layers": {"num_layers": 3},
@@ -65,6 +70,15 @@ OTHER_VALUES = {
     "lora_targets": {"lora_rank": 2, "lora_targets": ("v_proj",)},
     "embedding_scale": {"embedding_scale": 3.0},
     "embedding_padding_id": {"embedding_padding_id": 0},
+    "num_experts": _EXPERTS,
+    "expert_interval": {**_EXPERTS, "expert_interval": 1},
+    "layers_without_experts": {**_EXPERTS, "expert_interval": 1, "layers_without_experts": (1,)},
+    "topk": {**_EXPERTS, "topk": 2},
+    "moe_router_pre_softmax": {**_EXPERTS, "topk": 2, "moe_router_pre_softmax": True},
+    "moe_ffn_hidden_size": {**_EXPERTS, "moe_ffn_hidden_size": 7},
+    "moe_shared_expert_intermediate_size": {**_EXPERTS, "moe_shared_expert_intermediate_size": 7},
+    "moe_shared_expert_gate": {**_EXPERTS, "moe_shared_expert_intermediate_size": 7, "moe_shared_expert_gate": True},
+    "mlp_type": {**_EXPERTS, "mlp_type": "residual"},
 }
 
 

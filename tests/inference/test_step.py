@@ -13,7 +13,7 @@ from megatron.execution import decode_step
 from megatron.kernels import native
 from megatron.model import ParallelTransformer
 from megatron.model.decoding import describe_stack
-from tests.checkpointing.sources import VARIANTS
+from tests.checkpointing.sources import EXPERT_VARIANTS, VARIANTS
 from tests.inference.fake_graphs import counted_graphs
 from tests.inference.models import make, prompts
 from tests.models import assert_matches
@@ -39,7 +39,7 @@ def decodes_as_transformers(variant, tp=1, backend="auto", changes=(), **setting
 
 
 @pytest.mark.parametrize("has_ops", [True, False], ids=["ops", "no compiler"])
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name not in EXPERT_VARIANTS])
 def test_every_family_decodes_as_in_transformers(variant, has_ops, monkeypatch):
     monkeypatch.setattr(native, "ops", native.ops if has_ops else None)
     # test_longrope.py has the token at which the text is read again, and no step runs.

@@ -116,7 +116,10 @@ class HuggingFaceCheckpoint(Source):
         self._found = self._index()
         self._settle_tie()
 
-        stored = tensors.stored_tensors(self.family, logical_tensors(self.config).values(), self.config.kv_channels)
+        for setting in configs.untrainable_settings(read_json(folder / "config.json")):
+            self.notes.append(f"Lockstep does not have {setting}, which acts only in training")
+
+        stored = self._expected_tensors()
         self._check(stored)
         self._places = tensors.places(stored)
         dtype = self.read(Slice(EMBEDDING, (1, self.config.hidden_size), 0, range(1))).dtype
@@ -180,6 +183,12 @@ class HuggingFaceCheckpoint(Source):
             return False
         blocks = [(slice(start, start + 4096),) for start in range(0, self._shape(key)[0], 4096)]
         return all(torch.equal(self._get(key, block), self._get(other, block)) for block in blocks)
+
+    def _expected_tensors(self) -> dict[str, tensors.Stored]:
+        """Files hold one tensor for each expert, or stack a layer's experts as a model in memory does."""
+        logical, head_size = logical_tensors(self.config).values(), self.config.kv_channels
+        forms = (tensors.stored_tensors(form, logical, head_size) for form in (self.family, self.family.as_loaded))
+        return max(forms, key=lambda stored: len(stored.keys() & self._found.keys()))
 
     def _check(self, stored: dict[str, tensors.Stored]) -> None:
         if missing := set(stored) - set(self._found):

@@ -14,6 +14,7 @@ from megatron.data.tokenizer import MANIFEST
 from megatron.errors import UsageError
 from megatron.families import FAMILIES
 from megatron.families.configs import parse, read_config, write_config
+from megatron.families.experts import routing_notes
 from megatron.families.family import Family
 from megatron.families.tensors import Stored, stored_tensors
 from megatron.parallel.slices import Reader
@@ -40,6 +41,7 @@ def write(
     return [
         f"written as transformers' {family.model_class}",
         *family.export_notes(config),
+        *routing_notes(config),
         *_notes(config, read_back, files),
     ]
 
@@ -72,7 +74,8 @@ def can_export(config: ModelConfig, original: Mapping[str, Any]) -> bool:
 def choose_family(config: ModelConfig, original: Mapping[str, Any]) -> _Export:
     """The family of the `original` config.json if it computes what `config` does, or else the first one that does."""
     obstacles: dict[str, list[str]] = {}
-    for family in sorted(FAMILIES.values(), key=lambda family: family.model_type != original.get("model_type")):
+    candidates = [family for family in FAMILIES.values() if family.has_experts == config.has_experts]
+    for family in sorted(candidates, key=lambda family: family.model_type != original.get("model_type")):
         try:
             document = json.loads(write_config(family, config, original).to_json_string()) | family.write_legacy(config)
             document["torch_dtype"] = str(config.params_dtype).removeprefix("torch.")  # transformers 4's key

@@ -5,7 +5,7 @@ from pathlib import Path
 from megatron.checkpointing.source import logical_tensors
 from megatron.config import ModelConfig
 from megatron.config.lora import TARGETS
-from megatron.families.adapters import linear_paths
+from megatron.families.adapters import adapted_modules
 from megatron.families.family import Family
 from megatron.families.tensors import Stored
 from megatron.parallel.adapters import A, B
@@ -20,13 +20,12 @@ def is_adapter(folder: Path) -> bool:
 
 def stored_factors(family: Family, config: ModelConfig) -> dict[str, Stored]:
     """By peft's key. A fused layer's B has its rows in the layer's order, and no factor is ever transposed."""
-    logical, paths = logical_tensors(config), linear_paths(family)
-    stored = {}
-    for layer in range(config.num_layers):
-        for target in config.adapter_targets:
-            module = f"base_model.model.{paths[target].format(layer)}"
-            parts = [logical[f"layers.{layer}.{part}.{B}"] for part in TARGETS[target]]
+    logical, stored = logical_tensors(config), {}
+    for target in config.adapter_targets:
+        for owner, path in adapted_modules(family, config, target).items():
+            module = f"base_model.model.{path}"
+            parts = [logical[f"{owner}.{part}.{B}"] for part in TARGETS[target]]
             head_size = config.kv_channels if family.interleaved and len(parts) > 1 else None
-            stored[f"{module}.{A}.weight"] = Stored([logical[f"layers.{layer}.{target}.{A}"]], transposed=False)
+            stored[f"{module}.{A}.weight"] = Stored([logical[f"{owner}.{target}.{A}"]], transposed=False)
             stored[f"{module}.{B}.weight"] = Stored(parts, transposed=False, head_size=head_size)
     return stored

@@ -9,7 +9,7 @@ from typing import Any
 from megatron.config import ModelConfig
 from megatron.config.lora import ALL_LINEAR
 from megatron.errors import UsageError
-from megatron.families.adapters import is_named, linear_paths
+from megatron.families.adapters import adapted_modules, is_named, linear_paths, routing_paths
 from megatron.families.family import Family
 
 _READ = (
@@ -65,26 +65,31 @@ def with_adapter(base: ModelConfig, family: Family, settings: Mapping[str, Any])
         raise UsageError(f"use_rslora must be true or false, not {is_stabilized!r}")
     if is_stabilized:  # rsLoRA divides alpha by the root of the rank
         alpha *= math.sqrt(rank)
-    targets = _targets(family, base.num_layers, settings)
+    targets = _targets(family, base, settings)
     return replace(base, lora_rank=rank, lora_alpha=float(alpha), lora_dropout=float(dropout), lora_targets=targets)
 
 
-def _targets(family: Family, layers: int, settings: Mapping[str, Any]) -> tuple[str, ...]:
+def _targets(family: Family, base: ModelConfig, settings: Mapping[str, Any]) -> tuple[str, ...]:
+    if routing := _chosen(settings, routing_paths(family, base)):
+        raise UsageError(
+            f"target_modules names {routing[0]}, but routed experts, routers and their like take no adapter; {_WAY_OUT}"
+        )
     targets = []
-    for target, pattern in linear_paths(family).items():
-        paths = [pattern.format(layer) for layer in range(layers)]
-        chosen = [
-            path
-            for path in paths
-            if _matches(settings, "target_modules", path) and not _matches(settings, "exclude_modules", path)
-        ]
-        if chosen == paths:
+    for target in linear_paths(family):
+        paths = list(adapted_modules(family, base, target).values())
+        chosen = _chosen(settings, paths)
+        if chosen and chosen == paths:
             targets.append(target)
         elif chosen:
             raise UsageError(f"it adapts {chosen[0]}, but not that module in every layer; {_WAY_OUT}")
     if not targets:
         raise UsageError(f"target_modules {settings.get('target_modules')!r} names no linear layer within the layers")
     return tuple(targets)
+
+
+def _chosen(settings: Mapping[str, Any], paths: list[str]) -> list[str]:
+    named = [path for path in paths if _matches(settings, "target_modules", path)]
+    return [path for path in named if not _matches(settings, "exclude_modules", path)]
 
 
 def _matches(settings: Mapping[str, Any], name: str, path: str) -> bool:

@@ -12,7 +12,8 @@ from megatron.config import ModelConfig
 from megatron.config.lora import NO_ADAPTER
 from megatron.errors import UsageError
 from megatron.families import configs
-from megatron.families.adapters import linear_paths, peft_names
+from megatron.families.adapters import linear_paths, peft_names, target_modules
+from megatron.families.experts import routing_notes
 from megatron.families.family import Family
 from megatron.parallel.slices import Reader
 
@@ -26,7 +27,7 @@ def write(folder: Path, source: Source, read: Reader, files: hf_files.Files) -> 
         raise UsageError(f"{source.folder} has no LoRA adapter, since it was not trained with --lora-rank; use --to hf")
     family = hf_files.stored_family(source) or choose_family(replace(config, **NO_ADAPTER), {}).family
     _check_targets(family, config)
-    notes = _compare_with_base(source)
+    notes = _compare_with_base(source) + routing_notes(config)
 
     factors = {
         key: stored.join({part.name: read(part) for part in stored.parts}).contiguous()
@@ -42,7 +43,7 @@ def write(folder: Path, source: Source, read: Reader, files: hf_files.Files) -> 
         "r": config.lora_rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": config.lora_dropout,
-        "target_modules": peft_names(family, config.adapter_targets),
+        "target_modules": target_modules(family, config),
         "fan_in_fan_out": family.transposed,
         "bias": "none",
         "inference_mode": True,

@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import fields
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -21,6 +22,7 @@ from megatron.checkpointing.source import Source, differences
 from megatron.cli.startup import importing
 from megatron.cli.work.loading import load_tokenizer, start_mesh
 from megatron.config import ModelConfig, arguments
+from megatron.config.experts import RoutingConfig
 from megatron.config.model import TrainingConfig
 from megatron.data.tokenizer import Tokenizer
 from megatron.errors import UsageError
@@ -61,6 +63,8 @@ def generate(args: argparse.Namespace, prompts: list[str]) -> None:
             output.note(f"--chat does not follow the generation config's {', '.join(chat.unfollowed)}")
         with torch.device(launch.local_device()):
             options = {"attention_backend": args.attention_backend, "fused_kernels": args.fused_kernels}
+            if source.config.has_experts:
+                options |= {field.name: getattr(args, field.name) for field in fields(RoutingConfig)}
             model = Generator(load_model(source, dtype, mesh, **options))
         torch.manual_seed(args.seed)
         usage.take()  # forgets the kernels that this process ran before
@@ -115,6 +119,8 @@ class _Output:
 
 
 def _check_model_flags(args: argparse.Namespace, source: Source) -> None:
+    if source.config.has_experts and args.moe_expert_parallel_size > 1:
+        raise UsageError("generation is split by TP alone; leave out --moe-expert-parallel-size")
     from_flags = arguments.model_config(args, source.config.vocab_size)
     changed = differences(source.config, from_flags)
     if changed:

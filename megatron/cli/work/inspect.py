@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from megatron.checkpointing import pickles
 from megatron.checkpointing.formats import open_checkpoint
 from megatron.checkpointing.native import NativeCheckpoint
 from megatron.checkpointing.source import logical_tensors
+from megatron.config.experts import RoutingConfig
 from megatron.config.lora import ADAPTER_PROPERTIES
 from megatron.parallel.adapters import is_factor
 from megatron.parallel.group import Group
@@ -47,6 +49,8 @@ def inspect(args: argparse.Namespace) -> None:
     hidden = () if source.config.lora_rank else ADAPTER_PROPERTIES
     architecture = source.config.architecture
     facts |= {name: value for name, value in architecture.items() if value is not None and name not in hidden}
+    if source.config.has_experts:
+        facts |= {field.name: getattr(source.config, field.name) for field in fields(RoutingConfig)}
     if args.tensors:
         facts |= {name: list(part.shape) for name, part in logical.items()}
     width = max(map(len, facts))
