@@ -27,6 +27,9 @@ WINDOWED = replace(LLAMA, add_qkv_bias=True, attention_window=3)
 SCALED = replace(LLAMA, rope_scaling="llama3", rope_scaling_factor=4.0, rope_original_max_position_embeddings=32)
 YARN = replace(SCALED, rope_scaling="yarn")
 LONGROPE = replace(SCALED, rope_scaling="longrope", rope_short_factors=(1, 1, 1, 1), rope_long_factors=(2, 2, 2, 2))
+EXPERTS = replace(LLAMA, num_experts=3, expert_interval=1, topk=2)
+QWEN_MOE = replace(EXPERTS, qk_layernorm=True)
+SHARED = replace(EXPERTS, moe_shared_expert_intermediate_size=6, moe_shared_expert_gate=True)
 # For each field: a model, another value, and the name by which transformers' format and Megatron-DeepSpeed's refuse the
 # result. None means that the format carries it.
 OTHER_VALUES = {
@@ -77,6 +80,15 @@ OTHER_VALUES = {
     "lora_alpha": (replace(LLAMA, lora_rank=2), 5.0, None, None),
     "lora_targets": (replace(GPT, lora_rank=2), ("c_attn",), None, None),
     "embedding_padding_id": (LLAMA, 5, None, None),
+    "num_experts": (EXPERTS, (4,), None, None),
+    "expert_interval": (QWEN_MOE, 2, None, "qk_layernorm"),
+    "layers_without_experts": (EXPERTS, (1,), "experts_by_layer", None),
+    "topk": (EXPERTS, 1, "renormalizes_experts", None),
+    "moe_router_pre_softmax": (SHARED, True, None, "renormalizes_experts"),
+    "moe_ffn_hidden_size": (EXPERTS, 10, None, "expert_width"),
+    "moe_shared_expert_intermediate_size": (SHARED, 8, None, "shared_expert_width"),
+    "moe_shared_expert_gate": (replace(SHARED, moe_shared_expert_gate=False), True, None, "moe_shared_expert_gate"),
+    "mlp_type": (EXPERTS, "residual", "mlp_type", None),
 }
 
 

@@ -18,10 +18,11 @@ from megatron.parallel import Mesh, launch
 from tests.checkpointing.sources import EXPERT_VARIANTS, IDS, assert_identical, convert, hf_tensors, load_hf, make_hf
 from tests.checkpointing.test_architecture_fields import save_random
 from tests.checkpointing.test_families import read
-from tests.lora.sources import tune
+from tests.lora.sources import PLAIN_SGD, tune
+from tests.lora.test_peft import samples
 from tests.models import LLAMA, assert_matches
 from tests.ranks import on_ranks
-from tests.training.runs import _refusal
+from tests.training.runs import _refusal, layout
 
 EXPERTS = replace(LLAMA, hidden_size=36, kv_channels=0, num_experts=4, expert_interval=1, topk=2)
 
@@ -113,6 +114,31 @@ def test_the_other_settings_are_followed_and_exported(variant, changes, tmp_path
 def test_a_setting_that_cannot_be_followed_is_refused_by_name(variant, changes):
     with pytest.raises(UsageError, match=next(iter(changes))):
         read(variant, **changes)
+
+
+@pytest.mark.parametrize(
+    ("variant", "ranks", "flags"),
+    [
+        ("mixtral", 1, ""),
+        ("qwen2-moe", 2, "--moe-expert-parallel-size 2"),
+        ("qwen3-moe", 1, ""),
+        ("olmoe", 2, layout(2)),
+    ],
+)
+def test_three_steps_and_their_export_match_transformers(variant, ranks, flags, corpus, tmp_path):
+    theirs = make_hf(tmp_path / "in", variant, router_aux_loss_coef=0.0)
+    optimizer, losses = torch.optim.SGD(theirs.parameters(), lr=0.5), []
+    for text in on_ranks(1, samples, corpus)[0].split(4):
+        optimizer.zero_grad()
+        losses.append(theirs(text, labels=text).loss)
+        losses[-1].backward()
+        optimizer.step()
+
+    ours = tune(ranks, corpus, PLAIN_SGD, flags, f"--load {tmp_path}/in --finetune --save {tmp_path}/run")
+    assert_matches(ours.column("loss"), torch.stack(losses))
+    exported = load_hf(convert(tmp_path / "run", tmp_path / "out", "hf")).state_dict()
+    for key, expected in theirs.state_dict().items():
+        assert_matches(exported[key], expected, name=key)
 
 
 def test_router_jitter_is_refused_only_in_training(corpus, tmp_path):
