@@ -91,16 +91,7 @@ def get_model(
         model = _provided(model_provider_func, Stage.on(Mesh.default()))
     cast_own_parameters(model, find_gpt(model).config.params_dtype)
     ModelTensors(model, Mesh.default()).make_alike()
-    if Mesh.default().ep > 1:  # an engine calls this on each module that has it, before it touches any weight
-        vars(model)["set_deepspeed_parallelism"] = _refuse_own_engine
     return [model]
-
-
-def _refuse_own_engine(*_: object) -> None:
-    raise UsageError(
-        "a DeepSpeed engine of your own would take the ranks' different experts for copies; remove "
-        "--moe-expert-parallel-size, use `pretrain`, or call Mesh.default().reduce_gradients(model) after backward"
-    )
 
 
 def _provided(provider: ModelProvider, stage: Stage) -> nn.Module:

@@ -18,6 +18,8 @@ from megatron.parallel.slices import ExpertLayout, Layout, Slice, SlicedModule
 class Experts(SlicedModule):
     """Parameters have this rank's experts along their first dimension. `up_weight` holds the gate and then up."""
 
+    is_known_to_engine = False  # Lockstep's engine sets it
+
     def __init__(
         self, config: ModelConfig, mesh: Mesh, name: str, count: int, activation: Activation, initializer: Initializer
     ) -> None:
@@ -50,6 +52,14 @@ class Experts(SlicedModule):
         self.up_bias = bias("up_bias", layout([f"{up}.bias" for up in ups], (width,), 0, features, True))
         self.down_weight = weight("down_weight", layout(["down.weight"], (hidden, width), 1, features, True), down_std)
         self.down_bias = bias("down_bias", layout(["down.bias"], (hidden,), 0, range(hidden), False))
+
+    def set_deepspeed_parallelism(self, *_: object) -> None:
+        """A DeepSpeed engine calls this on each module that has it, before it touches any weight."""
+        if self.ranks.size > 1 and not self.is_known_to_engine:
+            raise UsageError(
+                "a DeepSpeed engine of your own would take the ranks' different experts for copies; remove "
+                "--moe-expert-parallel-size, use `pretrain`, or call mesh.reduce_gradients(model) after backward"
+            )
 
     def forward(self, rows: Tensor, groups: Groups) -> Tensor:
         """Each row through its expert, wherever that lies. The result is this TP rank's term of a sum.

@@ -19,6 +19,7 @@ from megatron.execution.heap import release_freed_memory
 from megatron.kernels import backends
 from megatron.model.transformer import ParallelTransformerLayer
 from megatron.parallel import Mesh, launch
+from megatron.parallel.experts import Experts
 from megatron.parallel.slices import Reader
 from megatron.training import memory, zero
 from megatron.training.gradient_norm import gradient_norm
@@ -77,6 +78,10 @@ class Engine:
             parameter.tensor_model_parallel = is_counted  # type: ignore[attr-defined]
             if mesh.ep > 1 and parameter.requires_grad and not layout.is_expert:
                 parameter.register_hook(self._sum_over_expert_ranks)
+
+        for module in self.model.modules():
+            if isinstance(module, Experts):
+                module.is_known_to_engine = True
 
         self._optimizer = build_optimizer(parameter_groups(self.model, self.tensors.parameters()), config)
         options["zero_optimization"] = memory.zero_buffer_sizes(self.model) | options["zero_optimization"]
