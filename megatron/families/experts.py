@@ -26,8 +26,8 @@ STACKED = {
 def read(settings: Settings, count_name: str, renormalizes: bool) -> Fields:
     """For experts in every layer. `count_name` is the setting that says how many a layer has."""
     count, topk = settings[count_name], settings.positive("num_experts_per_tok")
-    if count < 2:
-        raise UsageError(f"{count_name} {count} is not supported; a layer with a router needs at least 2 experts")
+    if not isinstance(count, int) or count < 2:  # transformers does not check it under its second name
+        raise UsageError(f"{count_name} {count!r} is not supported; a layer with a router needs at least 2 experts")
     if topk > count:
         raise UsageError(f"num_experts_per_tok {topk} is more than {count_name}, {count}; lower it")
     return {"num_experts": (count,), "expert_interval": 1, "moe_router_pre_softmax": not renormalizes}

@@ -116,6 +116,11 @@ def test_a_setting_that_cannot_be_followed_is_refused_by_name(variant, changes):
         read(variant, **changes)
 
 
+def test_a_count_that_is_no_number_is_refused_under_its_second_name_too():
+    with pytest.raises(UsageError, match="num_experts '4' is not supported"):
+        read("olmoe", num_local_experts="4")
+
+
 @pytest.mark.parametrize(
     ("variant", "ranks", "flags"),
     [

@@ -70,6 +70,12 @@ def test_the_command_refuses_a_layout_for_training_before_it_asks_for_processes(
         run("--load", tmp_path, "--prompt", "1", f"--{name}-parallel-size", 2)
 
 
+def test_the_expert_parallel_size_has_no_effect_on_a_dense_model(tmp_path):
+    make_hf(tmp_path)
+    words = ["--load", tmp_path, "--tokenizer-type", "NullTokenizer", "--vocab-size", 100, "--max-new-tokens", 2]
+    assert run(*words, "--prompt", "1", "--moe-expert-parallel-size", 2) == run(*words, "--prompt", "1")
+
+
 def refuses_expert_parallelism():
     with pytest.raises(UsageError, match="without expert parallelism"):
         Generator(build(EXPERTS, Mesh(ep=2)))

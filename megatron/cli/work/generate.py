@@ -121,6 +121,7 @@ class _Output:
 def _check_model_flags(args: argparse.Namespace, source: Source) -> None:
     if source.config.has_experts and args.moe_expert_parallel_size > 1:
         raise UsageError("generation is split by TP alone; leave out --moe-expert-parallel-size")
+    args.moe_expert_parallel_size = 1  # in a dense model it has no effect
     from_flags = arguments.model_config(args, source.config.vocab_size)
     changed = differences(source.config, from_flags)
     if changed:
