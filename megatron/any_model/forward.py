@@ -40,9 +40,10 @@ def init_sequence_parallel(model: Model, mesh: Mesh) -> Model:
 
     All ranks call this together. The model is changed in place and returned, unless it is refused.
     """
-    if mesh.tp > 1 or mesh.pp > 1:
+    if mesh.tp > 1 or mesh.pp > 1 or mesh.ep > 1:
         raise UsageError(
-            f"init_sequence_parallel keeps the weights whole, so it takes sp and cp, not tp={mesh.tp}, pp={mesh.pp}"
+            "init_sequence_parallel keeps the weights whole, so it takes sp and cp, "
+            f"not tp={mesh.tp}, pp={mesh.pp}, ep={mesh.ep}"
         )
     decoder = find_decoder(model)
     if find_split_forward(decoder):

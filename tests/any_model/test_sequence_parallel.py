@@ -93,6 +93,8 @@ def test_recomputation_finds_the_masks_and_the_dropout_of_its_own_call(sp, cp, r
 def misuse():
     with pytest.raises(UsageError, match="tp=2"):
         megatron.init_sequence_parallel(tiny("granite"), Mesh(tp=2))
+    with pytest.raises(UsageError, match="ep=2"):
+        megatron.init_sequence_parallel(tiny("granite"), Mesh(sp=2, ep=2))
     mesh = Mesh(sp=2)
     with pytest.raises(UsageError, match="too few for sp=2"):
         megatron.init_sequence_parallel(tiny("granite", num_attention_heads=1, num_key_value_heads=1), mesh)
