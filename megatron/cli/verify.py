@@ -1,6 +1,7 @@
 """Train a few steps in the layout that the flags give and in one process, and compare the two."""
 
 import argparse
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ from megatron.config.limits import ROUNDING_MARGIN
 from megatron.config.run import DEFAULT_TOKENIZER
 from megatron.errors import UsageError
 
-_MOST_REPLICAS = 64  # the largest data-parallel size that is tried against a DeepSpeed JSON
+_MOST_REPLICAS = 64  # how many data-parallel sizes are tried against a DeepSpeed JSON
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     finetune.add_flags(parser)
     add = parser.add_argument_group("Verification").add_argument
     add("--shrink", action="store_true", help="Scale the model down, keeping its heads, remainders and features")
-    add("--data-parallel-size", type=int, dest="replicas", metavar="N", help="(default: 1, or 2 if ZeRO needs them)")
+    add("--data-parallel-size", type=int, dest="replicas", metavar="N", help="(default: as few as ZeRO and EP need)")
     add("--steps", type=int, default=3, help="(default: %(default)s)")
     add(
         "--tolerance",
@@ -64,20 +65,29 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         return parse(typed.replicas)
 
     # A JSON with all three batch sizes fixes the number of replicas.
-    args = _with_fewest_replicas(parse) if typed.deepspeed_config else parse(1)
-    zero_ranks = args.ds_sequence_parallel_size * args.context_parallel_size * args.data_parallel_size
+    ep, sequence_ranks = _expert_ranks(typed), typed.ds_sequence_parallel_size * typed.context_parallel_size
+    fewest = ep // math.gcd(ep, sequence_ranks)
+    args = _with_fewest_replicas(parse, fewest) if typed.deepspeed_config else parse(fewest)
+    zero_ranks = sequence_ranks * args.data_parallel_size // ep
     if args.world_size == 1 or (args.zero_stage and zero_ranks == 1):
-        # Nothing would be split, so take two replicas if the batch sizes allow that.
+        # Nothing would be split, so take twice the replicas if the batch sizes allow that.
         with suppress(UsageError):
-            doubled = parse(2)
-            if finetune.is_asked_for(typed) or doubled.global_batch_size % (2 * doubled.micro_batch_size) == 0:
+            doubled = parse(2 * fewest)
+            samples_at_once = doubled.data_parallel_size * doubled.micro_batch_size
+            if finetune.is_asked_for(typed) or doubled.global_batch_size % samples_at_once == 0:
                 return doubled
     return args
 
 
-def _with_fewest_replicas(parse: Callable[[int], argparse.Namespace]) -> argparse.Namespace:
+def _expert_ranks(typed: argparse.Namespace) -> int:
+    """1 for a model that is known to be dense. A checkpoint, which is not open yet, may bring experts."""
+    may_have_experts = typed.load or max(typed.num_experts) > 1
+    return max(1, typed.moe_expert_parallel_size) if may_have_experts else 1
+
+
+def _with_fewest_replicas(parse: Callable[[int], argparse.Namespace], fewest: int) -> argparse.Namespace:
     errors = []
-    for replicas in range(1, _MOST_REPLICAS + 1):
+    for replicas in range(fewest, fewest * _MOST_REPLICAS + 1, fewest):
         try:
             return parse(replicas)
         except UsageError as error:

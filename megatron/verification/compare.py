@@ -1,6 +1,7 @@
 """How far a layout's trial lies from one process's."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from megatron.checkpointing.source import logical_tensors
 from megatron.parallel.slices import Slice
 from megatron.verification.trial import Trial
 
-STEP_QUANTITIES = ("loss", "gradient norm")  # compared at every step
+STEP_QUANTITIES = ("loss", "balance loss", "gradient norm")  # compared at every step; the second, only with experts
 TENSOR_QUANTITIES = ("gradient", "weight")  # compared for every tensor
 
 
@@ -25,11 +26,12 @@ class Difference(NamedTuple):
 def differences(actual: Trial, expected: Trial) -> list[Difference]:
     """In the order in which a fault would reach them. A wrong gradient spreads from the loss towards the input."""
     losses = _by_step("loss", actual.losses, expected.losses)
+    balances = _by_step("balance loss", actual.balance_losses, expected.balance_losses)
     norms = _by_step("gradient norm", actual.grad_norms, expected.grad_norms)
     gradients = _by_tensor("gradient", _gradient, actual, expected)
-    ordered = [losses[0], *reversed(gradients), norms[0]]
-    for loss, norm in zip(losses[1:], norms[1:], strict=True):
-        ordered += [loss, norm]
+    ordered = [losses[0], *balances[:1], *reversed(gradients), norms[0]]
+    for step in range(1, len(losses)):
+        ordered += [losses[step], *balances[step : step + 1], norms[step]]
     return ordered + _by_tensor("weight", _weight, actual, expected)
 
 
@@ -58,12 +60,16 @@ def _weight(trial: Trial, part: Slice) -> Tensor:
 def _by_tensor(
     quantity: str, read: Callable[[Trial, Slice], Tensor], actual: Trial, expected: Trial
 ) -> list[Difference]:
-    """Each error is relative to the largest value in its module, since the key bias's own gradient is exactly zero."""
+    """Each error is relative to the largest value in its module, since the key bias's own gradient is exactly zero.
+
+    So is that of an expert without tokens, and a layer's experts therefore count as one.
+    """
     errors = []
     module_sizes: dict[tuple[int | None, str], float] = defaultdict(float)
     logical = logical_tensors(expected.last.config).values()
     for part in (part for part in logical if part.name in expected.last.tensors["exp_avg"]):  # the others are frozen
         layer, module, _ = part.address
+        module = re.sub(r"experts\.\d+", "experts", module)
         reference = read(expected, part)
         error = (read(actual, part) - reference).abs().max().item()
         errors.append((part.name, (layer, module), error))

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from megatron.config.limits import ROUNDING_MARGIN
 from megatron.config.run import RunConfig
 from megatron.errors import UsageError
+from megatron.model.experts import ExpertMLP
 from megatron.verification.compare import STEP_QUANTITIES, TENSOR_QUANTITIES, Difference, differences
 from megatron.verification.trial import Trial, run_trial
 
 _MOST_TRIALS = 3
+_TIE = 4  # two of a router's logits that are closer than so many rounding errors may come out in either order
 _QUANTITIES = (*STEP_QUANTITIES, *TENSOR_QUANTITIES)
 
 
@@ -29,6 +31,25 @@ def _round_otherwise(model: nn.Module, *, seed: int) -> None:
         return hidden + hidden.detach() * directions * torch.finfo(hidden.dtype).eps
 
     model.get_submodule("embedding").register_forward_hook(move_last_bit)
+    if seed == _MOST_TRIALS - 1:
+        # Rounding seldom changes a choice of experts, so it may have done so in the layout and in no trial so far.
+        for module in model.modules():
+            if isinstance(module, ExpertMLP):
+                module.router.register_forward_hook(partial(_turn_closest_tie, module.config.topk))
+
+
+def _turn_closest_tie(topk: int, router: nn.Module, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
+    """Swaps the two logits of a call that decide a choice by the least, if rounding could have swapped them."""
+    values, experts = logits.detach().flatten(0, 1).sort(descending=True)
+    first = 0 if topk == 2 else topk - 1  # with two experts, the balance loss counts the better one
+    gaps = (values[:, :-1] - values[:, 1:])[:, first:topk]
+    if not gaps.numel() or gaps.min() > _TIE * torch.finfo(inputs[0].dtype).eps * values.square().mean().sqrt():
+        return logits
+    token, place = divmod(int(gaps.argmin()), gaps.size(1))
+    pair = slice(first + place, first + place + 2)
+    change = torch.zeros_like(values)
+    change[token, experts[token, pair]] = values[token, pair].flip(0) - values[token, pair]
+    return logits + change.view_as(logits)
 
 
 @dataclass(frozen=True)
@@ -70,10 +91,11 @@ def measure_floors(run: RunConfig, expected: Trial, found: Sequence[Difference],
     return floors
 
 
-def _rounding_floors(measured: Iterable[Difference]) -> dict[str, float]:
+def _rounding_floors(measured: Sequence[Difference]) -> dict[str, float]:
     """For each quantity, the largest of the differences between correct runs."""
     # No result is known more closely than its own last bit.
-    floors = dict.fromkeys(_QUANTITIES, torch.finfo(torch.float32).eps)
+    compared = {difference.quantity for difference in measured}
+    floors = {quantity: torch.finfo(torch.float32).eps for quantity in _QUANTITIES if quantity in compared}
     for difference in measured:
         floors[difference.quantity] = max(floors[difference.quantity], difference.value)
     # Two runs may round a loss, a norm or a small update alike by luck. The gradients show rounding more reliably.

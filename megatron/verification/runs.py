@@ -41,6 +41,7 @@ def short_run(args: argparse.Namespace, steps: int, *, loads_weights: bool, fine
 
     vocab_size = _vocab_size(run.tokenizer, has_checkpoint=checkpoint is not None)
     model = fitted_model(run, vocab_size, checkpoint)
+    model = replace(model, moe_token_dropping=False, moe_top2_2nd_expert_sampling=False)
     start = CheckpointConfig()
     if checkpoint and loads_weights:
         start = CheckpointConfig(load=str(checkpoint.folder), finetune=True, qkv_layout=options.qkv_layout)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from megatron.config import ModelConfig
 from megatron.config.run import ParallelConfig, RunConfig, ScheduleConfig
@@ -12,7 +13,7 @@ def shrink(run: RunConfig) -> RunConfig:
     """`run.model.vocab_size` must be set."""
     layers, stage_length = _layers(run)
     seq_length, chunk_size = _lengths(run)
-    model = _small_model(run.model, run.parallel.tensor_model_parallel_size, layers, seq_length)
+    model = _small_model(run.model, run.parallel, layers, seq_length)
     if model.rope_scaling:  # a sequence that passes the original context still does
         original = model.rope_original_max_position_embeddings * seq_length // run.data.seq_length
         model = replace(model, rope_original_max_position_embeddings=max(1, original))
@@ -35,8 +36,8 @@ def _same_remainder(size: int, ranks: int, least: int) -> int:
     return min(size, least + (size - least) % ranks)
 
 
-def _small_model(model: ModelConfig, tp: int, layers: int, seq_length: int) -> ModelConfig:
-    window = model.attention_window
+def _small_model(model: ModelConfig, parallel: ParallelConfig, layers: int, seq_length: int) -> ModelConfig:
+    tp, window = parallel.tensor_model_parallel_size, model.attention_window
     if window is not None:
         window = min(window, max(1, seq_length // 3))  # so that it still hides some tokens
     recomputed_layers = 1 if model.recompute_method == "block" else 2
@@ -53,7 +54,21 @@ def _small_model(model: ModelConfig, tp: int, layers: int, seq_length: int) -> M
         attention_window_layers=_fewer_layers(model.attention_window_layers, model.num_layers, layers),
         layers_without_rotary=_fewer_layers(model.layers_without_rotary, model.num_layers, layers),
         recompute_num_layers=min(model.recompute_num_layers, recomputed_layers),
+        **_small_experts(model, parallel, layers),
     )
+
+
+def _small_experts(model: ModelConfig, parallel: ParallelConfig, layers: int) -> dict[str, Any]:
+    """The changed fields. Each token still leaves some expert out, and each expert-parallel rank keeps two."""
+    if not model.has_experts:
+        return {}
+    tp, ep = parallel.tensor_model_parallel_size, parallel.moe_expert_parallel_size
+    kept, counts = _fewer_layers(tuple(model.expert_layers), model.num_layers, layers) or (), [1] * layers
+    for layer, original in zip(kept, model.expert_layers, strict=False):
+        counts[layer] = _same_remainder(model.experts_in(original), ep, least=max(2 * ep, model.topk + 2))
+    widths = {name: getattr(model, name) for name in ("moe_ffn_hidden_size", "moe_shared_expert_intermediate_size")}
+    small_widths = {name: width and _same_remainder(width, tp, least=24) for name, width in widths.items()}
+    return {"num_experts": tuple(counts), "expert_interval": 1, "layers_without_experts": None, **small_widths}
 
 
 def _fewer_layers(chosen: tuple[int, ...] | None, total: int, layers: int) -> tuple[int, ...] | None:

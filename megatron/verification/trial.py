@@ -22,6 +22,7 @@ from megatron.config.run import ParallelConfig, RunConfig, TokenizerConfig
 from megatron.data.tokenizer import Tokenizer, build_tokenizer
 from megatron.errors import UsageError
 from megatron.parallel import Mesh, placement
+from megatron.training.balance import MOE_LOSS
 from megatron.training.logs import StepReport
 from megatron.training.starting_point import find_checkpoint
 from megatron.training.task import Task
@@ -36,6 +37,7 @@ AddHooks = Callable[[nn.Module], None]
 class Trial:
     run: RunConfig
     losses: list[float]
+    balance_losses: list[float]  # empty without experts
     grad_norms: list[float]
     first: NativeCheckpoint  # after one step
     last: NativeCheckpoint
@@ -93,6 +95,7 @@ def run_trial(
     return Trial(
         run=run,
         losses=[step["loss"] for step in steps],
+        balance_losses=[step[MOE_LOSS] for step in steps if run.model.has_experts],
         grad_norms=[step["grad_norm"] for step in steps],
         first=NativeCheckpoint(iteration_folder(saved, 1)),
         last=NativeCheckpoint(iteration_folder(saved, len(steps))),
@@ -156,7 +159,7 @@ def _join_process_group(rank: int, parallel: ParallelConfig, folder: Path, gpus:
 
 
 def _train(run: RunConfig, make_task: MakeTask, add_hooks: AddHooks | None) -> list[dict[str, float]]:
-    """Saves a checkpoint after the first step and after the last, and returns each step's loss and gradient norm."""
+    """Saves a checkpoint after the first step and after the last, and returns each step's losses and gradient norm."""
     from megatron.training.loop import Trainer  # it imports DeepSpeed
 
     mesh = Mesh.for_run(run.parallel)
@@ -168,7 +171,7 @@ def _train(run: RunConfig, make_task: MakeTask, add_hooks: AddHooks | None) -> l
     steps = []
 
     def record(report: StepReport) -> None:
-        steps.append({"loss": report.loss, "grad_norm": report.grad_norm})
+        steps.append({"loss": report.loss, "grad_norm": report.grad_norm, **report.statistics})
         if report.iteration == 1 and trainer.schedule.train_iters > 1:  # the last step is saved anyway
             trainer.saver.save(trainer.progress, trainer.schedule, trainer.engine)
 
