@@ -34,6 +34,7 @@ _SHARED_FLAGS = (
     "sequence_parallel",
     "ds_sequence_parallel_size",
     "context_parallel_size",
+    "moe_expert_parallel_size",
     "ds_sequence_parallel_fpdt",
     *_FPDT_SETTINGS,
     "pipeline_model_parallel_size",

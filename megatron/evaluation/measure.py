@@ -65,7 +65,8 @@ def _score(model: GPTModel, passkeys: Passkeys, batch: Sequence[Trial]) -> Tenso
     """
     tokens = torch.tensor([passkeys.tokens(trial) for trial in batch])
     answers = [torch.tensor(passkeys.answers[trial.key]) for trial in batch]
-    logits = _decoding_logits(model, tokens[:, :-1], max(map(len, answers))).cpu().double()
+    longest = max(map(len, passkeys.answers.values()))  # of all keys, so that every rank makes as many passes
+    logits = _decoding_logits(model, tokens[:, :-1], longest).cpu().double()
     scores = []
     for row, answer in zip(logits, answers, strict=True):
         own = row[-len(answer) :]
@@ -103,6 +104,8 @@ def _map_batches(
     for start in range(0, len(items), batch_size * mesh.dp):
         step = items[start : start + batch_size * mesh.dp]
         own = step[mesh.dp_rank * batch_size : (mesh.dp_rank + 1) * batch_size]
+        if not own and mesh.ep > 1:
+            measure(step[:1])  # the other ranks' tokens need this one's experts
         for part in mesh.dp_group.gather_objects(measure(own).tolist() if own else []):
             rows += part
         if not all(math.isfinite(number) for row in rows[start:] for number in row):

@@ -23,10 +23,12 @@ from megatron.evaluation.measure import loss_by_position, passkey_retrieval
 from megatron.evaluation.passkey import Passkeys, Trial
 from megatron.evaluation.windows import Windows, cut_windows
 from megatron.kernels import backends
+from megatron.model.router import is_random
 from megatron.parallel import launch
 
 _UNKNOWN_LENGTH = 2048  # is tried on a model that does not record its own
 _DEFAULT_PASSKEY_LENGTHS = 4
+_FIXED_ROUTING = {"moe_token_dropping": False, "moe_top2_2nd_expert_sampling": False}  # these depend on the layout
 
 
 def evaluate(args: argparse.Namespace) -> None:
@@ -44,6 +46,10 @@ def evaluate(args: argparse.Namespace) -> None:
         tokenizer = load_tokenizer(args, source)
     config = arguments.section(ModelConfig, args, vocab_size=source.config.vocab_size)
     rotary = {name: new for name in ROTARY_FIELDS if (new := getattr(config, name)) != getattr(source.config, name)}
+    if args.moe_expert_parallel_size > 1 and not config.has_experts:
+        raise UsageError(f"--moe-expert-parallel-size has no effect, since {path} has no experts; leave it out")
+    if config.has_experts and is_random(source.config):
+        notes.append("every token takes its best experts here: none is dropped, and no second expert is drawn")
     _check_positions("--seq-length", length, config)
     passkeys = None if args.no_passkey else Passkeys(tokenizer, args.passkey_trials, args.seed)
     trials = _trials(args, passkeys, length, config) if passkeys else []
@@ -58,8 +64,9 @@ def evaluate(args: argparse.Namespace) -> None:
     if is_printer:
         for note in notes:
             print(f"> {note}", file=sys.stderr)
+    execution = {name: getattr(args, name) for name in EXECUTION_FIELDS}
     with torch.device(launch.local_device()):
-        model = load_model(source, dtype, mesh, **rotary, **{name: getattr(args, name) for name in EXECUTION_FIELDS})
+        model = load_model(source, dtype, mesh, **rotary, **execution, **_FIXED_ROUTING)
 
     label = args.label or (f"{path}, rotary changed" if rotary else str(path))
     found = results.Results(label, str(path), str(dtype).removeprefix("torch."), rotary)

@@ -15,7 +15,12 @@ def start_mesh(args: argparse.Namespace) -> Mesh:
     if args.world_size > 1 or args.distributed_backend:
         launch.init_distributed(args.distributed_backend, args.distributed_timeout_minutes)
     sizes = args.tensor_model_parallel_size, args.ds_sequence_parallel_size, args.pipeline_model_parallel_size
-    return Mesh(*sizes, args.context_parallel_size, timeout_minutes=args.distributed_timeout_minutes)
+    return Mesh(
+        *sizes,
+        args.context_parallel_size,
+        args.moe_expert_parallel_size,
+        timeout_minutes=args.distributed_timeout_minutes,
+    )
 
 
 def load_tokenizer(args: argparse.Namespace, source: Source) -> Tokenizer:
