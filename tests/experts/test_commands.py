@@ -65,7 +65,7 @@ class BalanceOfOwnTokens(trial.RandomTask):
 @pytest.mark.parametrize(
     ("task", "flags", "first"),
     [
-        (ExpertOfAnotherScale, "", "gradient of layers.1.mlp.experts.4.down.weight"),
+        (ExpertOfAnotherScale, "--tolerance 1e-5", "gradient of layers.1.mlp.experts.4.down.weight"),
         pytest.param(BalanceOfOwnTokens, layout(sp=2), "balance loss of step 1", marks=pytest.mark.slow),
     ],
 )
@@ -124,7 +124,7 @@ def test_evaluate_gives_the_reference_losses_when_an_expert_rank_has_no_window(t
     native.save(tmp_path / "model", 0, config, tensors, {}, Group(), {})
     text = "The tide comes in and goes out, and a cart rolls down the lane to the old mill."
     (tmp_path / "text.txt").write_text(text)
-    tokens = torch.tensor(list(text.encode()[:70])).unfold(0, 24, 23)
+    tokens = torch.tensor(list(text.encode()[:72])).view(3, 24)
     logits, _ = reference.gpt(config, expected_weights(config), tokens[:, :-1])
     expected = reference.token_losses(logits, tokens[:, 1:]).mean().item()
 

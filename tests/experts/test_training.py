@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from tests.features import CHOICES
 from tests.finetuning.chats import finetune
@@ -20,6 +21,7 @@ from tests.training.runs import (
     assert_same_tensors,
     layout,
     pretrain,
+    saved_tensors,
     short,
     words,
 )
@@ -69,7 +71,11 @@ def test_a_users_own_parameters_train_as_in_one_process(flags, corpus, tmp_path)
     result = own.train(4, corpus, "added", SGD, TOP_2, flags, f"{EP} 2 --save {tmp_path}/run")
     assert_same_run(result, expected)
     assert_matches(result.column("params_norm"), expected.column("params_norm"))
-    own.assert_same(tmp_path / "run", tmp_path / "alone")
+    actual, saved = saved_tensors(tmp_path / "run"), saved_tensors(tmp_path / "alone")
+    # A gain is one number, whose gradient may cancel to almost zero, so the layers' gains count as one tensor.
+    gains = [key for key in saved if key[0] == "momentum_buffer" and key[1].endswith(".gain")]
+    assert_matches(*(torch.cat([side[key].flatten() for key in gains]) for side in (actual, saved)))
+    assert_same_tensors(tmp_path / "run", {key: tensor.double() for key, tensor in saved.items() if key not in gains})
 
 
 @pytest.mark.parametrize(
