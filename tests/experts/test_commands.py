@@ -65,7 +65,7 @@ class BalanceOfOwnTokens(trial.RandomTask):
 @pytest.mark.parametrize(
     ("task", "flags", "first"),
     [
-        (ExpertOfAnotherScale, "--tolerance 1e-5", "gradient of layers.1.mlp.experts.4.down.weight"),
+        (ExpertOfAnotherScale, "", "gradient of layers.1.mlp.experts.4.down.weight"),
         pytest.param(BalanceOfOwnTokens, layout(sp=2), "balance loss of step 1", marks=pytest.mark.slow),
     ],
 )
