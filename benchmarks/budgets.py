@@ -43,6 +43,10 @@ LLAMA = f"""
     --tokenizer-type NullTokenizer --vocab-size {WORDS - 1} --bf16 --attention-dropout 0 --hidden-dropout 0
     --seq-length {TOKENS} --micro-batch-size 1 --train-iters 2 --lr 1e-4 --num-workers 0 --eval-iters 0
 """
+# These make it Mixtral 8x7B, but for the vocabulary.
+EXPERTS = """--topk 2 --expert-interval 1 --disable-moe-token-dropping --disable-moe-top2-2nd-expert-sampling
+    --zero-stage 1 --global-batch-size 16 --seq-length 4096"""
+MOST_EXPERT_LAYERS = 4  # 8 GPUs cannot train all 32
 # Each step has two micro-batches.
 TRAINING = {
     "zero-1": "--zero-stage 1 --global-batch-size 16 --seq-length 2048",
@@ -54,6 +58,9 @@ TRAINING = {
         --global-batch-size 2""",
     "fpdt-8": """--ds-sequence-parallel-size 8 --seq-length 131072 --zero-stage 3 --checkpoint-activations
         --global-batch-size 2 --ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-offloading""",
+    "experts": f"{EXPERTS} --num-experts 8",
+    "experts-64": f"{EXPERTS} --num-experts 64 --moe-ffn-hidden-size 1792",
+    "experts-ep-8": f"{EXPERTS} --num-experts 8 --moe-expert-parallel-size 8",
 }
 CASES = (*TRAINING, "loss", "decode")
 FULL_SIZE_BUFFERS = {
@@ -67,6 +74,8 @@ def run_config(flags: str, layers: int) -> RunConfig:
     """A layer is counted up to the next one's start, so each pipeline stage gets at least two."""
     run = parse_run([*LLAMA.split(), "--num-layers", "32", *flags.split()], RANKS)
     layers = max(layers, 2 * run.parallel.pipeline_model_parallel_size)
+    if run.model.has_experts:
+        layers = min(layers, MOST_EXPERT_LAYERS)
     if layers < 32:
         # ZeRO's buffers follow the model's size. With small ones, a layer's counts would include a bucket's reduction.
         options = dict(run.optimizer.deepspeed_options)
@@ -178,6 +187,7 @@ def training_row(case: str, found: dict[str, Counts]) -> dict[str, str]:
 
 def report(results: dict[str, dict[str, Counts]], layers: int) -> None:
     print(f"Counted on fake CUDA tensors, for {layers} layers of an 8B Llama in bf16. Nothing was timed.")
+    print(f"The cases with experts have at most {MOST_EXPERT_LAYERS} layers, of Mixtral 8x7B's shape.")
     print(f"Bytes moved are those outside matrix products and attention; the estimate is at {BANDWIDTH / 1e12} TB/s.\n")
     if rows := [training_row(case, found) for case, found in results.items() if case in TRAINING]:
         print_table(rows)

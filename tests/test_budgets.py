@@ -20,12 +20,17 @@ BUDGETS = {
     "pp-4-dropout": (14, 29, 4.5, 39, 8.2),
     "ulysses-8": (20, 87, 7.9, 131, 11.4),
     "fpdt-8": (66, 205, 25.8, 214, 11.0),
+    "experts": (35, 57, 19.4, 206, 34.2),
+    "experts-64": (35, 57, 17.2, 197, 33.4),
+    "experts-ep-8": (40, 72, 7.9, 234, 33.4),
 }
 
 
 @pytest.fixture(scope="module")
 def counts():
-    command = [sys.executable, "benchmarks/budgets.py", "--layers", "2", "--json"]
+    # ZeRO-3 comes first: the later cases fail if it leaves `with torch.device(...)` without effect in the process.
+    cases = dict.fromkeys(["zero-3-packed", *BUDGETS, "loss", "decode"])
+    command = [sys.executable, "benchmarks/budgets.py", "--layers", "2", "--json", "--cases", *cases]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "OMP_NUM_THREADS": "1"}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -36,7 +41,7 @@ def total(part, what):
     return sum(part[what].values())
 
 
-@pytest.mark.parametrize("case", BUDGETS)
+@pytest.mark.parametrize("case", [case for case in BUDGETS if case != "experts-ep-8"])
 def test_a_training_step_waits_for_the_gpu_once_for_the_norm(case, counts):
     assert counts[case]["step"]["waits"] == {"megatron/gradient_norm.py:gradient_norm": 1}
 
@@ -65,6 +70,23 @@ def test_stage_3_orders_each_micro_batchs_gathers_after_the_update_and_its_reduc
     waits = counts[case]["step"]["stream_waits"]
     assert waits["deepspeed/partitioned_param_coordinator.py:wait_for_external_allgather_dependencies"] == 2
     assert waits["megatron/zero.py:<lambda>"] == 2
+
+
+@pytest.mark.parametrize(("part", "products"), [("layer forward", 2), ("layer backward", 4)])
+def test_a_layer_of_64_experts_launches_what_one_of_8_does(part, products, counts):
+    assert counts["experts-64"][part]["launches"] == counts["experts"][part]["launches"]
+    assert counts["experts"][part]["launches"]["_grouped_mm"] == products
+
+
+def test_expert_parallelism_waits_once_in_a_layer_and_sends_each_route_there_and_back(counts):
+    step, forward, backward = (counts["experts-ep-8"][part] for part in ("step", "layer forward", "layer backward"))
+    assert forward["waits"] == {"megatron/experts.py:exchange_counts": 1}
+    assert not backward["waits"]
+    assert total(step, "waits") == 2 * 2 + 1  # for each layer and micro-batch, and for the norm
+    routes = 2 * 4096
+    for part in (forward, backward):
+        assert part["collectives"]["all-to-all"] == 2
+        assert part["collective_bytes"]["all-to-all"] == 2 * routes * 2 * HIDDEN
 
 
 def test_packed_documents_are_one_attention_launch(counts):

@@ -12,7 +12,7 @@ from torch._C import TensorBase
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
-_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "addmv"}
+_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "mv", "addmv", "_grouped_mm"}
 _NO_KERNEL = {
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "lift_fresh"),
     *("record_stream", "set_", "resize_", "is_pinned", "is_same_size", "wait_tensor"),

@@ -10,6 +10,7 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -42,6 +43,7 @@ def install(rank: int, ranks: int) -> Tracer:
     _imitate_the_device()
     _imitate_streams(tracer)
     _choose_cuda_operators()
+    _spread_tokens_evenly()
     return tracer
 
 
@@ -128,6 +130,31 @@ def _choose_cuda_operators() -> None:
         return torch.native_dropout(tensor, probability, True)[0]
 
     _replace(F, scaled_dot_product_attention=attention, dropout=dropout)
+
+
+def _spread_tokens_evenly() -> None:
+    """The host reads zeros from this GPU, by which no expert would have work. It still reads, so the waits count."""
+    from megatron.kernels.grouped import Groups
+    from megatron.kernels.routes import Routes
+    from megatron.parallel import experts
+    from megatron.parallel.group import Group, even_lengths
+
+    exchange_counts, build_routes = experts.exchange_counts, Routes.__init__
+    rows_of: WeakKeyDictionary[Groups, int] = WeakKeyDictionary()
+
+    def routes(self: Routes, chosen: Tensor, count: int) -> None:
+        build_routes(self, chosen, count)
+        rows_of[self.groups] = chosen.numel()
+
+    def lengths(groups: Groups) -> list[int]:
+        return even_lengths(rows_of[groups], len(groups.counts().tolist()))
+
+    def counts(groups: Groups, ranks: Group) -> list[list[int]]:
+        return [even_lengths(rows_of[groups], len(zeros)) for zeros in exchange_counts(groups, ranks)]
+
+    _replace(Routes, __init__=routes)
+    _replace(Groups.lengths, func=lengths)
+    _replace(experts, exchange_counts=counts)
 
 
 def _always(value: Any) -> Callable[..., Any]:
