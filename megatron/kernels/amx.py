@@ -1,4 +1,7 @@
-"""fp32 matrix products on the matrix unit of Intel's processors since Sapphire Rapids; see ops/cpu/tile_products.h."""
+"""fp32 matrix products on the matrix unit of Intel's processors since Sapphire Rapids; see ops/cpu/tile_products.h.
+
+`product_into` also runs with AVX-512 alone; see ops/cpu/vector_matmul.h.
+"""
 
 import torch
 from torch import Tensor

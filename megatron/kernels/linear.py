@@ -69,6 +69,21 @@ def linear_into(output: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | N
         torch.addmm(bias, inputs.flatten(0, -2), weight.T, out=output.flatten(0, -2))
 
 
+def ragged_linear_into(output: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+    """`linear_into` for matrices whose shapes seldom repeat. oneDNN spends milliseconds compiling for each new one."""
+    is_large = len(inputs) >= _FEWEST_ROWS and len(weight) >= _SMALLEST_SIDE
+    if PREFERS_ONEDNN and is_large and _has_own_fp32_product(inputs, weight):
+        amx.product_into(output, inputs, weight, bias)
+    else:
+        linear_into(output, inputs, weight, bias)
+
+
+def _has_own_fp32_product(*tensors: Tensor) -> bool:
+    if not all(native.takes_on_cpu(tensor) and tensor.dtype == torch.float32 for tensor in tensors):
+        return False
+    return native.ops.instruction_sets()[native.instruction_set] in ("amx", "avx512")
+
+
 def batched_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """`linear` for [blocks, rows, features] with gaps between the blocks, which `F.linear` may first copy together."""
     if library := choose_library(inputs, weight):

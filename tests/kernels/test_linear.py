@@ -114,3 +114,23 @@ def test_our_own_product_matches_float64(rows, inputs, outputs, dtype, monkeypat
         assert own.called
         exact = F.linear(*(tensor.double() for tensor in tensors))
         torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=1e-5)
+
+
+@pytest.mark.parametrize("transposed", list(itertools.product([False, True], repeat=2)), ids=str)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(8, 1, 64), (101, 517, 65), (67, 257, 839), (301, 70, 127)])
+def test_a_ragged_product_is_our_own_and_writes_only_its_output(rows, inputs, outputs, transposed, monkeypatch):
+    if not (HAS_ONEDNN and native.ops and "avx512" in native.ops.instruction_sets()):
+        pytest.skip("it needs AVX-512")
+    monkeypatch.setattr(native, "instruction_set", native.ops.instruction_sets().index("avx512"))
+    left, right = (
+        torch.randn(inputs, length + 3)[:, :length].T if turned else torch.randn(length, inputs + 3)[:, :inputs]
+        for length, turned in zip((rows, outputs), transposed, strict=True)
+    )
+    for threads, bias in ((1, None), (3, torch.randn(outputs))):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        room = torch.full((rows + 1, outputs + 1), torch.nan)
+        with mock.patch.object(amx, "product_into", wraps=amx.product_into) as own:
+            products.ragged_linear_into(room[:-1, :-1], left, right, bias)
+        own.assert_called_once()
+        assert_matches(room[:-1, :-1], F.linear(left.double(), right.double(), None if bias is None else bias.double()))
+        assert room.isnan().sum() == rows + outputs + 1
