@@ -12,6 +12,8 @@ from torch import Tensor
 from megatron.errors import UsageError
 from megatron.kernels import Mask, attention, backends, cpp_elementwise, elementwise, fused, loss, tiles
 from megatron.kernels.decoding import decode_attention
+from megatron.kernels.grouped import Groups, grouped_linear
+from megatron.kernels.routes import Routes
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _BATCH, _HEADS, _KEY_VALUE_HEADS, _SIZE, _WINDOW = 2, 4, 2, 64, 40
@@ -55,6 +57,12 @@ def fused_checks(name: str, device: torch.device) -> Iterator[Check]:
         if serves(torch.empty(1, device=device, dtype=dtype)):
             for label, case in FUSED[name](device, dtype).items():
                 yield Check(f"{_name(dtype)}, {label}", partial(fused_error, case))
+
+
+def expert_checks(name: str, device: torch.device) -> Iterator[Check]:
+    """The outputs and all gradients of one of `EXPERTS`, with groups that are empty or of an odd size."""
+    for dtype in _DTYPES:
+        yield Check(_name(dtype), partial(fused_error, EXPERTS[name](device, dtype)))
 
 
 class FusedCase(NamedTuple):
@@ -142,6 +150,37 @@ def _loss_cases(device: torch.device, dtype: torch.dtype) -> dict[str, FusedCase
 
 
 FUSED = {"norm": _norm_cases, "rotary": _rotary_cases, "swiglu": _swiglu_cases, "loss": _loss_cases}
+
+
+def _grouped_case(device: torch.device, dtype: torch.dtype) -> FusedCase:
+    lengths, inputs, outputs = [0, 131, 1, 0, 7, 64, 0], 72, 136
+
+    def ours(rows: Tensor, weight: Tensor) -> Sequence[Tensor]:
+        return [grouped_linear(rows, weight, None, Groups.of_lengths(lengths, device))]
+
+    def plain(rows: Tensor, weight: Tensor) -> Sequence[Tensor]:
+        return [torch.cat([F.linear(own, matrix) for own, matrix in zip(rows.split(lengths), weight, strict=True)])]
+
+    return FusedCase(ours, plain, _random(device, dtype, (sum(lengths), inputs), (len(lengths), outputs, inputs)))
+
+
+def _routes_case(device: torch.device, dtype: torch.dtype) -> FusedCase:
+    count, topk, width = 37, 3, 72
+    experts = torch.arange(count * topk, device=device).view(count, topk) * 2 % 10  # the odd ones get no token
+    (factors,) = _random(device, dtype, (10, width))  # each expert multiplies by its own
+
+    def ours(tokens: Tensor, weights: Tensor) -> Sequence[Tensor]:
+        routes = Routes(experts, len(factors))
+        by_row = factors[routes.groups.members(count * topk)]
+        return [routes.combine(routes.dispatch(tokens) * by_row, weights)]
+
+    def plain(tokens: Tensor, weights: Tensor) -> Sequence[Tensor]:
+        return [(tokens[:, None] * factors[experts] * weights[:, :, None]).sum(1)]
+
+    return FusedCase(ours, plain, _random(device, dtype, (count, width), (count, topk)))
+
+
+EXPERTS = {"products": _grouped_case, "routes": _routes_case}
 
 
 def _serves(name: str, query: Tensor, key: Tensor, mask: Mask) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron.kernels import usage
-from megatron.kernels.linear import linear_into, weight_gradient
+from megatron.kernels.linear import ragged_linear_into
 from megatron.kernels.transfer import to_device
 
 Activation = Callable[[Tensor], Tensor]
@@ -61,10 +61,11 @@ def grouped_linear(
 
 def is_one_kernel(rows: Tensor, weight: Tensor) -> bool:
     """Whether torch has a kernel for all groups at once. Elsewhere it would loop, and read the lengths each time."""
-    is_aligned = all(size % 8 == 0 for size in weight.shape[1:])
-    if not (rows.is_cuda and rows.dtype == torch.bfloat16 and is_aligned and len(rows) and len(weight) < 1024):
+    if not (rows.is_cuda and rows.dtype == torch.bfloat16 and len(rows) and len(weight) < 1024):
         return False
-    return torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
+    # Each row must start at a multiple of 16 bytes, which a weight in one of ZeRO's flat buffers may not.
+    is_aligned = all(size % 8 == 0 for size in (*weight.shape[1:], weight.storage_offset()))
+    return is_aligned and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -102,20 +103,28 @@ def _product(rows: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups) 
         return output if bias is None else output.add_(bias[groups.members(len(rows))])
     output = rows.new_empty(len(rows), weight.size(1))
     for group, own_rows, own_output in groups.split(rows, output):
-        linear_into(own_output, own_rows, weight[group], None if bias is None else bias[group])
+        ragged_linear_into(own_output, own_rows, weight[group], None if bias is None else bias[group])
     return output
 
 
 def _weight_gradient(grad: Tensor, rows: Tensor, weight: Tensor, groups: Groups) -> Tensor:
     if is_one_kernel(rows, weight):
-        return F.grouped_mm(grad.T, rows, offs=groups.ends)
+        result = F.grouped_mm(grad.T, rows, offs=groups.ends)
+        if not _clears_empty_groups(rows.device):
+            result.masked_fill_((groups.counts() == 0)[:, None, None], 0)
+        return result
     result = grad.new_empty(weight.shape)
     for group, length in enumerate(groups.lengths):
         if not length:
             result[group] = 0
     for group, own_grad, own_rows in groups.split(grad, rows):
-        result[group] = weight_gradient(own_grad, own_rows)
+        ragged_linear_into(result[group], own_grad.T, own_rows.T)
     return result
+
+
+def _clears_empty_groups(device: torch.device) -> bool:
+    """On Blackwell, torch's kernel can leave other numbers in the place of an empty sum (pytorch issue 172439)."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _sums(rows: Tensor, groups: Groups) -> Tensor:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from megatron import cli
-from megatron.kernels import backends, checks, decoding, fused, native
+from megatron.kernels import backends, checks, decoding, fused, grouped, native
 from megatron.kernels.backends.reference import Reference
 from megatron.kernels.decoding.attention import _Problem
 from megatron.parallel import launch
@@ -21,6 +21,7 @@ def test_each_kernel_is_checked_or_has_its_reason(capsys):
     for name in checks.FUSED:
         reason = native.MISSING if device.type == "cpu" else fused.unavailable(device)
         assert lines[name] == f"not available: {reason}" if reason else "cases match" in lines[name]
+    assert all("3 cases match" in lines[name] for name in checks.EXPERTS)
     assert {"device", "Python", "deepspeed", "apex", "--compile"} <= set(lines)
 
 
@@ -34,8 +35,9 @@ def crash(result):
         (Reference, "backward", lambda grads: (grads[0], grads[1] * 1.001, grads[2]), "reference"),
         (Reference, "forward", lambda pair: (pair[0] * torch.nan, pair[1]), "reference"),
         (_Problem, "with_torch", crash, "torch"),
+        (grouped, "_weight_gradient", lambda grad: grad.index_fill(0, grad.new_zeros(1).long(), 1), "products"),
     ],
-    ids=["a gradient", "NaN", "a crash"],
+    ids=["a gradient", "NaN", "a crash", "an empty group"],
 )
 def test_a_faulty_kernel_is_named_and_fails_the_command(owner, method, spoil, name, monkeypatch, capsys):
     original = getattr(owner, method)

@@ -30,6 +30,7 @@ def report() -> None:
         ("Attention, forward and backward", backends.availability(device), checks.attention_checks),
         ("Decode attention", decoding.availability(device), checks.decode_checks),
         ("Fused kernels, forward and backward", fused_reasons, checks.fused_checks),
+        ("Experts, forward and backward", dict.fromkeys(checks.EXPERTS), checks.expert_checks),
     ):
         print(f"\n{title}")
         for name, reason in reasons.items():
