@@ -43,7 +43,10 @@ Shape.NAMED = {
 
 
 def our_config(family: str, shape: Shape, length: int, *, recompute: bool, **settings: Any) -> ModelConfig:
-    if family == "llama":
+    """`family` is "gpt2", "llama", or "mixtral", which is the Llama with experts of its MLP's width in every layer."""
+    if family == "mixtral":
+        settings = {"num_experts": 8, "topk": 2, "expert_interval": 1, "moe_router_pre_softmax": False} | settings
+    if family != "gpt2":
         settings |= {"normalization": "rmsnorm", "swiglu": True, "add_bias_linear": False}
         settings |= {"num_key_value_heads": shape.key_value_heads, "ffn_hidden_size": shape.llama_width}
     return ModelConfig(
@@ -52,7 +55,7 @@ def our_config(family: str, shape: Shape, length: int, *, recompute: bool, **set
         num_attention_heads=shape.heads,
         vocab_size=shape.words,
         max_position_embeddings=length,
-        use_rotary_position_embeddings=family == "llama",
+        use_rotary_position_embeddings=family != "gpt2",
         attention_dropout=0,
         hidden_dropout=0,
         recompute_granularity="full" if recompute else None,
@@ -74,7 +77,12 @@ def peer_model(config: ModelConfig) -> Any:
     }
     if config.swiglu:
         settings |= {"num_key_value_heads": config.num_key_value_heads, "intermediate_size": config.ffn_hidden_size}
-        theirs = transformers.LlamaConfig(**settings, rms_norm_eps=config.layernorm_epsilon)
+        settings["rms_norm_eps"] = config.layernorm_epsilon
+    if config.has_experts:
+        settings |= {"num_local_experts": config.num_experts[0], "num_experts_per_tok": config.topk}
+        theirs = transformers.MixtralConfig(**settings, rope_theta=config.rope_theta)
+    elif config.swiglu:
+        theirs = transformers.LlamaConfig(**settings)
     else:
         settings["activation_function"] = "gelu_pytorch_tanh"  # what the default, gelu_new, computes, in one kernel
         theirs = transformers.GPT2Config(**settings, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
@@ -101,6 +109,28 @@ def compiled_copy(peer: Any, *, dynamic: bool = False) -> Any:
     return peer
 
 
+def with_expert_loop(peer: Any) -> Any:
+    """A copy that loops over its experts in Python, where transformers' default is torch's grouped product.
+
+    The loop's shapes change with every batch, so it stays out of a compiled layer.
+    """
+    peer = copy.deepcopy(peer)
+    peer.set_experts_implementation("eager")
+    for layer in peer.base_model.layers:
+        layer.mlp.experts = _Uncompiled(layer.mlp.experts)
+    return peer
+
+
+class _Uncompiled(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    @torch.compiler.disable
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.module(*inputs)
+
+
 def weights_of(peer: Any) -> Reader:
     """The peer's weights as logical tensors."""
     body = peer.base_model
@@ -121,7 +151,13 @@ def weights_of(peer: Any) -> Reader:
             own |= {
                 f"attention.{n}": getattr(layer.self_attn, f"{n[0]}_proj") for n in ("query", "key", "value", "output")
             }
-            own |= {f"mlp.{name}": getattr(layer.mlp, f"{name}_proj") for name in ("gate", "up", "down")}
+            if peer.config.model_type == "mixtral":
+                own["mlp.router"], experts = layer.mlp.gate, layer.mlp.experts
+                stacks = (*experts.gate_up_proj.chunk(2, 1), experts.down_proj)
+                for name, stack in zip(("gate", "up", "down"), stacks, strict=True):
+                    tensors |= {f"layers.{index}.mlp.experts.{e}.{name}.weight": each for e, each in enumerate(stack)}
+            else:
+                own |= {f"mlp.{name}": getattr(layer.mlp, f"{name}_proj") for name in ("gate", "up", "down")}
             modules |= {f"layers.{index}.{name}": module for name, module in own.items()}
     tensors |= {f"{name}.{kind}": p for name, module in modules.items() for kind, p in module.named_parameters()}
 

@@ -42,6 +42,7 @@ ANY_MACHINE = {
 
 _TRAIN_LLAMA = "benchmarks/train.py --models llama --no-recompute --compile-peer"
 _TRAINING_TARGET = "target: 1.35x transformers, compiled if that is faster; 70% of the ceiling"
+_EXPERTS_TARGET = "target: the time grows with the experts that a token takes, and not with those that there are"
 CPU_ROWS = {
     "cpu-train": cpu_row(_TRAINING_TARGET, f"{_TRAIN_LLAMA} --workloads 4x1024 --rounds 7"),
     "cpu-train-long": cpu_row(_TRAINING_TARGET, f"{_TRAIN_LLAMA} --workloads 1x8192 --rounds 3"),
@@ -67,6 +68,11 @@ CPU_ROWS = {
         "GPT-2's layer beside transformers",
         "benchmarks/train.py --models gpt2 --compile-peer --workloads 4x1024 --rounds 5",
     ),
+    "cpu-train-mixtral": cpu_row(
+        "target: 1.35x transformers at its best settings",
+        "benchmarks/train.py --models mixtral --compile-peer --workloads 4x1024 --rounds 7",
+    ),
+    "cpu-experts": cpu_row(_EXPERTS_TARGET, "benchmarks/experts.py"),
     "cpu-finetune": Part(
         "target: 1.5x the conversations a second of TRL's SFTTrainer, with less memory",
         "benchmarks/finetune.py",
@@ -117,6 +123,16 @@ H100_ROWS = {
         "benchmarks/train.py --size 124m --models gpt2 --workloads 32x1024 --compile --compile-peer --peak 989",
         rehearsal=_SMALL_TRAINING,
     ),
+    "train-mixtral": h100_row(
+        "experts beside transformers",
+        "benchmarks/train.py --size 124m --models mixtral --workloads 16x1024 --compile-peer --peak 989",
+        rehearsal=_SMALL_TRAINING,
+    ),
+    "experts": h100_row(
+        _EXPERTS_TARGET,
+        "benchmarks/experts.py --size 124m --batch 16 --experts 4 8 16",
+        rehearsal="--size tiny --batch 2 --length 64 --rounds 1",
+    ),
     "decode-attention": h100_row(
         "the CUDA op beside torch's SDPA",
         "benchmarks/decode_attention.py --heads 32 --key-value-heads 8 --size 128",
@@ -149,6 +165,7 @@ CUDA_TESTS = {
     ),
     "test-compile": tests("compiled layers", _COMPILE, rehearsal="one_graph"),
     "test-parallel": tests("TP, Ulysses and FPDT", "tests/parallel", rehearsal="test_exchange.py"),
+    "test-experts": tests("expert layers and expert parallelism", "tests/experts", rehearsal="grouped_product"),
     "test-inference": tests(
         "generation, CUDA graphs and the hybrid engine", "tests/inference", rehearsal="test_step.py"
     ),

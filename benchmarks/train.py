@@ -3,7 +3,8 @@
 usage: python benchmarks/train.py [--models gpt2 llama] [--workloads 4x1024 1x8192] [--documents 1000] [--compile-peer]
 
 The ratio is to the fastest way to run transformers. Packed documents can be given to it as one row, for which it builds
-a dense mask, or one document at a time with the gradients added up.
+a dense mask, or one document at a time with the gradients added up. `--models mixtral` has 8 experts, of which a token
+takes 2. Neither side adds a balance loss, since transformers defines it differently.
 
 Both sides run in one process. Unless a run recomputes, Lockstep's engine on the CPU has glibc keep freed pages for the
 whole process, so transformers gains from that too. parts.py has the commands for each target.
@@ -30,6 +31,7 @@ from common import (
     ratio_cell,
     warm_up,
     weights_of,
+    with_expert_loop,
 )
 from step_profile import profile_rows
 from torch import Tensor
@@ -60,6 +62,14 @@ def packed_positions(documents: Sequence[int], text: Tensor) -> Tensor:
     return torch.cat([torch.arange(length, device=text.device) for length in documents]).repeat(len(text), 1)
 
 
+def our_engine(config: ModelConfig, peer: torch.nn.Module, mesh: Mesh, zero_stage: int = 0) -> Engine:
+    """With the peer's weights."""
+    with UNINITIALIZED.as_default():
+        engine = Engine(lambda: GPTModel(config, mesh=mesh), config, OptimizerConfig(zero_stage=zero_stage), mesh)
+    engine.load({MASTER: weights_of(peer)})
+    return engine
+
+
 def our_step(
     config: ModelConfig,
     peer: torch.nn.Module,
@@ -72,9 +82,7 @@ def our_step(
 ) -> Step:
     """What pretrain_gpt.py runs, DeepSpeed engine included. `documents` are the lengths of those in each row."""
     mesh = Mesh(sp=ulysses, cp=context)
-    with UNINITIALIZED.as_default():
-        engine = Engine(lambda: GPTModel(config, mesh=mesh), config, OptimizerConfig(zero_stage=zero_stage), mesh)
-    engine.load({MASTER: weights_of(peer)})
+    engine = our_engine(config, peer, mesh, zero_stage)
     ids, labels = (mesh.split(part, dim=1, config=config) for part in (text[:, :-1], text[:, 1:]))
     inputs = {"labels": labels, "loss_mask": torch.ones_like(text[:, 1:]), "sequence_length": text.size(1) - 1}
     if documents:
@@ -141,6 +149,11 @@ def peer_ways(peer: torch.nn.Module, text: Tensor, documents: Sequence[int], *, 
     ways = {"eager": peer_step(peer, text, documents=documents)}
     if compiled:
         ways["compiled"] = peer_step(compiled_copy(peer), text, documents=documents)
+    if hasattr(peer.config, "num_local_experts"):
+        # Its third way, batched_mm, copies an expert's weights for each token: 16 GB for one layer of the small model.
+        ways["eager, expert loop"] = peer_step(with_expert_loop(peer), text, documents=documents)
+        if compiled:
+            ways["compiled, expert loop"] = peer_step(compiled_copy(with_expert_loop(peer)), text, documents=documents)
     if documents:
         ways["eager, by document"] = peer_step(copy.deepcopy(peer), text, documents=documents, apart=True)
     if documents and compiled:
@@ -197,7 +210,7 @@ def compare(family: str, batch: int, length: int, args: argparse.Namespace) -> d
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=["gpt2", "llama"], default=["gpt2", "llama"])
+    parser.add_argument("--models", nargs="+", choices=["gpt2", "llama", "mixtral"], default=["gpt2", "llama"])
     parser.add_argument("--size", choices=Shape.NAMED, default="small")
     parser.add_argument("--workloads", nargs="+", default=["4x1024", "1x8192"], metavar="BATCHxLENGTH")
     parser.add_argument("--documents", type=int, metavar="TOKENS", help="pack each row with ones of about this length")
