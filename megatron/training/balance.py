@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megatron.config import ModelConfig, flag
 from megatron.config.experts import CAPACITY_FIELDS, RoutingConfig
+from megatron.errors import UsageError
 from megatron.execution.balance import BalanceLosses
 from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
@@ -32,16 +33,24 @@ class BatchBalance:
                     stack.enter_context(module.register_forward_hook(self._keep, prepend=True))
             yield
 
-    def _keep(self, model: nn.Module, inputs: Any, output: tuple[Tensor, Any]) -> None:
-        if isinstance(losses := output[1], BalanceLosses):
+    def _keep(self, model: nn.Module, inputs: Any, output: Any) -> None:
+        results = output if isinstance(output, tuple | list) else ()  # a subclass may return anything
+        for losses in (each for each in results if isinstance(each, BalanceLosses)):
             term = self._config.moe_loss_coeff * torch.stack(losses).sum()
             self._terms.append(term)
             self._figures.append(torch.cat([term.detach().double()[None], losses.tokens_per_expert.flatten()]))
 
-    def take_terms(self) -> list[Tensor]:
-        """Of the calls since the last time. Each pipeline stage has those of its own layers."""
+    def added_to(self, loss: Tensor, is_included: bool) -> Tensor:
+        """With the terms of the calls since the last time. Each pipeline stage has those of its own layers."""
         terms, self._terms = self._terms, []
-        return terms
+        if is_included:
+            return loss
+        if not terms and self._config.has_experts and self._config.moe_loss_coeff:
+            raise UsageError(
+                "the model gave no balance loss for its experts; call it as model(...) and not as model.forward(...), "
+                "let a subclass of GPTModel return both of its results, or set --moe-loss-coeff 0"
+            )
+        return sum(terms, loss)
 
     def sums(self) -> Tensor:
         """Over this rank's micro-batches and layers: the loss, and then each expert's tokens. Empty without experts."""

@@ -159,8 +159,7 @@ def run_passes(
             detached = {name: value.detach() if isinstance(value, Tensor) else value for name, value in named.items()}
             results.append((loss.detach(), detached))
         loss = loss if weights is None else loss * weights[each.micro_batch]
-        terms = balance.take_terms() if balance else []
-        return loss if task.adds_balance_loss(model) else sum(terms, loss)
+        return loss if balance is None else balance.added_to(loss, is_included=task.adds_balance_loss(model))
 
     def run(each: Pass) -> None:
         with task.timers("forward-compute" if each.is_forward else "backward-compute", log_level=2):
