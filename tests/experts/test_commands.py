@@ -62,11 +62,12 @@ class BalanceOfOwnTokens(trial.RandomTask):
         return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "flags", "first"),
     [
         (ExpertOfAnotherScale, "", "gradient of layers.1.mlp.experts.4.down.weight"),
-        pytest.param(BalanceOfOwnTokens, layout(sp=2), "balance loss of step 1", marks=pytest.mark.slow),
+        (BalanceOfOwnTokens, layout(sp=2), "balance loss of step 1"),
     ],
 )
 def test_verify_catches_a_planted_fault_where_it_starts(task, flags, first, capsys, monkeypatch):
