@@ -16,12 +16,13 @@ from megatron.checkpointing.formats import format_of
 from megatron.checkpointing.source import Source
 from megatron.compat.global_vars import Globals, get_args, set_globals
 from megatron.config import ModelConfig, arguments
-from megatron.config.run import OptimizerConfig, ParallelConfig, TokenizerConfig
+from megatron.config.run import OptimizerConfig, ParallelConfig, ScheduleConfig, TokenizerConfig
 from megatron.data.tokenizer import Tokenizer, build_tokenizer
 from megatron.model import core_config
 from megatron.parallel import Mesh, launch
 from megatron.training import zero
 from megatron.training.engine import deepspeed_config
+from megatron.training.schedule import Schedule
 from megatron.training.starting_point import find_checkpoint, flags_model, vocabulary_size
 from megatron.training.timers import Timers
 
@@ -37,6 +38,11 @@ def initialize_megatron(
 ) -> Namespace:
     """Parse the command line, start the ranks, seed torch, and make the mesh that modules use by default."""
     args = parse(extra_args_provider, args_defaults, external_args, ignore_unknown_args)
+    if args.deepspeed_curriculum:
+        raise errors.UsageError(
+            'curriculum_learning needs the loop of `pretrain`; set "enabled": false in it, and give the model '
+            "curriculum_seqlen yourself"
+        )
     # The script may be about to write what it will load.
     is_there = args.load and (args.finetune or format_of(Path(args.load, args.load_tag or "")))
     checkpoint = find_checkpoint(arguments.checkpoint_config(args), only_evaluates=True) if is_there else None
@@ -114,7 +120,8 @@ def _describe_run(args: Namespace, parallel: ParallelConfig, mesh: Mesh) -> None
         ds_pipeline_enabled=args.deepspeed and not args.no_pipeline_parallel,
         dataloader_type=args.dataloader_type or "single",
         teacher_model=None,
-        curriculum_learning_legacy=False,
+        curriculum_learning_legacy=args.deepspeed_curriculum is not None,
+        curriculum_seqlen=args.seq_length,
         compression_training=False,
         variable_seq_lengths=False,
         iteration=0,
@@ -131,3 +138,10 @@ def _describe_run(args: Namespace, parallel: ParallelConfig, mesh: Mesh) -> None
         "gradient_clipping": args.clip_grad,
         "managed_gradient_accumulation": True,
     }
+    if scheduler := args.deepspeed_scheduler:  # for an engine of the script's own
+        if args.lr is not None and (args.train_iters or args.train_samples or args.train_tokens):
+            schedule = Schedule(arguments.section(ScheduleConfig, args), args.seq_length or 1, mesh.dp)
+            scheduler = scheduler.for_run(schedule.train_iters)
+        elif scheduler.for_run(1) != scheduler:
+            raise errors.UsageError('scheduler.params.total_num_steps "auto" needs --lr and --train-iters; add them')
+        args.deepspeed_config_dict["scheduler"] = scheduler.section(args.lr)

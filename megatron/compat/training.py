@@ -47,7 +47,7 @@ def pretrain(
 ) -> list[nn.Module]:
     """Train, and give this rank's stages. An early exit ends the program.
 
-    `data_post_process` belongs to curriculum learning, whose flags are refused.
+    `data_post_process` belongs to DeepSpeed's data_efficiency, which is refused.
     """
     args = initialize.parse(extra_args_provider, args_defaults, external_args)
     refuse(model_type=model_type)
@@ -116,7 +116,19 @@ def _provided(provider: ModelProvider, stage: Stage) -> nn.Module:
             )
         if mesh.sp == 1:
             gpt.register_forward_pre_hook(_gather_ids, with_kwargs=True)
+    if not isinstance(gpt, GPTModelPipe):
+        _check_curriculum_divides(chunk or (mesh.tp if gpt.config.sequence_parallel and mesh.tp > 1 else mesh.sp))
     return model
+
+
+def _check_curriculum_divides(unit: int) -> None:
+    """Otherwise the script would fail only at the iteration that has such a length."""
+    curriculum = get_args().deepspeed_curriculum
+    if curriculum and (uneven := [length for length in curriculum.lengths() if length % unit]):
+        raise UsageError(
+            f"curriculum_learning has a length of {uneven[0]}, but in this layout a script's get_batch needs multiples "
+            f"of {unit}; change difficulty_step, or use GPTModelPipe or `python -m megatron pretrain`"
+        )
 
 
 def _gather_ids(
@@ -125,7 +137,10 @@ def _gather_ids(
     """Under --sequence-parallel, scripts cut the ids and positions by TP rank. The model does that itself."""
     call = inspect.signature(model.forward).bind(*args, **kwargs)
     given, ranks = call.arguments, model.mesh.tp_group
-    whole = get_args().seq_length if given.get("labels") is None else given["labels"].size(-1)
+    flags = get_args()
+    whole = flags.curriculum_seqlen if flags.curriculum_learning_legacy else flags.seq_length
+    if given.get("labels") is not None:
+        whole = given["labels"].size(-1)
     for name in ("input_ids", "position_ids"):
         if given.get(name) is not None and given[name].size(-1) * ranks.size == whole:
             given[name] = ranks.all_gather(given[name].T).T
@@ -211,6 +226,11 @@ class _ScriptTask(Task):
 
     def adds_balance_loss(self, model: nn.Module) -> bool:
         return not isinstance(model, GPTModelPipe)  # a forward step gets it from the model, and adds it itself
+
+    def expect_length(self, length: int) -> None:
+        """The samples are cut already, so a script that cuts them to this length changes nothing."""
+        super().expect_length(length)
+        get_args().curriculum_seqlen = length
 
     def observe(self, trainer: Trainer) -> None:
         get_globals().trainer = trainer

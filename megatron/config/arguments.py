@@ -3,7 +3,7 @@
 import argparse
 import difflib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any, TypeVar, get_type_hints
 
 from megatron.config import limits
@@ -23,6 +23,7 @@ from megatron.config.run import (
     RunConfig,
     TokenizerConfig,
 )
+from megatron.config.run.deepspeed_scheduler import DeepSpeedScheduler
 from megatron.errors import UsageError
 
 SYNONYMS = {
@@ -42,6 +43,7 @@ SHORTHANDS = {
 _USE_ROPE_SCALING_FACTOR = 8.0  # Megatron-LM's default
 _REQUIRED = ("num_layers", "hidden_size", "num_attention_heads", "seq_length", "micro_batch_size", "lr")
 _LOSS_SCALING = ("loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
+_RATE_SCHEDULE = ("min_lr", *(dest for dest in FLAGS if dest.startswith(("lr_decay_", "lr_warmup_"))))
 # How and in what precision a model is computed is the run's own choice, and the tokenizer has a say in the vocabulary.
 _NOT_ADOPTED = (*EXECUTION_FIELDS, "fp16", "bf16", "make_vocab_size_divisible_by", "vocab_size")
 _NOT_TYPED = object()
@@ -115,7 +117,8 @@ def parse_args(
     """Every flag's value: as typed, else from the JSON, else its default, else (if that is None) `args_defaults`.
 
     `external_args` count as typed, and replace what was.
-    The result also has `world_size`, `data_parallel_size`, `deepspeed_options`, and the names that were `given`.
+    The result also has `world_size`, `data_parallel_size`, `deepspeed_options`, `deepspeed_scheduler`,
+    `deepspeed_curriculum`, and the names that were `given`.
     """
     parser, script_dests = script_parser(extra_args_provider)
     dests = [dest for dest in FLAGS if dest not in script_dests]
@@ -143,6 +146,8 @@ def parse_args(
     args.left_to_script = script_dests & LEFT_TO_SCRIPTS
     args.data_parallel_size = section(ParallelConfig, args, moe_expert_parallel_size=1).data_parallel_size
     args.deepspeed_options = deepspeed_options(document.passed, given_values)
+    args.deepspeed_scheduler = _resolve_scheduler(document, given)
+    args.deepspeed_curriculum = document.curriculum
     _resolve_batch_sizes(args, given, document.accumulation)
     _resolve_zero_stage(args, given)
     for dest in dests:
@@ -302,6 +307,25 @@ def _resolve_batch_sizes(args: argparse.Namespace, given: Mapping[str, Setting],
             f"{source} contradicts {accumulation.source}, which with --micro-batch-size {args.micro_batch_size} x "
             f"{args.data_parallel_size} data-parallel ranks makes {implied}; make them agree, or remove one"
         )
+
+
+def _resolve_scheduler(document: DeepSpeedJson, given: Mapping[str, Setting]) -> DeepSpeedScheduler | None:
+    """The rate has one schedule: the JSON's or the flags'."""
+    if document.scheduler is None:
+        return None
+    scheduler, _, takes_warmup_flag = document.scheduler
+    typed = {dest: given[dest] for dest in _RATE_SCHEDULE if dest in given}
+    warmup = typed.pop("lr_warmup_iters", None) if takes_warmup_flag else None
+    if typed:
+        flags = ", ".join(each.source for each in typed.values())
+        raise UsageError(
+            f"the scheduler in {given['deepspeed_config'].value} and {flags} "
+            "each set the learning rate's schedule; keep one. Megatron-DeepSpeed follows the flags, so remove the "
+            "section to keep the rates of a job from there"
+        )
+    if takes_warmup_flag and warmup is None:
+        raise UsageError('scheduler.params.warmup_num_steps "auto" needs --lr-warmup-iters; add that, or give a number')
+    return replace(scheduler, warmup_num_steps=max(1, warmup.value)) if warmup else scheduler
 
 
 def _resolve_zero_stage(args: argparse.Namespace, given: Mapping[str, Setting]) -> None:

@@ -126,6 +126,11 @@ def finetune_config(args: argparse.Namespace) -> FinetuneConfig:
         raise UsageError(
             "\n".join(f"finetune does not take {FLAGS[name].names[0]}: {_REFUSED[name]}" for name in refused)
         )
+    if args.deepspeed_curriculum:
+        raise UsageError(
+            "finetune does not take curriculum_learning, which would cut the replies off the conversations; "
+            'set "enabled": false in it'
+        )
     config = arguments.section(FinetuneConfig, args)
     if args.dpo_beta is not None and config.objective != "dpo":
         raise UsageError("--dpo-beta needs --objective dpo; add that, or remove it")

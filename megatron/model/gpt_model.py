@@ -1,7 +1,7 @@
 """The language model: embeddings, the stack, and logits or a loss."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -84,7 +84,7 @@ class GPTModel(nn.Module):
         labels: Tensor | None = None,
         tokentype_ids: None = None,
         inference_params: Any = None,
-        curriculum_seqlen: None = None,
+        curriculum_seqlen: int | None = None,
         *,
         loss_mask: Tensor | None = None,
         layer_past: Sequence[Past] | None = None,
@@ -108,12 +108,20 @@ class GPTModel(nn.Module):
 
         LongRoPE's angles depend on the sequence's length, which is the batch's highest position plus one. To give each
         token another, such as its own document's, pass `rotary_lengths` in the shape of `position_ids`.
+
+        `curriculum_seqlen` keeps only so many tokens of each input. Where ranks share a sequence, cut it beforehand.
         """
         refuse(retriever_input_ids=retriever_input_ids, retriever_position_ids=retriever_position_ids)
-        refuse(
-            retriever_attn_mask=retriever_attn_mask, tokentype_ids=tokentype_ids, curriculum_seqlen=curriculum_seqlen
-        )
+        refuse(retriever_attn_mask=retriever_attn_mask, tokentype_ids=tokentype_ids)
         past = self.encoder.read_pasts(layer_past)[0]
+        can_cut = self.mesh.sequence_group.size == 1 and all(
+            each is None for each in (past, inference_params, balance_groups)
+        )
+        if curriculum_seqlen is not None and can_cut:
+            first = partial(_first_tokens, count=curriculum_seqlen)
+            input_ids, position_ids, labels = first(input_ids), first(position_ids), first(labels)
+            attention_mask, loss_mask, rotary_lengths = first(attention_mask), first(loss_mask), first(rotary_lengths)
+            sequence_length = sequence_length and min(sequence_length, curriculum_seqlen)
         if labels is not None and self.stage.is_last:
             labels = labels.cpu()  # to be checked there. Waiting for them is free only before the layers are queued
         call = Call(
@@ -128,6 +136,11 @@ class GPTModel(nn.Module):
             balance_groups=balance_groups,
         )
         context = self.build_context(call, input_ids)
+        if curriculum_seqlen is not None and sum(context.sp_lengths) > curriculum_seqlen:
+            raise UsageError(
+                f"curriculum_seqlen {curriculum_seqlen} cannot cut {sum(context.sp_lengths)} tokens that ranks share, "
+                "or that come with a cache or balance_groups; cut the whole sequence before the call"
+            )
         _check_targets(input_ids, labels, loss_mask, sum(context.sp_lengths))
 
         result, presents = self._encode(input_ids, layer_past, context, for_loss=labels is not None)
@@ -207,6 +220,15 @@ class GPTModelPipe(GPTModel):
         layer_class: type[ParallelTransformerLayer] = ParallelTransformerLayer,
     ) -> None:
         super().__init__(config, num_tokentypes, parallel_output, mesh=mesh, layer_class=layer_class)
+
+
+def _first_tokens(tensor: Tensor | None, count: int) -> Any:
+    """Of a tensor whose last dimension runs over tokens, as the last two of a square mask do."""
+    if count < 1:
+        raise UsageError(f"curriculum_seqlen must be 1 or more, not {count}")
+    if tensor is None:
+        return None
+    return tensor[..., :count, :count] if tensor.dim() > 2 else tensor[..., :count]
 
 
 def _passes_chunks(module: nn.Module, kind: type[nn.Module]) -> bool:

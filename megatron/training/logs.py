@@ -124,6 +124,7 @@ class TrainingLog:
             f"loss scale: {last.loss_scale:.1f}",
             f"grad norm: {last.grad_norm:.3f}",
             "" if last.params_norm is None else f"params norm: {last.params_norm:.3f}",
+            f"curriculum seqlen: {last.sample_length:5d}" if self._run.schedule.deepspeed_curriculum else "",
             f"actual seqlen: {last.sample_length or seq_length:5d}",
             f"number of skipped iterations: {len(steps) - len(losses):3d}",
             f"number of nan iterations: {sum(not math.isfinite(step.loss) for step in steps):3d}",
@@ -140,6 +141,8 @@ class TrainingLog:
             "grad-norm/grad-norm": report.grad_norm,
             "seqlen/actual_seq_length": report.sample_length or run.data.seq_length,
         }
+        if run.schedule.deepspeed_curriculum:
+            scalars["seqlen/curriculum_seqlen"] = scalars["seqlen/actual_seq_length"]
         for name, value, wanted in (
             ("learning-rate", report.learning_rate, options.log_learning_rate_to_tensorboard),
             ("batch-size", report.batch_size, options.log_batch_size_to_tensorboard),

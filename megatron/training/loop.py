@@ -21,7 +21,7 @@ from megatron.parallel import Mesh, launch
 from megatron.parallel.initialization import UNINITIALIZED, Initializer
 from megatron.training import resume
 from megatron.training.balance import BatchBalance, layout_warnings
-from megatron.training.batches import BatchReader, GlobalBatch
+from megatron.training.batches import BatchReader, GlobalBatch, shortened
 from megatron.training.engine import Engine
 from megatron.training.frozen_base import FrozenBase
 from megatron.training.logs import StepReport, TrainingLog
@@ -113,6 +113,8 @@ class Trainer:
                 self._say("if that names a model on the hub, add --finetune")
         if shared := [each.name for each in self.engine.tensors.shared]:
             self._say(f"several pipeline stages hold {some(shared)}, and share the values")
+        if (scheduler := run.schedule.deepspeed_scheduler) and not run.schedule.use_checkpoint_opt_param_scheduler:
+            self._say(f"the learning rate follows the JSON's {scheduler.type}, which Megatron-DeepSpeed would ignore")
         for warning in layout_warnings(run.model):
             self._say(warning)
         self._say(f"training on {self.device.type} with {self.mesh}")
@@ -236,6 +238,8 @@ class Trainer:
         torch.manual_seed(derive_seed(progress.dropout_seed, "iteration", progress.iteration))
         with self.timers("forward-backward", log_level=1):
             batch = batches.read(batch_size)
+            if self.run.schedule.deepspeed_curriculum:
+                batch = shortened(batch, schedule.sample_length(progress.iteration + 1))
             losses = self.run_batch(batch, trains=True)
         with self.timers("optimizer", log_level=1):
             update = self.engine.step(schedule.learning_rate, schedule.weight_decay)
@@ -297,6 +301,8 @@ class Trainer:
     def run_batch(self, batch: GlobalBatch, trains: bool) -> MeanLosses:
         """Only the last stage's losses mean anything."""
         self.engine.model.train(trains)
+        if self.run.schedule.deepspeed_curriculum:
+            self.task.expect_length(batch.sample_length)
         balance = BatchBalance(self.run.model, self.mesh)
         with balance.watching(self.engine.model):
             results = self._run_passes(batch, trains, balance)

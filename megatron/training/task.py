@@ -37,6 +37,7 @@ class Task:
 
     def __init__(self, run: RunConfig, tokenizer: Tokenizer, timers: Timers) -> None:
         self.run, self.tokenizer, self.timers = run, tokenizer, timers
+        self._cut_length: int | None = None
 
     def config(self, checkpoint: Source | None) -> ModelConfig:
         """The model that the flags describe."""
@@ -93,11 +94,15 @@ class Task:
             return None  # a script, for one, may cut its samples to any length
         gpt = find_gpt(model)
         config, mesh = gpt.config, gpt.mesh
-        cut = mesh.cut(self.run.data.seq_length, config.chunk_size)
+        cut = mesh.cut(self._cut_length or self.run.data.seq_length, config.chunk_size)
         tokens = cut.lengths[mesh.sequence_rank]
         if config.sequence_parallel:
             tokens = Cut.even(cut.held_by(mesh.sequence_rank), mesh.tp).lengths[mesh.tp_rank]
         return TensorSpec((tokens, self.run.schedule.micro_batch_size, config.hidden_size), config.params_dtype)
+
+    def expect_length(self, length: int) -> None:
+        """Under a curriculum, called before each batch with the number of tokens in its samples."""
+        self._cut_length = length
 
     def observe(self, trainer: "Trainer") -> None:
         """Called before the providers above, and whenever the run's counts have moved."""

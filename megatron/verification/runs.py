@@ -16,6 +16,7 @@ from megatron.config.run import (
     ScheduleConfig,
     TokenizerConfig,
 )
+from megatron.config.run.curriculum import DiscreteCurriculum
 from megatron.data.tokenizer import build_tokenizer
 from megatron.training.starting_point import find_checkpoint, fitted_model
 
@@ -24,7 +25,7 @@ _ADAM_EPSILON = 1e-3  # with a tiny one, Adam turns rounding noise into whole st
 _LOSS_SCALE = 256  # low enough that no step is skipped
 _VOCAB_SIZE = 257  # when neither a tokenizer nor a checkpoint gives one
 _CONVERSATION_LENGTH = 128  # without --seq-length, which `finetune` takes from its data
-_KEPT_FROM_SCHEDULE = ("micro_batch_size", "global_batch_size", "weight_decay")
+_KEPT_FROM_SCHEDULE = ("micro_batch_size", "global_batch_size", "weight_decay", "deepspeed_curriculum")
 
 
 def short_run(args: argparse.Namespace, steps: int, *, loads_weights: bool, finetunes: bool = False) -> RunConfig:
@@ -73,6 +74,10 @@ def _replace_schedule(args: argparse.Namespace, steps: int) -> None:
     args.train_iters = steps
     args.lr = _LEARNING_RATE
     args.lr_decay_style = "constant"
+    if curriculum := args.deepspeed_curriculum:  # the few steps go through all of it, from its first length to its last
+        iterations = [1 + (curriculum.last_iteration - 1) * step // max(1, steps - 1) for step in range(steps)]
+        lengths = tuple(map(curriculum.length, iterations))
+        args.deepspeed_curriculum = DiscreteCurriculum(stages=lengths, ends=tuple(range(1, steps)))
 
 
 def _vocab_size(tokenizer: TokenizerConfig, has_checkpoint: bool) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron.config import ModelConfig
 from megatron.config.run import ParallelConfig, RunConfig, ScheduleConfig
+from megatron.config.run.curriculum import DiscreteCurriculum
 from megatron.errors import UsageError
 
 
@@ -25,7 +26,7 @@ def shrink(run: RunConfig) -> RunConfig:
         model=replace(model, ds_sequence_parallel_fpdt_chunk_size=chunk_size),
         parallel=replace(run.parallel, num_layers_per_virtual_pipeline_stage=stage_length),
         data=replace(run.data, seq_length=seq_length),
-        schedule=_with_small_batches(run.schedule, run.parallel),
+        schedule=_with_small_batches(_with_short_curriculum(run, seq_length), run.parallel),
         optimizer=replace(run.optimizer, deepspeed_options=options),
     )
 
@@ -79,6 +80,16 @@ def _fewer_layers(chosen: tuple[int, ...] | None, total: int, layers: int) -> tu
     if 0 < len(set(chosen)) < total and len(kept) in (0, layers):
         kept ^= {layers - 1}
     return tuple(sorted(kept))
+
+
+def _with_short_curriculum(run: RunConfig, seq_length: int) -> ScheduleConfig:
+    """Each step keeps its share of the sequence, but at least two tokens."""
+    schedule = run.schedule
+    if not (curriculum := schedule.deepspeed_curriculum):
+        return schedule
+    steps = range(1, (schedule.train_iters or 1) + 1)
+    lengths = [min(seq_length, max(2, curriculum.length(step) * seq_length // run.data.seq_length)) for step in steps]
+    return replace(schedule, deepspeed_curriculum=DiscreteCurriculum(stages=tuple(lengths), ends=tuple(steps[:-1])))
 
 
 def _with_small_batches(schedule: ScheduleConfig, parallel: ParallelConfig) -> ScheduleConfig:

@@ -22,6 +22,8 @@ def describe_run(run: RunConfig) -> str:
         experts = f"top {model.topk} of {counts} experts in {len(model.expert_layers)} of the layers, "
         turned_off = "dropout, token dropping or a sampled second expert"
     batch = f"{schedule.global_batch_size} x {run.data.seq_length} random tokens"
+    if curriculum := schedule.deepspeed_curriculum:
+        batch += f", which the curriculum cuts to {', '.join(map(str, curriculum.lengths()))}"
     if isinstance(run, FinetuneRun):
         batch = (
             f"{schedule.global_batch_size} random samples of up to {run.data.seq_length} tokens, "

@@ -76,7 +76,8 @@ def test_the_built_flags_are_those_that_reach_a_field():
     indirect |= {"rope_type", "no_rope_freq"}
     without_flags = set(FIELDS) - set(FLAGS)
     assert {flag.dest for flag in of_kind(Kind.BUILT)} - indirect == set(FIELDS) - without_flags
-    assert without_flags == {"world_size", "deepspeed_options", "embedding_dropout", "embedding_padding_id"}
+    from_json = {"deepspeed_options", "deepspeed_scheduler", "deepspeed_curriculum"}
+    assert without_flags == {"world_size", *from_json, "embedding_dropout", "embedding_padding_id"}
 
 
 def test_a_flag_and_its_field_have_one_default_but_for_upstreams_random_routing():

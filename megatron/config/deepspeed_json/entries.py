@@ -61,6 +61,9 @@ def _is_overruled(key: str, entries: Mapping[str, Any]) -> bool:
     """Whether DeepSpeed, given the other entries, takes no notice of this one."""
     if key == PARAMS + "adam_w_mode":
         return str(entries.get("optimizer.type")).lower() == "adamw"
+    if key == PARAMS + "lr":
+        params = entries["scheduler"].get("params") if isinstance(entries.get("scheduler"), dict) else None
+        return isinstance(params, dict) and params.get("warmup_max_lr") not in (None, "auto")
     if key in (ZERO + "offload_param", ZERO + "cpu_offload_param", ZERO + "cpu_offload_params"):
         return as_number(entries.get(ZERO + "stage")) in (0, 1, 2)
     return False

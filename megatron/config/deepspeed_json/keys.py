@@ -180,6 +180,8 @@ KNOWN_KEYS = (
     "gradient_accumulation_steps",
     "fp16.initial_scale_power",
     PARAMS + "betas",
+    "scheduler",
+    "curriculum_learning",
 )
 
 
@@ -199,8 +201,7 @@ SWITCHES = {
     ZERO + "offload_param": "device",
 }
 WAYS_OUT = {
-    # Even the linear ones differ from the flags' schedules, since they count from -1.
-    "scheduler": "remove it, and use --lr, --lr-warmup-iters and --lr-decay-style",
+    "data_efficiency": "remove it; the section curriculum_learning shortens the samples",
     "tensorboard": "remove it, and use --tensorboard-dir",
     "wandb": "remove it, and use --wandb-project",
     "compile": "remove it, and use --compile",

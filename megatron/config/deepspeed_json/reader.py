@@ -24,8 +24,10 @@ from megatron.config.deepspeed_json.keys import (
     WAYS_OUT,
     usual_name,
 )
+from megatron.config.deepspeed_json.schedules import SchedulerSection, read_curriculum, read_scheduler
 from megatron.config.deepspeed_json.values import as_boolean, as_number, checked, checked_dtype
 from megatron.config.rules import flag
+from megatron.config.run.curriculum import Curriculum
 from megatron.errors import UsageError
 
 
@@ -44,6 +46,8 @@ class DeepSpeedJson:
     accumulation: Setting | None = None  # gradient_accumulation_steps, which has no flag
     half_gradients: Setting | None = None  # the precision that grad_accum_dtype takes the model to have
     passed: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    scheduler: SchedulerSection | None = None
+    curriculum: Curriculum | None = None
 
 
 def read_deepspeed_json(config: Mapping[str, Any] | str) -> DeepSpeedJson:
@@ -88,6 +92,12 @@ def _read_entry(result: DeepSpeedJson, key: str, value: Any, source: str) -> Non
         result.passed[key] = checked(key, value, PASSED_KEYS[key], least=1 if key == "steps_per_print" else 0)
     elif key == "gradient_accumulation_steps":
         result.accumulation = Setting(key, checked(key, value, int, least=1), source)
+    elif key == "curriculum_learning":
+        result.curriculum = read_curriculum(value)
+    elif key == "scheduler":
+        result.scheduler = read_scheduler(value)
+        if (peak := result.scheduler.peak) is not None:
+            result.settings.append(Setting("lr", peak, f"the warmup_max_lr {peak} of {source}"))
     elif key in NEUTRAL_VALUES:
         if NEUTRAL_VALUES[key] not in (as_boolean(value), as_number(value), str(value).lower()):
             raise UsageError(f"{key} {json.dumps(value)} is not built; use {json.dumps(NEUTRAL_VALUES[key])}")

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 from megatron.config.rules import Config, Fraction, NotNegative, Positive, flag, multiples_near, one_of
+from megatron.config.run.curriculum import Curriculum
+from megatron.config.run.deepspeed_scheduler import DeepSpeedScheduler
 from megatron.errors import UsageError
 
 
@@ -37,6 +39,10 @@ class ScheduleConfig(Config):
     weight_decay_incr_style: Annotated[str, one_of("constant", "linear", "cosine")] = "constant"
     override_opt_param_scheduler: bool = False
     use_checkpoint_opt_param_scheduler: bool = False
+
+    # From the DeepSpeed JSON. The scheduler takes the place of the warm-up and decay above.
+    deepspeed_scheduler: DeepSpeedScheduler | None = None
+    deepspeed_curriculum: Curriculum | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -110,6 +116,11 @@ class ScheduleConfig(Config):
         """The checks that need numbers from the other configs."""
         self._check_batches(data_parallel_size)
         self._check_warmup(seq_length)
+        if self.deepspeed_curriculum and (longest := self.deepspeed_curriculum.longest) > seq_length:
+            raise UsageError(
+                f"curriculum_learning rises to {longest} tokens, above --seq-length {seq_length}; "
+                "lower its max_difficulty"
+            )
 
     def _check_batches(self, data_parallel_size: int) -> None:
         sizes = {f"--global-batch-size {self.global_batch_size}": self.global_batch_size}
@@ -126,6 +137,10 @@ class ScheduleConfig(Config):
                 )
 
     def _check_warmup(self, seq_length: int) -> None:
+        if self.deepspeed_scheduler:
+            return
+        if self.deepspeed_curriculum:  # a warm-up in samples may then hold as few tokens as this makes
+            seq_length = self.deepspeed_curriculum.length(1)
         # A warm-up in tokens does not shorten a decay in samples, so it may be of any length.
         if self.lr_decay_style == "constant" or (self.lr_warmup_tokens and not self.lr_decay_tokens):
             return
