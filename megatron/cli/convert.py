@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron.cli.startup import importing
-from megatron.config.conversion import DTYPE_NAMES, FORMATS, Target
+from megatron.config.conversion import DTYPE_NAMES, FORMATS, LOADERS, Target
 from megatron.config.run import QKV_LAYOUTS
 from megatron.errors import Parser, UsageError
 
@@ -23,6 +23,11 @@ def build_parser() -> argparse.ArgumentParser:
     group.add_argument("--qkv-layout", choices=QKV_LAYOUTS, help="the output's with --to megatron, else the input's")
     group.add_argument("--target-tp", type=int, default=Target.tp)
     group.add_argument("--target-pp", type=int, default=Target.pp)
+    group.add_argument(
+        "--target-loader",
+        choices=LOADERS,
+        help="for a run there without --deepspeed, with it and --no-pipeline-parallel, or with --deepspeed alone",
+    )
     group.add_argument("--make-vocab-size-divisible-by", type=int, help="pads each output rank's embedding rows")
     group.add_argument("--keep-iteration", action="store_true", help="write iter_N, not release")
     return parser
@@ -47,7 +52,14 @@ def main(argv: Sequence[str]) -> None:
     iteration = None
     if args.keep_iteration:
         iteration = getattr(source, "iteration", None) or None  # upstream takes a tracker of 0 for a damaged one
-    target = Target(args.target_tp, args.target_pp, args.qkv_layout, iteration, args.make_vocab_size_divisible_by)
+    target = Target(
+        args.target_tp,
+        args.target_pp,
+        args.qkv_layout,
+        iteration,
+        args.make_vocab_size_divisible_by,
+        args.target_loader,
+    )
     notes = convert(source, args.output, args.to, dtype=DTYPES.get(args.dtype), target=target, overwrite=args.overwrite)
     print(f"wrote {args.output}", *notes, sep="\n  ")
 
@@ -55,10 +67,10 @@ def main(argv: Sequence[str]) -> None:
 def _refuse_megatron_options(args: argparse.Namespace) -> None:
     """In a conversion to another format, only the input can have a layout."""
     is_split = args.target_tp != 1 or args.target_pp != 1
-    if is_split or args.keep_iteration or args.make_vocab_size_divisible_by is not None:
+    if is_split or args.target_loader or args.keep_iteration or args.make_vocab_size_divisible_by is not None:
         raise UsageError(
-            "--target-tp, --target-pp, --make-vocab-size-divisible-by and --keep-iteration need --to megatron; "
-            f"--to {args.to} has no layout"
+            "--target-tp, --target-pp, --target-loader, --make-vocab-size-divisible-by and --keep-iteration "
+            f"need --to megatron; --to {args.to} has no layout"
         )
     if args.qkv_layout and args.input_qkv_layout and args.qkv_layout != args.input_qkv_layout:
         raise UsageError(f"--qkv-layout {args.qkv_layout} contradicts --input-qkv-layout {args.input_qkv_layout}")

@@ -10,6 +10,7 @@ import torch
 import megatron
 from megatron.checkpointing.formats import open_checkpoint
 from megatron.checkpointing.source import logical_tensors
+from megatron.config.arguments import model_config, parse_args
 from megatron.errors import UsageError
 from megatron.parallel import Mesh
 from tests import reference
@@ -214,6 +215,67 @@ def test_an_export_is_what_upstream_would_have_written(config, layout, tmp_path)
         assert (ours["args"].padded_vocab_size, ours["args"].tensor_model_parallel_size) == (128, 2)
         assert hasattr(ours["args"], "ds_sequence_parallel_fpdt") == (layout == "concatenated")
     assert_holds(open_checkpoint(output), config)
+
+
+@pytest.mark.parametrize(("loader", "pp"), [("engine", 1), ("pipeline", 2)])
+@pytest.mark.parametrize("config", [GPT, GROUPED], ids=["gpt", "llama"])
+def test_an_export_for_deepspeed_is_what_it_would_have_written(config, loader, pp, tmp_path, capsys):
+    config = replace(config, make_vocab_size_divisible_by=64)
+    flags = f"--target-loader {loader} --target-tp 2 --target-pp {pp} --qkv-layout interleaved"
+    output = convert(save_native(tmp_path / "in", config), tmp_path / "out", "megatron", flags)
+    assert f"load it with --deepspeed {'--no-pipeline-parallel ' * (pp == 1)}--finetune" in capsys.readouterr().out
+    folder, expected = (
+        output / (output / "latest").read_text(),
+        write(tmp_path / "expected", config, loader, tp=2, pp=pp),
+    )
+    assert {path.name for path in folder.glob("*.pt")} == {path.name for path in expected.iterdir()}
+    for path in expected.iterdir():
+        ours, theirs = (torch.load(each / path.name, weights_only=False) for each in (folder, expected))
+        if path.name.startswith("mp_rank"):  # DeepSpeed reads these even when it loads only the weights
+            assert (ours["mp_world_size"], ours["dp_world_size"], ours["iteration"]) == (2 * pp, 1, 0)
+            assert (ours["module"] is None) == (loader == "pipeline")
+            ours, theirs = ours["module"] or {}, theirs["module"] or {}
+        assert_identical(flattened(ours), flattened(theirs))
+    assert_holds(open_checkpoint(output), config)
+
+
+def test_the_padding_of_an_export_is_no_likelier_than_the_average_word(tmp_path):
+    peer = make_hf(tmp_path / "in", "gpt2")
+    with torch.no_grad():  # logits far below zero, as the published GPT-2 has
+        peer.transformer.wte.weight[:, 0] += 4
+        peer.transformer.ln_f.bias[0] -= 25
+    peer.save_pretrained(tmp_path / "in")
+    logits = peer(IDS).logits
+    assert logits.max() < -30
+    output = convert(tmp_path / "in", tmp_path / "out", "megatron", "--target-tp 2 --make-vocab-size-divisible-by 128")
+    padded = convert(output, tmp_path / "padded", "native", "--true-vocab-size 256")
+    probabilities, words = megatron.from_pretrained(padded)(IDS)[0].softmax(-1), logits.shape[-1]
+    assert probabilities[..., words:].sum(-1).max() <= (256 - words) / 256
+
+
+def test_an_export_says_which_flags_load_it(tmp_path, capsys):
+    config = replace(GROUPED, rope_theta=5e5, layernorm_epsilon=1e-6)
+    convert(save_native(tmp_path / "in", config), tmp_path / "out", "megatron", "--target-pp 2")
+    said = capsys.readouterr().out
+    flags = re.search("load it with (.*)", said)[1]
+    assert "-theta 500000 " in flags and "would start from random weights" in said
+    args = parse_args(flags.split(), world_size=2)
+    assert (args.finetune, args.deepspeed, args.pipeline_model_parallel_size) == (True, False, 2)
+    assert model_config(args, config.vocab_size).architecture == config.architecture
+
+
+@pytest.mark.parametrize(
+    ("to", "flags", "message"),
+    [
+        ("megatron", "--target-loader engine --target-pp 2", "one pipeline stage"),
+        ("megatron", "--target-loader pipeline", "ignores apply_layernorm_1p"),
+        ("native", "--target-loader plain", "need --to megatron"),
+    ],
+)
+def test_a_loader_that_cannot_take_the_export_is_refused(to, flags, message, tmp_path):
+    source = save_native(tmp_path / "in", replace(GPT, apply_layernorm_1p=True))
+    with pytest.raises(UsageError, match=message):
+        convert(source, tmp_path / "out", to, flags)
 
 
 def test_a_llama_goes_to_two_stages_of_two_ranks_and_back_without_its_padding(tmp_path):

@@ -28,7 +28,8 @@ def rank_weights(config, tp, rank, layout, padded=128, splits_experts=False):
         return w[name].chunk(tp, dim)[rank].clone()
 
     def words(name):
-        return torch.cat([w[name], torch.zeros(padded - len(w[name]), config.hidden_size)]).chunk(tp)[rank].clone()
+        padding = w[name].double().mean(0).to(w[name].dtype).expand(padded - len(w[name]), -1)
+        return torch.cat([w[name], padding]).chunk(tp)[rank].clone()
 
     def whole(ours, theirs):
         return {f"{theirs}{kind}": w[f"{ours}.{kind}"] for kind in ("weight", "bias") if f"{ours}.{kind}" in w}

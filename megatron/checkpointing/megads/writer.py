@@ -1,10 +1,11 @@
-"""Writes Megatron-DeepSpeed's plain checkpoint, at any TP and PP, or for experts that of DeepSpeed's engine."""
+"""Writes a checkpoint for one of Megatron-DeepSpeed's three loaders, at any TP and PP."""
 
 import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from megatron.checkpointing import folders, hf_files
-from megatron.checkpointing.megads import expert_files, saved_args
+from megatron.checkpointing.megads import expert_files, loaders, saved_args
 from megatron.checkpointing.megads.places import LAYOUTS, Expert, Sharding
 from megatron.checkpointing.source import EMBEDDING, logical_tensors
 from megatron.config import ModelConfig
@@ -21,6 +22,8 @@ from megatron.config.conversion import Target
 from megatron.config.run import TokenizerConfig
 from megatron.errors import UsageError
 from megatron.parallel.slices import Reader, Slice
+
+_ROWS_AT_ONCE = 1024
 
 
 def write(
@@ -38,8 +41,7 @@ def write(
             f"--target-tp {target.tp} and --target-pp {target.pp} must be positive, and the latter must divide the "
             f"{config.num_layers} layers"
         )
-    if config.has_experts and target.pp > 1:
-        raise UsageError(f"a model with experts is written as one pipeline stage; remove --target-pp {target.pp}")
+    loader = loaders.choose(config, target)
     # Releases since December 2024 read the concatenated layout, but break grouped heads and rotary.
     needs_older = config.rotary_channels or config.num_key_value_heads < config.num_attention_heads
     layout = target.qkv_layout or ("interleaved" if needs_older else "concatenated")
@@ -54,18 +56,52 @@ def write(
     args = saved_args.export_args(sharding, target.pp, tokenizer, rotary_fault)
     header = {"args": args, "checkpoint_version": 3.0, "iteration": target.iteration or 0}
 
-    releases = "before" if layout == "interleaved" else "since"
-    notes = [f"written with the {layout} QKV layout ({LAYOUTS[layout]}), for releases {releases} December 2024"]
-    if config.has_experts:
-        folder = _write_engine(root, sharding, read, header)
-        flags = saved_args.expert_flags(args)
-        notes.append(
-            f"written for DeepSpeed's engine; load it with --deepspeed --no-pipeline-parallel --finetune {flags}"
-        )
-    else:
+    read = _with_padding(config, read)
+    if loader == "plain":
         folder = _write_plain(root, sharding, read, header, target)
+    else:
+        folder = root / f"global_step{header['iteration']}"
+        folder.mkdir()
+        if loader == "engine":
+            _write_engine(folder, sharding, read, header)
+        else:
+            _write_pipeline(folder, sharding, read, header, target.pp)
+        (root / "latest").write_text(folder.name)
+        (root / folders.TRACKER).write_text(str(header["iteration"]))
     hf_files.write(folder / hf_files.FOLDER, files)
-    return notes
+
+    releases = "before" if layout == "interleaved" else "since"
+    return [
+        f"written with the {layout} QKV layout ({LAYOUTS[layout]}), for releases {releases} December 2024",
+        *loaders.notes(loader, config, args),
+    ]
+
+
+def _with_padding(config: ModelConfig, read: Reader) -> Reader:
+    """Reads past the vocabulary's end too, where every row is the mean of the real ones.
+
+    Upstream's softmax includes its padding. A row of zeros would take nearly all the probability from a model whose
+    logits are far below zero, as GPT-2's are. The mean row is never likelier than the average word.
+    """
+    logical = logical_tensors(config)
+
+    @cache
+    def mean_row(name: str) -> Tensor:
+        whole = logical[name]
+        total = torch.zeros(whole.shape[1], dtype=torch.float64, device="cpu")
+        for start in whole.span[::_ROWS_AT_ONCE]:
+            rows = read(replace(whole, span=whole.span[start : start + _ROWS_AT_ONCE]))
+            total += rows.sum(0, dtype=torch.float64)
+        return (total / len(whole.span)).to(rows.dtype)
+
+    def read_padded(part: Slice) -> Tensor:
+        real = logical[part.name].span[part.span.start : part.span.stop]
+        if len(real) == len(part.span):
+            return read(part)
+        padding = mean_row(part.name).expand(len(part.span) - len(real), -1)
+        return torch.cat([read(replace(part, span=real)), padding]) if real else padding
+
+    return read_padded
 
 
 def _write_plain(root: Path, sharding: Sharding, read: Reader, header: dict[str, Any], target: Target) -> Path:
@@ -81,11 +117,9 @@ def _write_plain(root: Path, sharding: Sharding, read: Reader, header: dict[str,
     return folder
 
 
-def _write_engine(root: Path, sharding: Sharding, read: Reader, header: dict[str, Any]) -> Path:
-    """Upstream loads experts only through DeepSpeed."""
+def _write_engine(folder: Path, sharding: Sharding, read: Reader, header: dict[str, Any]) -> None:
+    """A file for each TP rank, and one for its part of each expert."""
     config, layers = sharding.config, sharding.config.expert_layers
-    folder = root / f"global_step{header['iteration']}"
-    folder.mkdir()
     experts: dict[Expert, dict[str, list[Slice]]] = defaultdict(lambda: defaultdict(list))
     for part in logical_tensors(config).values():
         place = sharding.place(part)
@@ -99,9 +133,35 @@ def _write_engine(root: Path, sharding: Sharding, read: Reader, header: dict[str
         for expert, parts_by_key in experts.items():
             tensors = {key: _shard(sharding, read, rank, parts) for key, parts in parts_by_key.items()}
             torch.save(tensors, folder / expert_files.file_name(layers.index(expert.layer), expert.number, rank))
-    (root / "latest").write_text(folder.name)
-    (root / folders.TRACKER).write_text(str(header["iteration"]))
-    return folder
+
+
+def _write_pipeline(folder: Path, sharding: Sharding, read: Reader, header: dict[str, Any], stages: int) -> None:
+    """A file for each TP rank's part of each module. The ranks' own files hold no weights."""
+    modules: dict[int, dict[str, list[Slice]]] = defaultdict(lambda: defaultdict(list))
+    for part in logical_tensors(sharding.config).values():
+        position, key = _pipeline_place(sharding, part)
+        modules[position][key].append(part)
+    for position, parts_by_key in modules.items():
+        for rank in range(sharding.tp):
+            tensors = {key: _shard(sharding, read, rank, parts) for key, parts in parts_by_key.items()}
+            torch.save(tensors, folder / f"layer_{position:02d}-model_{rank:02d}-model_states.pt")
+    ranks = sharding.tp * stages
+    state = header | {"module": None, "dp_world_size": 1, "mp_world_size": ranks}
+    for rank in range(ranks):
+        torch.save(state, folder / f"mp_rank_{rank:02d}_model_states.pt")
+
+
+def _pipeline_place(sharding: Sharding, part: Slice) -> tuple[int, str]:
+    """The module's position in `GPTModelPipe`, whose first is a cast, and the tensor's key within the module."""
+    layer, module, kind = part.address
+    key = sharding.place(part).key
+    if layer is not None:
+        return layer + 2, key.removeprefix(f"layers.{layer}.")
+    if module == "final_norm":
+        return sharding.config.num_layers + 2, kind
+    if module == "output_layer":
+        return sharding.config.num_layers + 3, f"lm_head.{kind}"
+    return 1, key
 
 
 def _stage(sharding: Sharding, read: Reader, rank: int, stage: int, stages: int, scratch: Path) -> dict[str, Any]:
@@ -132,16 +192,14 @@ def _stage(sharding: Sharding, read: Reader, rank: int, stage: int, stages: int,
 
 
 def _shard(sharding: Sharding, read: Reader, rank: int, parts: Iterable[Slice]) -> Tensor:
-    """One stored tensor. Rows of vocabulary padding are zeros."""
+    """One stored tensor."""
     tensor = None
     for part in parts:
         place = sharding.place(part)
         first = rank * len(place.rows) if place.sharded else 0
-        span = part.span[first : first + len(place.rows)]
-        # A rank of nothing but padding still needs the dtype.
-        values = read(replace(part, span=span or range(1))).narrow(part.dim, 0, len(span))
+        values = read(replace(part, span=range(first, first + len(place.rows))))
         tensor = values.new_zeros(place.shape) if tensor is None else tensor
-        tensor.index_copy_(part.dim, place.rows[: len(span)], values)
+        tensor.index_copy_(part.dim, place.rows, values)
     assert tensor is not None
     return tensor
 

@@ -1,0 +1,76 @@
+"""Megatron-DeepSpeed's three loaders: which of them can take a model, and the flags that make it do so."""
+
+from argparse import Namespace
+
+from megatron.checkpointing.megads import saved_args
+from megatron.config import ModelConfig
+from megatron.config.conversion import LOADERS, Target
+from megatron.config.flags import FLAGS
+from megatron.errors import UsageError
+
+_SELECTED_BY = {"plain": (), "engine": ("--deepspeed", "--no-pipeline-parallel"), "pipeline": ("--deepspeed",)}
+# With --finetune, upstream builds the model from its flags and compares none of them with the saved ones.
+_MODEL_FLAGS = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "kv_channels",
+    "ffn_hidden_size",
+    "max_position_embeddings",
+    "normalization",
+    "layernorm_epsilon",
+    "apply_layernorm_1p",
+    "swiglu",
+    "openai_gelu",
+    "bias_gelu_fusion",
+    "add_bias_linear",
+    "add_position_embedding",
+    "use_rotary_position_embeddings",
+    "rope_theta",
+    "rotary_percent",
+    "untie_embeddings_and_output_weights",
+    "make_vocab_size_divisible_by",
+)
+
+
+def choose(config: ModelConfig, target: Target) -> str:
+    loader = target.loader or ("engine" if config.has_experts else "plain")
+    if loader not in LOADERS:
+        raise UsageError(f"--target-loader {loader} is unknown; use {' or '.join(LOADERS)}")
+    if config.has_experts and loader != "engine":
+        raise UsageError(f"a model with experts is written for DeepSpeed's engine; remove --target-loader {loader}")
+    if config.has_experts and target.pp > 1:
+        raise UsageError(f"a model with experts is written as one pipeline stage; remove --target-pp {target.pp}")
+    if loader == "engine" and target.pp > 1:
+        raise UsageError(
+            f"--target-loader engine has one pipeline stage; remove --target-pp {target.pp}, or use --target-loader "
+            "pipeline"
+        )
+    if loader == "pipeline" and config.apply_layernorm_1p:
+        raise UsageError(
+            "the final norm of Megatron-DeepSpeed's pipeline model ignores apply_layernorm_1p; use --target-loader "
+            "plain or engine"
+        )
+    return loader
+
+
+def notes(loader: str, config: ModelConfig, args: Namespace) -> list[str]:
+    """How to load the export."""
+    flags = [*_SELECTED_BY[loader], "--finetune"]
+    if config.has_experts:
+        flags.append(saved_args.expert_flags(args))
+    for name in _MODEL_FLAGS:
+        value = getattr(args, name)
+        if value != FLAGS[name].default:
+            is_whole = isinstance(value, float) and value.is_integer()  # it parses the rotary base as an int
+            flags.append(FLAGS[name].spell(int(value) if is_whole else value))
+    result = [f"load it with {' '.join(flags)}"]
+    if loader == "plain":
+        result.append(
+            "with --deepspeed, Megatron-DeepSpeed would not find it and would start from random weights; "
+            "for that, convert with --target-loader pipeline, or engine if you give --no-pipeline-parallel"
+        )
+    return result
