@@ -13,6 +13,7 @@ import random
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations, product
+from pathlib import Path
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,8 +232,16 @@ EXPERT_FEATURES = {
         Choice("ep2", "--moe-expert-parallel-size 2", needs=_REPLICAS, also_needs=("top1", "top2")),
     ),
 }
+# So does this. Its first step has fewer tokens than some layouts have ranks.
+CURRICULUM_LENGTHS = (3, 8, 13)
+CURRICULUM_FEATURES = {
+    "curriculum": (
+        Choice("whole samples"),
+        Choice("curriculum", f"--deepspeed_config {Path(__file__).parent}/curriculum.json", needs=("next token",)),
+    ),
+}
 DENSE_FEATURES = MODEL_FEATURES | RUN_FEATURES
-FEATURES = DENSE_FEATURES | EXPERT_FEATURES
+FEATURES = DENSE_FEATURES | EXPERT_FEATURES | CURRICULUM_FEATURES
 TABLE = Table(FEATURES)
 CHOICES = TABLE.choices
 DEFAULTS = {feature: choices[0].name for feature, choices in FEATURES.items()}
@@ -323,6 +332,21 @@ FIXED_EXPERT_RUNS = [
 def expert_training_arrays():
     """What `training_arrays` lack for experts: the runs of `make test`, and the families and wide pairs."""
     narrow, wide = training_arrays()
-    given = [*narrow, *FIXED_EXPERT_RUNS]
-    quick = covering_array(FEATURES, without=[*FOUR_WAYS, *FAMILIES], given=given)
-    return FIXED_EXPERT_RUNS + quick, covering_array(FEATURES, most_ranks=8, given=[*given, *wide, *quick])
+    given, features = [*narrow, *FIXED_EXPERT_RUNS], DENSE_FEATURES | EXPERT_FEATURES
+    quick = covering_array(features, without=[*FOUR_WAYS, *FAMILIES], given=given)
+    return FIXED_EXPERT_RUNS + quick, covering_array(features, most_ranks=8, given=[*given, *wide, *quick])
+
+
+_PACKED = ("reset-attention-mask", "calculate-per-token-loss")
+FIXED_CURRICULUM_RUNS = [
+    Combination("curriculum", "llama", "tp2", "sequence-parallel", "pp2", *_PACKED, "after zero3"),
+    Combination("curriculum", "top2", "ep2", "sp2", "cp2", "fpdt", "zero1"),
+]
+
+
+@cache
+def all_training_arrays():
+    """The runs of `make test` and the slow ones, to which the curriculum adds most of its pairs."""
+    narrow, wide = (dense + experts for dense, experts in zip(training_arrays(), expert_training_arrays(), strict=True))
+    narrow += FIXED_CURRICULUM_RUNS
+    return narrow, wide + covering_array(FEATURES, most_ranks=8, given=narrow + wide)

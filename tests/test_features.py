@@ -34,13 +34,14 @@ def test_the_allowed_pairs_are_those_that_trying_every_combination_finds():
 
 @pytest.mark.parametrize("is_slow", [False, True])
 def test_the_training_runs_cover_every_allowed_pair_and_in_fp32_unless_it_holds_a_precision(is_slow):
-    narrow, wide = (a + b for a, b in zip(features.training_arrays(), features.expert_training_arrays(), strict=True))
+    narrow, wide = features.all_training_arrays()
     rows, most_ranks, without = (narrow + wide, 8, []) if is_slow else (narrow, 4, features.FOUR_WAYS)
     assert all(is_allowed(row, most_ranks) for row in rows if row not in features.FIXED_RUNS)
     assert {name for row in rows for name in row.names} == set(CHOICES)
     allowed = TABLE.allowed_pairs(FEATURES, most_ranks, without)
     if not is_slow:
         allowed -= {frozenset(pair) for pair in product(features.FAMILIES, ["top1", "top2", "ep2"])}
+        allowed = {pair for pair in allowed if "curriculum" not in pair}
     assert allowed <= pairs_in(rows)
     without_halves = {pair for pair in allowed if not pair & {"bf16", "fp16"}}
     assert without_halves <= pairs_in(row for row in rows if "fp32" in row.names)

@@ -1,5 +1,6 @@
 """What a pretraining run must compute, as a float64 loop around tests/reference.py.
 
+A curriculum must be that of tests/features.py.
 Only the parsed flags, the samples and the initial weights come from the product, the last as one process makes them.
 """
 
@@ -14,6 +15,7 @@ from megatron.model import GPTModel
 from megatron.parallel import Mesh, launch
 from megatron.parallel.slices import parameter_layouts
 from tests import reference
+from tests.features import CURRICULUM_LENGTHS
 
 END_OF_DOCUMENT, WORDS = 100, 101
 
@@ -35,11 +37,11 @@ def initial_weights(config, seed):
     return reference.leaves({part.name: view.detach() for part, view in views})
 
 
-def batch_loss(run, weights, dataset, number):
+def batch_loss(run, weights, dataset, number, length=None):
     """The loss and the balance loss of the dataset's global batch with this number."""
     size = run.schedule.global_batch_size
     text = torch.stack([torch.tensor(dataset[number * size + row]["text"]) for row in range(size)])
-    ids, labels = text[:, :-1], text[:, 1:]
+    ids, labels = text[:, :-1][:, :length], text[:, 1:][:, :length]
     is_end = (ids == END_OF_DOCUMENT).long()
     documents = 1 + is_end.cumsum(1) - is_end
     places_in_documents = (documents[:, :, None] == documents[:, None, :]).tril(-1).sum(2)
@@ -75,7 +77,12 @@ def corpus_losses(run):
     size, steps, interval = run.schedule.global_batch_size, run.schedule.train_iters, run.loop.eval_interval
     counts = steps * size, (1 + steps // interval) * size, size
     datasets = dict(zip(("train", "valid", "test"), build_datasets(run.data, counts, run.loop.seed), strict=True))
-    return lambda run, weights, split, number: batch_loss(run, weights, datasets[split], number)
+
+    def losses(run, weights, split, number):
+        is_cut = split == "train" and run.schedule.deepspeed_curriculum
+        return batch_loss(run, weights, datasets[split], number, CURRICULUM_LENGTHS[number] if is_cut else None)
+
+    return losses
 
 
 def train(argv, loss_of=None):

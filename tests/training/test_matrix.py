@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from tests.features import Combination, expert_training_arrays, training_arrays
+from tests.features import Combination, all_training_arrays
 from tests.training.charts import require_tensorboard
 from tests.training.combined import check_run
 from tests.training.runs import ADAM, MODELS, assert_same_run, assert_same_tensors, layout, pretrain, saved_tensors
 
-NARROW, WIDE = (dense + experts for dense, experts in zip(training_arrays(), expert_training_arrays(), strict=True))
+NARROW, WIDE = all_training_arrays()
 
 
 @pytest.mark.parametrize("row", [*NARROW, *(pytest.param(row, marks=pytest.mark.slow) for row in WIDE)], ids=str)
