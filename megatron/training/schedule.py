@@ -191,7 +191,7 @@ class Schedule:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes the saved position. The saved curves must equal the flags', unless a flag says which of them hold."""
         ours = asdict(self._curves)
-        stored = {"deepspeed_scheduler": None, **state["curves"]}
+        stored: dict[str, Any] = {"deepspeed_scheduler": None, **state["curves"]}
         saved = {name: stored[name] for name in ours}
         if self._config.use_checkpoint_opt_param_scheduler:
             self._curves = _Curves(**saved)
