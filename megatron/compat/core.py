@@ -75,8 +75,13 @@ def broadcast_data(keys: Sequence[str], data: Mapping[str, Tensor] | None, datat
     ranks, device = _mesh().model_group, launch.local_device()
     data = data or {}
     described = {key: (data[key].shape, data[key].dtype) for key in keys if key in data}
-    found = ranks.gather_objects(described)[0]
-    if wrong := [key for key in keys if key not in found or found[key][1] != datatype]:
+    found, present = ranks.gather_objects((described, list(data)))[0]
+    if missing := [key for key in keys if key not in found]:
+        raise UsageError(
+            f"broadcast_data needs {missing}, but the first rank's batch has {present}; "
+            "use a dataset that gives the keys which the script's batch function reads"
+        )
+    if wrong := [key for key in keys if found[key][1] != datatype]:
         raise UsageError(f"broadcast_data needs {', '.join(wrong)} as {datatype} in the first rank's batch: {found}")
     if ranks.rank != 0:
         data = {key: torch.empty(shape, dtype=dtype) for key, (shape, dtype) in found.items()}

@@ -196,6 +196,8 @@ class HFTokenizer(Tokenizer):
         added = tokenizer.added_tokens_decoder
         self.markers = {token.content: number for number, token in added.items() if token.special}
         self.eod = tokenizer.eos_token_id
+        # Scripts mark the labels that they do not train on with it. The loss skips -100, which needs no new word.
+        self.pad = -100 if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         # `tokenizer.vocab_size` leaves out added tokens, which include Llama 3's end of text.
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
 
