@@ -5,12 +5,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # Paths that Megatron-DeepSpeed's scripts, or Lockstep's first release, import from.
-POINTERS = ["arguments", "global_vars", "initialize", "run_config", "tokenizer", "utils"]
+POINTERS = ["arguments", "global_vars", "initialize", "optimizer", "run_config", "tokenizer", "utils"]
 # A module may import from its own line and from those below it.
 LAYERS = [
     ["__main__"],
     ["cli"],
-    POINTERS,
+    [*POINTERS, "text_generation"],
     ["compat"],
     ["any_model"],
     ["inference", "verification", "evaluation"],
