@@ -1,6 +1,7 @@
 """What is computed. It reads as single-device code: `execution` decides when it runs, and `parallel` where."""
 
 from megatron.execution.context import Context
+from megatron.lazy import lazy_names
 from megatron.model.attention import ParallelAttention
 from megatron.model.gpt_model import GPTModel, GPTModelPipe
 from megatron.model.layer import ParallelTransformerLayer
@@ -14,3 +15,5 @@ __all__ = [
     "ParallelTransformer",
     "ParallelTransformerLayer",
 ]
+
+__getattr__ = lazy_names(__name__, {"megatron.compat.wrappers": "Float16Module DistributedDataParallel"})

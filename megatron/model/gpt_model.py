@@ -52,13 +52,18 @@ class GPTModel(nn.Module):
         self.mesh = mesh = mesh or Mesh.default()
         self.config = config = resolve_config(config, mesh)
         self.stage = stage = stage or Stage.on(mesh)
-        refuse(pre_process=pre_process or not stage.is_first, post_process=post_process or not stage.is_last)
+        refuse(post_process=post_process or not stage.is_last)
+        if stage.is_first and not pre_process and not config.untie_embeddings_and_output_weights:
+            raise UsageError(
+                "pre_process=False leaves out the embeddings, to which the output layer is tied; "
+                "leave it at True, or add --untie-embeddings-and-output-weights"
+            )
         refuse(num_tokentypes=num_tokentypes)
         initializer = initializer or Initializer.default(mesh)
-        if stage.is_first:
+        if stage.is_first and pre_process:
             self.embedding = Embedding(config, mesh, initializer)
         self.encoder = ParallelTransformer(
-            config, mesh=mesh, layer_class=layer_class, stage=stage, initializer=initializer
+            config, pre_process=pre_process, mesh=mesh, layer_class=layer_class, stage=stage, initializer=initializer
         )
         if stage.is_last:
             self.output_layer = self._output_layer(initializer)
@@ -72,6 +77,17 @@ class GPTModel(nn.Module):
         if self.stage.is_first:
             return OutputLayer(config, mesh, "word_embeddings", initializer, self.embedding.word_embeddings)
         return OutputLayer(config, mesh, "word_embeddings", initializer, is_copy=True)
+
+    def set_input_tensor(self, input_tensor: Tensor | Sequence[Tensor | None] | None) -> None:
+        """With `pre_process=False`, later calls take these hidden states, [s, b, h], in place of embeddings."""
+        self.encoder.set_input_tensor(input_tensor)
+
+    def _given_input(self, input_ids: Tensor, context: Context) -> Tensor:
+        hidden = self.encoder.given_input()
+        tokens = input_ids.size(1) if context.tp_lengths is None else context.tp_lengths[self.mesh.tp_rank]
+        if list(hidden.shape) != (shape := [tokens, len(input_ids), self.config.hidden_size]):
+            raise UsageError(f"set_input_tensor got the shape {list(hidden.shape)}, but input_ids needs {shape}")
+        return hidden
 
     def forward(
         self,
@@ -173,6 +189,8 @@ class GPTModel(nn.Module):
         in_chunks = context.chunk_count > 1 and _passes_chunks(encoder, ParallelTransformer)
         if not self.stage.is_first:
             hidden = torch.empty(0, device=context.device)  # the stack receives the hidden states
+        elif encoder.needs_input_tensor:
+            hidden = self._given_input(input_ids, context)
         elif in_chunks and _passes_chunks(self.embedding, Embedding):
             hidden = self.embedding(input_ids, context, keeps_chunks=True)
         else:

@@ -13,7 +13,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attn_mask_type": ("causal", "padding"),
     "drop_path_rate": (0,),
     "num_tokentypes": (0,),
-    "pre_process": (True,),
     "post_process": (True,),
 }
 

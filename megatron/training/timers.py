@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -77,8 +78,7 @@ class Timers:
         """Every rank calls this, and `rank` or else the last one prints."""
         if names is None:
             names = [name for name, timer in self._timers.items() if timer.is_exact]
-        own = {name: self._timers[name].elapsed(reset) for name in names if name in self._timers}
-        by_rank = self._ranks.gather_objects(own)
+        by_rank = self._seconds_by_rank(names, reset, barrier)
         printing_rank = self._ranks.size - 1 if rank is None else rank
         if self._ranks.rank != printing_rank or not any(by_rank):
             return
@@ -90,3 +90,27 @@ class Timers:
             text = ", ".join(f"{value:.2f}" for value in shown)
             lines.append(f"    {name + ' ':.<48}: " + (f"({text})" if len(shown) > 1 else text))
         print("\n".join(lines), flush=True)
+
+    def write(
+        self,
+        names: Iterable[str],
+        writer: Any,
+        iteration: int,
+        normalizer: float = 1.0,
+        reset: bool = False,
+        barrier: bool = False,
+    ) -> None:
+        """Every rank calls this. Those with a `writer` draw the slowest rank's seconds, as `NAME-time`."""
+        if normalizer <= 0:
+            raise UsageError(f"normalizer is {normalizer}; it must be above 0")
+        by_rank = self._seconds_by_rank(names, reset, barrier)
+        if writer is None:
+            return
+        for name in dict.fromkeys(name for times in by_rank for name in times):
+            writer.add_scalar(f"{name}-time", max(times.get(name, 0.0) for times in by_rank) / normalizer, iteration)
+
+    def _seconds_by_rank(self, names: Iterable[str], reset: bool, barrier: bool) -> list[dict[str, float]]:
+        if barrier:
+            self._ranks.gather_ints(0)
+        own = {name: self._timers[name].elapsed(reset) for name in names if name in self._timers}
+        return self._ranks.gather_objects(own)
