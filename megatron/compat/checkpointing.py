@@ -14,14 +14,17 @@ from torch.optim import Optimizer
 from megatron.checkpointing import hf_files, native
 from megatron.checkpointing.lock import locked
 from megatron.checkpointing.native import MASTER, WEIGHTS, NativeCheckpoint
+from megatron.checkpointing.source import Source
 from megatron.compat.global_vars import get_args, get_globals
+from megatron.compat.optimizer import MegatronOptimizer, OptimizerParamScheduler
+from megatron.compat.training import ScriptTask
 from megatron.compat.utils import print_rank_0, unwrap_model
 from megatron.config import arguments
 from megatron.config.run import CheckpointConfig, TokenizerConfig
 from megatron.errors import UsageError
 from megatron.parallel import Mesh
 from megatron.parallel.slices import Slice
-from megatron.training import zero
+from megatron.training import resume, zero
 from megatron.training.frozen_base import FrozenBase
 from megatron.training.loop import Trainer
 from megatron.training.model_tensors import ModelTensors, kept_note, load_values, weight_slices
@@ -38,10 +41,8 @@ _COUNTS = {
 }
 
 
-def save_checkpoint(
-    iteration: int, model: Model, optimizer: Optimizer | None = None, opt_param_scheduler: Any = None
-) -> None:
-    """To --save. `pretrain`'s model is saved with its whole run; another with the optimizer and scheduler given."""
+def save_checkpoint(iteration: int, model: Model, optimizer: Any = None, opt_param_scheduler: Any = None) -> None:
+    """To --save. A `Trainer`'s model is saved with its whole run; another with the optimizer and scheduler given."""
     args, stages, mesh = get_args(), _stages(model), Mesh.default()
     options = arguments.checkpoint_config(args)
     if not args.save:
@@ -54,6 +55,8 @@ def save_checkpoint(
         trainer.saver.wait()
         _claim_destination(options, iteration, mesh)
         progress = replace(trainer.progress, iteration=iteration)
+        if isinstance(trainer.task, ScriptTask) and trainer.task.has_own_loop:
+            progress = replace(progress, **{name: getattr(args, attribute) for attribute, name in _COUNTS.items()})
         (folder,) = saver.save(progress, trainer.schedule, trainer.engine, prunes=not trainer.skips)
         print_rank_0(f"> saved {folder}")
         return
@@ -117,7 +120,7 @@ def _is_finite(stages: nn.ModuleList, mesh: Mesh) -> bool:
 
 def load_checkpoint(
     model: Model,
-    optimizer: Optimizer | None = None,
+    optimizer: Any = None,
     opt_param_scheduler: Any = None,
     load_arg: str = "load",
     strict: bool = True,
@@ -138,6 +141,8 @@ def load_checkpoint(
     checkpoint = with_adapter_of(config, checkpoint, args.seed)
     checkpoint.verify_weights(mesh.world)
     get_globals().checkpoint = get_globals().checkpoint or checkpoint  # a folder that it came from is the run's own
+    if trainer and optimizer is not None and not takes_weights:
+        return _resume(trainer, checkpoint, options, opt_param_scheduler)
     tensors = trainer.engine.tensors if trainer else ModelTensors(stages, mesh)
     kept = tensors.check_fit(checkpoint, may_lack=takes_weights)
     if kept:
@@ -166,6 +171,21 @@ def load_checkpoint(
     return checkpoint.iteration
 
 
+def _resume(
+    trainer: Trainer, checkpoint: Source, options: CheckpointConfig, scheduler: OptimizerParamScheduler | None
+) -> int:
+    """As `setup_model_and_optimizer` does at its start."""
+    run = replace(trainer.run, checkpoint=options)
+    trainer.progress = resume.restore_progress(checkpoint, run, trainer.schedule)
+    resume.verify_tensors(checkpoint, run, trainer.mesh.world)
+    resume.restore_tensors(checkpoint, run, trainer.engine)
+    trainer.saver.base = FrozenBase(checkpoint, run.model)
+    trainer.task.observe(trainer)
+    if scheduler is not None:
+        scheduler.apply()
+    return trainer.progress.iteration
+
+
 def _hf_files(tokenizer: TokenizerConfig | None) -> hf_files.Files:
     shared = get_globals()
     if shared.trainer and shared.trainer.run.checkpoint.save:
@@ -182,11 +202,17 @@ def _stages(model: Model) -> nn.ModuleList:
     return nn.ModuleList(model)
 
 
-def _trainer_of(stages: nn.ModuleList, *others: object) -> Trainer | None:
+def _trainer_of(stages: nn.ModuleList, optimizer: object, scheduler: object) -> Trainer | None:
+    if isinstance(optimizer, MegatronOptimizer):
+        if unwrap_model(list(stages)) != unwrap_model(optimizer.trainer.stages):
+            raise UsageError("the optimizer is another model's; pass the one that was made for this model")
+        if scheduler is not None and not isinstance(scheduler, OptimizerParamScheduler):
+            raise UsageError("opt_param_scheduler must be get_optimizer_param_scheduler's, or None")
+        return optimizer.trainer
     trainer = get_globals().trainer
     if trainer is None or unwrap_model(list(stages)) != unwrap_model(trainer.stages):
         return None
-    if any(other is not None for other in others):
+    if optimizer is not None or scheduler is not None:
         raise UsageError("the model of `pretrain` has its own optimizer and schedule; pass None for both")
     return trainer
 

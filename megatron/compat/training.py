@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ from megatron.training.starting_point import find_checkpoint, find_gpt
 from megatron.training.task import Loss, Task, mean_loss
 
 ModelProvider = Callable[..., nn.Module]
+NonLossFunction = Callable[[list[Any], int, Any], object]  # of the collected data, the iteration and the writer
 
 
 def pretrain(
@@ -39,7 +40,7 @@ def pretrain(
     model_provider: ModelProvider,
     model_type: Any,
     forward_step_func: Callable[[Iterator[Any], nn.Module], tuple[Any, Callable[[Any], Loss]]],
-    process_non_loss_data_func: None = None,
+    process_non_loss_data_func: NonLossFunction | None = None,
     extra_args_provider: arguments.ExtraArgsProvider | None = None,
     args_defaults: Mapping[str, Any] | None = None,
     data_post_process: Any = None,
@@ -51,8 +52,6 @@ def pretrain(
     """
     args = initialize.parse(extra_args_provider, args_defaults, external_args)
     refuse(model_type=model_type)
-    if process_non_loss_data_func is not None:
-        raise UsageError("process_non_loss_data_func is not built; draw from the loss function, and leave it out")
     if args.calculate_per_token_loss:
         raise UsageError(
             "--calculate-per-token-loss cannot weigh a script's own loss; "
@@ -65,9 +64,13 @@ def pretrain(
     # The file may be partial, and some scripts hand this to DeepSpeed.
     args.model_type, args.deepspeed_config = model_type, args.deepspeed_config_dict
     run = arguments.run_config_from_args(args)
-    providers = _Providers(train_valid_test_dataset_provider, model_provider, forward_step_func)
+    providers = Providers(train_valid_test_dataset_provider, model_provider, forward_step_func)
+    if process_non_loss_data_func and args.tensorboard_dir:
+        providers = replace(providers, non_loss_data=process_non_loss_data_func)
+    elif process_non_loss_data_func:
+        print_rank_0("> warning: process_non_loss_data_func is not called, since it needs --tensorboard-dir")
     with destination_locked(run, mesh):
-        trainer = Trainer(run, mesh, checkpoint, _ScriptTask(run, providers))
+        trainer = Trainer(run, mesh, checkpoint, ScriptTask(run, providers))
         is_finished = trainer.fit()
     dist.barrier()
     if not is_finished:
@@ -172,17 +175,21 @@ def _check_same_samples(datasets: Sequence[Any]) -> None:
 
 
 @dataclass(frozen=True)
-class _Providers:
+class Providers:
     datasets: Callable[[list[int]], Sequence[Any]]
     model: ModelProvider
-    forward_step: Callable[[Iterator[Any], nn.Module], tuple[Any, Callable[[Any], Loss]]]
+    forward_step: Callable[[Iterator[Any], nn.Module], tuple[Any, Callable[..., Loss]]]
+    non_loss_data: NonLossFunction | None = None
 
 
-class _ScriptTask(Task):
-    def __init__(self, run: RunConfig, providers: _Providers) -> None:
+class ScriptTask(Task):
+    has_own_loop = False  # whether the script takes the steps, and keeps the counts in `args`
+
+    def __init__(self, run: RunConfig, providers: Providers) -> None:
         super().__init__(run, get_tokenizer(), get_timers())
         self._providers = providers
         self._gpts: dict[nn.Module, GPTModel] = {}
+        self._non_loss_data: list[Any] = []  # of this evaluation
 
     def config(self, checkpoint: Source | None) -> ModelConfig:
         """The script may change it, so it is the built model that is compared with the checkpoint."""
@@ -206,6 +213,11 @@ class _ScriptTask(Task):
         with _run_unchanged(self.run), stage.active(), initializer.as_default():
             model = _provided(self._providers.model, stage)
         self._gpts[model] = gpt = find_gpt(model)
+        if self._providers.non_loss_data and isinstance(model, GPTModelPipe):
+            raise UsageError(
+                "process_non_loss_data_func needs the forward step's loss function, which GPTModelPipe does not call; "
+                "add --no-pipeline-parallel, or leave it out"
+            )
         if gpt.config.has_experts and stage.count > 1 and self.adds_balance_loss(model):
             raise UsageError(
                 "a script's loss function runs on the last pipeline stage, and would leave out the balance loss of the "
@@ -222,7 +234,20 @@ class _ScriptTask(Task):
                 (tokens, positions, mask), (labels, loss_mask) = prepare(next(batches))
                 return mean_loss(model, Batch(tokens, labels, loss_mask, positions, mask)), {}
             output, loss_func = self._providers.forward_step(batches, model)
+            if stage.is_last and self._providers.non_loss_data and not model.training:
+                self._collect(loss_func, output)
             return loss_func(output) if stage.is_last else (output, {})
+
+    def _collect(self, loss_func: Callable[..., Any], output: Any) -> None:
+        """From an evaluation's first global batch."""
+        args = get_args()
+        if len(self._non_loss_data) < args.global_batch_size // (args.micro_batch_size * args.data_parallel_size):
+            self._non_loss_data.append(loss_func(output, non_loss_data=True))
+
+    def evaluated(self, trainer: Trainer) -> None:
+        collected, self._non_loss_data = self._non_loss_data, []
+        if self._providers.non_loss_data and trainer.is_printer:
+            self._providers.non_loss_data(collected, trainer.progress.iteration, trainer.log.charts.tensorboard)
 
     def adds_balance_loss(self, model: nn.Module) -> bool:
         return not isinstance(model, GPTModelPipe)  # a forward step gets it from the model, and adds it itself

@@ -107,6 +107,24 @@ class Engine:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._engine(*args, **kwargs)
 
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self._optimizer.param_groups
+
+    @property
+    def loss_scale(self) -> float:
+        return self._partitions.loss_scale
+
+    @property
+    def keeps_plain_gradients(self) -> bool:
+        """Whether the batch's gradients so far are the parameters' `grad`, and nothing else."""
+        return self._partitions.stage == 0
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        """For a script that calls the result's own `backward`, and has divided by the number of micro-batches."""
+        loss = loss / zero.extra_divisor(self.mesh)
+        return loss if self.keeps_plain_gradients else self._engine.scale(loss)
+
     def load(self, readers: Mapping[str, Reader], kept: Collection[str] = ()) -> None:
         """Set the kinds of tensor that `readers` has. The tensors named in `kept` stay as they are."""
         self.state.load(readers, kept)

@@ -284,6 +284,7 @@ class Trainer:
             split=split,
             statistics=statistics,
         )
+        self.task.evaluated(self)
         if split == "validation":
             progress.consumed_valid_samples += batch.samples
             self.task.observe(self)

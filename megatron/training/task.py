@@ -110,6 +110,9 @@ class Task:
     def begin(self, trainer: "Trainer", checkpoint: Source | None) -> None:
         """Called once the weights are loaded, before the first batch."""
 
+    def evaluated(self, trainer: "Trainer") -> None:
+        """Called after each evaluation."""
+
     def state(self) -> dict[str, Any]:
         """Keys of the task's own for each checkpoint's manifest."""
         return {}
