@@ -1,9 +1,10 @@
 """Writes any checkpoint in any format, about a layer at a time."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from megatron.checkpointing.lock import locked
 from megatron.checkpointing.megads import writer as megads
 from megatron.checkpointing.peft import layout as peft_layout
 from megatron.checkpointing.peft import writer as peft
-from megatron.checkpointing.source import Source, file_bytes, logical_tensors, some
+from megatron.checkpointing.source import MASTER, WEIGHTS, Source, file_bytes, logical_tensors, some
 from megatron.config import precision_fields
 from megatron.config.conversion import Target
 from megatron.errors import UsageError
@@ -28,6 +29,7 @@ from megatron.parallel.slices import Slice
 
 # These files make a folder look like a checkpoint, so they are removed first and written last.
 _MARKERS = (folders.TRACKER, "latest", "config.json", peft_layout.CONFIG, native.MANIFEST)
+_Stored = tuple[str, Slice, Tensor]  # with its kind
 
 
 def convert(
@@ -38,10 +40,17 @@ def convert(
     dtype: torch.dtype | None = None,
     target: Target = Target(),  # noqa: B008
     overwrite: bool = False,
+    weights_only: bool = False,
 ) -> list[str]:
     """The weights keep their dtype unless one is given. Returns notes for the user."""
     _check_output(source, output, to, overwrite)
-    if to == "peft":  # which keeps its adapters in fp32
+    # A native run has no need of a conversion, so one is asked for only to get its weights.
+    keeps_run = to == "native" and not (weights_only or isinstance(source, native.NativeCheckpoint))
+    run = {**source.training, "optimizer": source.optimizer_state()} if keeps_run and source.training else None
+    has_optimizer = bool(run and run["optimizer"])
+    if has_optimizer:
+        source.verify_state(Group())
+    elif to == "peft":  # which keeps its adapters in fp32
         source.verify_exact_weights(Group())
     else:
         source = Merged(source) if source.config.lora_rank else source
@@ -78,12 +87,28 @@ def convert(
             state: dict[str, object] = {"tokenizer": source.tokenizer and asdict(source.tokenizer)}
             if source.rotary_fault:
                 state["rotary_fault"] = source.rotary_fault
-            tensors = ((native.WEIGHTS, part, read(part)) for part in logical)
-            native.save(draft, 0, config, tensors, state, Group(), files, file_bytes(config))
+            if run:
+                state["training"] = run
+            tensors: Iterable[_Stored] = ((WEIGHTS, part, read(part)) for part in logical)
+            if has_optimizer:
+                tensors = chain(tensors, _optimizer_tensors(source, logical, config.params_dtype))
+            native.save(draft, source.iteration if run else 0, config, tensors, state, Group(), files, file_bytes(config))
             notes = []
-    if isinstance(source, native.NativeCheckpoint) and source.manifest.get("training"):
+    if run:
+        flags = "" if has_optimizer else " and --no-load-optim, since the input has no optimizer state"
+        notes.append(f"the run resumes at iteration {source.iteration} with --load {output}{flags}")
+    elif source.training:
         notes.append("only the weights were written; the run itself resumes from the input, in any layout")
     return notes
+
+
+def _optimizer_tensors(source: Source, logical: list[Slice], dtype: torch.dtype) -> Iterator[_Stored]:
+    kinds = dict(source.moments())
+    if torch.float32 != dtype or dtype != source.config.params_dtype:  # otherwise the weights are exact
+        kinds[MASTER] = {part.name for part in logical}
+    for kind, names in kinds.items():
+        read = source.reader(kind)
+        yield from ((kind, part, read(part).float()) for part in logical if part.name in names)
 
 
 def _contents(folder: Path) -> list[Path]:

@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path, PurePath
@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from megatron.checkpointing import folders, hf_files
 from megatron.checkpointing.checksums import check_file, check_seal, file_record, sealed
-from megatron.checkpointing.source import Source, logical_tensors, some
+from megatron.checkpointing.source import MASTER, WEIGHTS, Source, logical_tensors, some
 from megatron.config import EXECUTION_FIELDS, ModelConfig
 from megatron.config.experts import EXPERT_FIELDS
 from megatron.config.lora import NO_ADAPTER
@@ -28,8 +28,6 @@ from megatron.parallel.slices import OWN_PREFIX, Reader, Slice
 
 FORMAT_VERSION = 4  # the newest. A checkpoint is written in the oldest format that can hold it.
 MANIFEST = "manifest.json"
-WEIGHTS = "weights"  # the kind of tensor that every checkpoint has
-MASTER = "master"  # fp32 weights, when the model's are in half precision
 BASE = "base"  # the frozen weights under an adapter: of the kind WEIGHTS, but in files that a run's saves share
 BUFFER_BYTES = 2**29  # a rank writes a file once it holds this much, of all kinds together
 
@@ -221,7 +219,7 @@ class NativeCheckpoint(Source):
                 raise UsageError(
                     f"it has format {version!r} and this release reads up to {FORMAT_VERSION}; upgrade Lockstep"
                 )
-            self.iteration: int = self.manifest["iteration"]
+            self.iteration = self.manifest["iteration"]
             self.config = ModelConfig(**self.manifest["model"])
             self.files: dict[str, Any] = self.manifest["files"]
             self.tensors: dict[str, dict[str, Any]] = self.manifest["tensors"]
@@ -234,6 +232,8 @@ class NativeCheckpoint(Source):
             self.notes = []
             self.hf_files = hf_files.find(folder / hf_files.FOLDER)
             self.rotary_fault = self.manifest.get("rotary_fault")
+            self.training = self.manifest.get("training")
+            self.dropout_seed = (self.manifest.get("random") or {}).get("dropout_seed")
             self.base_name = self.manifest.get("base_model")
             recorded = self.manifest.get("tokenizer")
             self.tokenizer = hf_files.stored_tokenizer(recorded and TokenizerConfig(**recorded), self.hf_files)
@@ -305,6 +305,15 @@ class NativeCheckpoint(Source):
     def verify_exact_weights(self, ranks: Group) -> None:
         self.verify([kind for kind in (WEIGHTS, MASTER) if kind in self.tensors], ranks)
 
+    def verify_state(self, ranks: Group) -> None:
+        self.verify(self.tensors, ranks)
+
+    def optimizer_state(self) -> Mapping[str, Any] | None:
+        return (self.manifest.get("script") or self.training or {}).get("optimizer")
+
+    def moments(self) -> Mapping[str, Collection[str]]:
+        return {kind: entries.keys() for kind, entries in self.tensors.items() if kind not in (WEIGHTS, MASTER)}
+
     def stored_weights(self) -> dict[str, Slice]:
         """Each tensor of the saved model, whole. A user's own come last."""
         weights = self.tensors[WEIGHTS]
@@ -318,7 +327,6 @@ class NativeCheckpoint(Source):
         return self._read(MASTER, part)
 
     def reader(self, kind: str) -> Reader:
-        """Where there is no `MASTER`, as in fp32 or for a frozen tensor, the weights are exact and serve for it."""
         return partial(self._read, kind)
 
     def _read(self, kind: str, wanted: Slice) -> Tensor:

@@ -18,7 +18,7 @@ _RELOAD_BYTES = 2**26
 
 
 class _StandIn:
-    """Takes the place of an object that conversion has no use for."""
+    """Takes the place of an object whose code is not to run. Unpickling gives it that object's attributes."""
 
     def __init__(self, *values: Any) -> None:
         pass

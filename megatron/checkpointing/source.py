@@ -1,8 +1,9 @@
 """What every checkpoint is to the rest of Lockstep, whatever its format: a config, and slices of logical tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +14,11 @@ from megatron.model import GPTModel
 from megatron.parallel import Mesh
 from megatron.parallel.group import Group
 from megatron.parallel.initialization import UNINITIALIZED
-from megatron.parallel.slices import Slice, parameter_layouts
+from megatron.parallel.slices import Reader, Slice, parameter_layouts
 
 EMBEDDING = "word_embeddings.weight"
+WEIGHTS = "weights"  # the kind of tensor that every checkpoint has
+MASTER = "master"  # fp32 weights, when the model's are in half precision
 SMALLEST_FILE = 2**26
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -32,6 +35,9 @@ class Source(ABC):
     own_tensors: tuple[str, ...] = ()  # the names of those that a script added to the model that `config` describes
     rotary_fault: str | None = None  # how the rotary that the weights were trained under was wrong
     base_name: str | None = None  # the hub name or folder of a transformers model that has these weights, adapter aside
+    iteration: int = 0
+    training: Mapping[str, Any] | None = None  # where its run stands, as a manifest has it; None if it has only weights
+    dropout_seed: int | None = None
 
     @abstractmethod
     def read(self, part: Slice) -> Tensor:
@@ -50,6 +56,22 @@ class Source(ABC):
 
     def verify_exact_weights(self, ranks: Group) -> None:
         self.verify_weights(ranks)
+
+    def optimizer_state(self) -> Mapping[str, Any] | None:
+        """The optimizer's name, step count and loss scaler. A state that is there but cannot be used is an error."""
+        return None
+
+    def moments(self) -> Mapping[str, Collection[str]]:
+        """For each kind of the optimizer's tensors, the logical tensors that have it."""
+        return {}
+
+    def reader(self, kind: str) -> Reader:
+        """Of `MASTER`, or one of the `moments`. Where there is no master, the weights are exact and serve for it."""
+        return self.read_exact
+
+    def verify_state(self, ranks: Group) -> None:
+        """Check the weights, and all that `reader` gives."""
+        self.verify_exact_weights(ranks)
 
 
 def logical_tensors(config: ModelConfig) -> dict[str, Slice]:

@@ -19,6 +19,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--to", required=True, choices=FORMATS, help="peft is a LoRA adapter; the others merge it")
     parser.add_argument("--dtype", choices=DTYPE_NAMES, help="without it, the weights stay as they are")
     parser.add_argument("--overwrite", action="store_true", help="replace the checkpoint that --output holds")
+    parser.add_argument("--weights-only", action="store_true", help="drop the run's state, which --to native keeps")
     group = parser.add_argument_group("Megatron-DeepSpeed")
     group.add_argument("--qkv-layout", choices=QKV_LAYOUTS, help="the output's with --to megatron, else the input's")
     group.add_argument("--target-tp", type=int, default=Target.tp)
@@ -51,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
     print(f"reading {source.folder}: {source.format}", *source.notes, sep="\n  ", flush=True)
     iteration = None
     if args.keep_iteration:
-        iteration = getattr(source, "iteration", None) or None  # upstream takes a tracker of 0 for a damaged one
+        iteration = source.iteration or None  # upstream takes a tracker of 0 for a damaged one
     target = Target(
         args.target_tp,
         args.target_pp,
@@ -60,7 +61,15 @@ def main(argv: Sequence[str]) -> None:
         args.make_vocab_size_divisible_by,
         args.target_loader,
     )
-    notes = convert(source, args.output, args.to, dtype=DTYPES.get(args.dtype), target=target, overwrite=args.overwrite)
+    notes = convert(
+        source,
+        args.output,
+        args.to,
+        dtype=DTYPES.get(args.dtype),
+        target=target,
+        overwrite=args.overwrite,
+        weights_only=args.weights_only,
+    )
     print(f"wrote {args.output}", *notes, sep="\n  ")
 
 

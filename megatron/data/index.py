@@ -69,7 +69,7 @@ def read_index(prefix: str) -> Index:
         logging.getLogger(__name__).log(
             logging.WARNING if is_first_local_rank() else logging.DEBUG,
             "%s leaves out the end-of-document tokens in %s, as Megatron-DeepSpeed's --append-eod does; "
-            "they are counted here, so each document is read whole",
+            "they are counted here, so each document is read whole and the samples differ from those that it reads",
             idx,
             data.name,
         )

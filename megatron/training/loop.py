@@ -22,6 +22,7 @@ from megatron.parallel.initialization import UNINITIALIZED, Initializer
 from megatron.training import resume
 from megatron.training.balance import BatchBalance, layout_warnings
 from megatron.training.batches import BatchReader, GlobalBatch, shortened
+from megatron.training.departures import departures
 from megatron.training.engine import Engine
 from megatron.training.frozen_base import FrozenBase
 from megatron.training.logs import StepReport, TrainingLog
@@ -95,7 +96,7 @@ class Trainer:
         run = self.run
         if checkpoint:
             self._say(f"loaded {checkpoint.folder}; starting at iteration {self.progress.iteration}")
-            for note in checkpoint.notes:
+            for note in (*checkpoint.notes, *departures(checkpoint, run, self.schedule)):
                 self._say(note)
             if kept:
                 self._say(kept_note(checkpoint, kept))

@@ -106,11 +106,11 @@ class ModelTensors:
                 )
         return sorted(missing)
 
-    def check_moments(self, checkpoint: NativeCheckpoint, kinds: Iterable[str]) -> None:
+    def check_moments(self, checkpoint: Source, kinds: Iterable[str]) -> None:
         """With moments of zero and the run's step count, Adam's first updates of a weight would be too large."""
-        trained = self.trained_names()
+        trained, stored = self.trained_names(), checkpoint.moments()
         for kind in kinds:
-            if missing := trained - checkpoint.tensors[kind].keys():
+            if missing := trained.difference(stored[kind]):
                 raise UsageError(
                     f"{checkpoint.folder} has no optimizer state for {some(missing)}, which was frozen when it was "
                     "saved; add --no-load-optim to start the optimizer afresh"

@@ -1,17 +1,19 @@
 """What --save writes, and what --load takes from it."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megatron.checkpointing import folders, native
 from megatron.checkpointing.formats import format_of
-from megatron.checkpointing.native import MASTER, WEIGHTS, NativeCheckpoint
-from megatron.checkpointing.source import Source, some
+from megatron.checkpointing.megads.files import is_save
+from megatron.checkpointing.source import MASTER, Source, some
 from megatron.config.finetune import FinetuneRun
 from megatron.config.run import CheckpointConfig, RunConfig
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
+from megatron.parallel.slices import Reader
 from megatron.training.engine import Engine
 from megatron.training.new_words import with_new_words
 from megatron.training.schedule import Schedule
@@ -30,28 +32,37 @@ class Progress:
 
 def restore_progress(checkpoint: Source | None, run: RunConfig, schedule: Schedule) -> Progress:
     options = run.checkpoint
-    if not isinstance(checkpoint, NativeCheckpoint) or options.finetune:
+    if checkpoint is None or options.finetune:
         return Progress(run.loop.seed)
-    training, random = checkpoint.manifest.get("training"), checkpoint.manifest.get("random")
+    training = checkpoint.training
     if not training and run.loop.skip_train:
         return Progress(run.loop.seed)
     if not training:
         raise UsageError(f"{checkpoint.folder} holds weights but no run to resume; add --finetune")
     if _wants_optimizer(run):
-        if not training["optimizer"]:
+        optimizer = checkpoint.optimizer_state()
+        if not optimizer:
             raise UsageError(f"{checkpoint.folder} has no optimizer state; add --no-load-optim to start it afresh")
-        if training["optimizer"]["name"] != run.optimizer.optimizer:
+        if optimizer["name"] != run.optimizer.optimizer:
             raise UsageError(
-                f"{checkpoint.folder} holds the state of {training['optimizer']['name']}, not of "
+                f"{checkpoint.folder} holds the state of {optimizer['name']}, not of "
                 f"--optimizer {run.optimizer.optimizer}; add --no-load-optim to start it afresh"
             )
     if options.no_load_lr_state or run.loop.skip_train:
         schedule.begin_at(training["consumed_tokens"])
     else:
-        schedule.load_state_dict(training["schedule"])
-    seed = random["dropout_seed"] if random and not options.no_load_rng else run.loop.seed
+        schedule.load_state_dict(_saved_schedule(training, schedule))
+    seed = run.loop.seed if checkpoint.dropout_seed is None or options.no_load_rng else checkpoint.dropout_seed
     counts = {name: training[name] for name in ("consumed_samples", "consumed_tokens", "consumed_valid_samples")}
     return Progress(seed, checkpoint.iteration, **counts, shuffled_for=training.get("shuffled_for"))
+
+
+def _saved_schedule(training: Mapping[str, Any], schedule: Schedule) -> Mapping[str, Any]:
+    """What Megatron-DeepSpeed has not recorded comes from the flags."""
+    saved, fresh = training["schedule"], schedule.state_dict()
+    if "upstream" not in training:
+        return saved
+    return fresh | saved | {"curves": fresh["curves"] | saved["curves"]}
 
 
 def _wants_optimizer(run: RunConfig) -> bool:
@@ -76,9 +87,9 @@ def _sample_order(run: RunConfig, schedule: Schedule) -> dict[str, Any]:
 
 def order_changes(checkpoint: Source, run: RunConfig, schedule: Schedule, progress: Progress) -> list[str]:
     """Changing the data in mid-run is allowed, but the run keeps its position, so samples may repeat or be missed."""
-    if not isinstance(checkpoint, NativeCheckpoint) or run.checkpoint.finetune or run.loop.skip_train:
+    training = checkpoint.training
+    if not training or run.checkpoint.finetune or run.loop.skip_train:
         return []
-    training = checkpoint.manifest["training"]
     before, now = training["sample_order"], _sample_order(run, schedule)
     changes = []
     for flag, value in now.items():
@@ -98,28 +109,38 @@ def order_changes(checkpoint: Source, run: RunConfig, schedule: Schedule, progre
 
 def verify_tensors(checkpoint: Source, run: RunConfig, ranks: Group) -> None:
     """Before the model is built, so that sizes which a damaged checkpoint claims are never allocated."""
-    if not isinstance(checkpoint, NativeCheckpoint):
-        checkpoint.verify_weights(ranks)
-    elif _wants_optimizer(run):
-        checkpoint.verify(checkpoint.tensors, ranks)
+    if _wants_optimizer(run):
+        checkpoint.verify_state(ranks)
     else:
-        checkpoint.verify([kind for kind in (WEIGHTS, MASTER) if kind in checkpoint.tensors], ranks)
+        checkpoint.verify_exact_weights(ranks)
 
 
 def restore_tensors(checkpoint: Source, run: RunConfig, engine: Engine) -> list[str]:
     """It gives the names of the user's own tensors that keep their initial values, which --finetune allows."""
     kept = engine.tensors.check_fit(checkpoint, may_lack=run.checkpoint.finetune)
-    if not isinstance(checkpoint, NativeCheckpoint):
-        engine.load({MASTER: with_new_words(checkpoint.read, checkpoint.config)}, kept)
-        return kept
+    read: Reader = checkpoint.read_exact
     moments = []
-    if _wants_optimizer(run):
-        moments = [moment for moment in engine.state.moments if moment in checkpoint.tensors]
+    if _wants_optimizer(run) and (optimizer := checkpoint.optimizer_state()):
+        read, stored = checkpoint.reader(MASTER), checkpoint.moments()
+        moments = [moment for moment in engine.state.moments if moment in stored]
         engine.tensors.check_moments(checkpoint, moments)
-        engine.state.load_state_dict(checkpoint.manifest["training"]["optimizer"])
-    weights = with_new_words(checkpoint.reader(MASTER), checkpoint.config)
+        engine.state.load_state_dict(optimizer)
+    weights = with_new_words(read, checkpoint.config)
     engine.load({MASTER: weights, **{moment: checkpoint.reader(moment) for moment in moments}}, kept)
     return kept
+
+
+def refuse_foreign_destination(root: Path) -> None:
+    """Before anything is written there, even a lock."""
+    found = format_of(root)
+    if found == "megatron" or (found is None and any(map(is_save, [*root.glob("iter_*"), *root.glob("global_step*")]))):
+        raise UsageError(
+            f"--save {root} holds Megatron-DeepSpeed's checkpoints, and is never written to; save to another folder. "
+            f"To have one folder for --load and --save, make it with `python -m megatron convert --input {root} "
+            "--output FOLDER --to native`"
+        )
+    if found not in (None, "native") or (root / native.MANIFEST).exists():
+        raise UsageError(f"--save {root} holds a checkpoint that is not a run of Lockstep's; save to another folder")
 
 
 def check_destination(options: CheckpointConfig, start: Source | None, iteration: int, ranks: Group) -> None:
@@ -127,8 +148,7 @@ def check_destination(options: CheckpointConfig, start: Source | None, iteration
     if not options.save:
         return
     root = Path(options.save)
-    if format_of(root) not in (None, "native") or (root / native.MANIFEST).exists():
-        raise UsageError(f"--save {root} holds a checkpoint that is not a run of Lockstep's; save to another folder")
+    refuse_foreign_destination(root)
     is_own = start is not None and root.resolve() in (start.folder.parent.resolve(), start.folder.resolve().parent)
     folder = folders.latest_folder(root)
     if folder and folder.exists() and (latest := folders.iteration_of(folder) or 0) > iteration:

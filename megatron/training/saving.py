@@ -24,6 +24,7 @@ from megatron.training.schedule import Schedule
 def destination_locked(run: RunConfig, mesh: Mesh) -> AbstractContextManager[None]:
     """A run that only evaluates saves nothing, and may read a folder that another run is saving to."""
     if run.checkpoint.save and not run.loop.skip_train:
+        resume.refuse_foreign_destination(Path(run.checkpoint.save))
         return locked(Path(run.checkpoint.save), mesh.world)
     return nullcontext()
 

@@ -42,9 +42,9 @@ def find_checkpoint(options: CheckpointConfig, only_evaluates: bool) -> Source |
     if not path.exists() and (options.load_tag or not weights_suffice):
         raise UsageError(f"--load {path} holds no checkpoint; correct it, or leave it out to start afresh")
     checkpoint = open_checkpoint(path, qkv_layout=options.qkv_layout, allows_own_tensors=True, keeps_adapter=True)
-    if not isinstance(checkpoint, NativeCheckpoint) and not weights_suffice:
+    if not (weights_suffice or checkpoint.training or isinstance(checkpoint, NativeCheckpoint)):
         raise UsageError(
-            f"--load {path} is a {checkpoint.format} checkpoint, whose optimizer state is not imported; "
+            f"--load {path} is a {checkpoint.format} checkpoint, which holds weights but no run to resume; "
             "add --finetune to start a new run from its weights"
         )
     return checkpoint

@@ -65,7 +65,7 @@ def test_finetuning_needs_no_conversion_and_no_model_flags_in_any_layout(source,
     ("flags", "message"),
     [
         ("--load {hf}", "add --finetune"),
-        ("--load {upstream}", "optimizer state is not imported; add --finetune"),
+        ("--load {upstream}", "no run to resume; add --finetune"),
         ("--load {hf} --finetune --hidden-size 64", "hidden_size is 32 there but 64 here"),
         (
             "--load {hf} --skip-train --eval-iters 1 --tokenizer-type ByteTokenizer",

@@ -78,15 +78,18 @@ class Save:
         first, state = described[0], self.pickles[described[0]]
         if not isinstance(state.get("args"), Namespace):
             raise UsageError(f"{first} holds no args, so it is not Megatron-DeepSpeed's or does not describe its model")
+        self._first = first
         self.args: Namespace = state["args"]
         self.version: float = state.get("checkpoint_version", 0)
         self.iteration: int = state.get("iteration", 0)
         self.tp: int = getattr(self.args, "tensor_model_parallel_size", getattr(self.args, "model_parallel_size", 1))
         self.pp: int = getattr(self.args, "pipeline_model_parallel_size", 1)
         self.stages: dict[int, int] = {}  # each layer's, in a DeepSpeed pipeline with experts
+        self.is_plain = first.parent != folder
+        self._first_layer = 2  # its position in a DeepSpeed pipeline
         read: Callable[[int], Shard]
-        if first.parent != folder:
-            self.kind, read = "plain", partial(self._plain, first.name)
+        if self.is_plain:
+            self.kind, read = "plain", self._plain
         elif first.name.startswith("zero_pp_rank"):
             self.kind, read = "DeepSpeed engine, ZeRO-3", self._partitioned
         elif state.get("module") is None:
@@ -97,15 +100,38 @@ class Save:
             self.kind, read = "DeepSpeed engine", self._engine
         self.shards: list[Shard] = [read(rank) for rank in range(self.tp)]
 
+    @property
+    def state(self) -> Mapping[str, Any]:
+        """What the first rank saved."""
+        return self.pickles[self._first]
+
+    def state_file(self, stage: int, rank: int) -> Path:
+        """The file with the args of one stage's TP rank."""
+        if self.is_plain:
+            ranks = f"{rank:02d}_{stage:03d}" if self.pp > 1 else f"{rank:02d}"
+            return self.folder / f"mp_rank_{ranks}" / self._first.name
+        prefix = "zero_pp_rank_0_" if self._first.name.startswith("zero_pp_rank") else ""
+        return self.folder / f"{prefix}mp_rank_{stage * self.tp + rank:02d}_model_states.pt"
+
+    def key_of(self, name: str) -> str:
+        """From a parameter's name in DeepSpeed's module. A pipeline's names start with a position in it."""
+        position, _, rest = name.partition(".")
+        if position.isdecimal():
+            layer = int(position) - self._first_layer
+            if 0 <= layer < self.args.num_layers:
+                name = f"layers.{layer}.{rest}"
+            else:
+                name = f"final_layernorm.{rest}" if rest in ("weight", "bias") else rest
+        return _respell(name)
+
     def _entries(self, path: Path, *keys: str) -> Shard:
         return _entries(self.pickles, path, *keys)
 
     def expert_entries(self, pickles: Pickles, path: Path) -> Shard:
         return self._by_layer(_entries(pickles, path))
 
-    def _plain(self, name: str, rank: int) -> Shard:
-        ranks = [f"{rank:02d}_{stage:03d}" for stage in range(self.pp)] if self.pp > 1 else [f"{rank:02d}"]
-        paths = [self.folder / f"mp_rank_{each}" / name for each in ranks]
+    def _plain(self, rank: int) -> Shard:
+        paths = [self.state_file(stage, rank) for stage in range(self.pp)]
         # Virtual stages go round the ranks: every rank's model0, then every rank's model1.
         keys = [key for key in self.pickles[paths[0]] if re.fullmatch(r"model\d*", key)]
         keys.sort(key=lambda key: int(key.removeprefix("model") or 0))
@@ -120,8 +146,8 @@ class Save:
         # The embedding is 01. The layers follow it, or before July 2023 start at 03 and leave a gap before the norm.
         layers = self.args.num_layers
         is_old = layers + 4 in numbers and 2 not in numbers
-        first_layer, final_norm = (3, layers + 4) if is_old else (2, layers + 2)
-        needed = [1, *range(first_layer, first_layer + layers), final_norm]
+        self._first_layer, final_norm = (3, layers + 4) if is_old else (2, layers + 2)
+        needed = [1, *range(self._first_layer, self._first_layer + layers), final_norm]
         if getattr(self.args, "untie_embeddings_and_output_weights", False):
             needed.append(needed[-1] + 1)
         if len(numbers) < len(needed):
@@ -148,17 +174,7 @@ class Save:
         return shard
 
     def _by_layer(self, entries: Shard) -> Shard:
-        """A pipeline's keys start with the module's position in it, and the first layer's is 2."""
-        result = {}
-        for key, entry in entries.items():
-            position, _, rest = key.partition(".")
-            if position.isdecimal():
-                if 0 <= int(position) - 2 < self.args.num_layers:
-                    key = f"layers.{int(position) - 2}.{rest}"
-                else:
-                    key = f"final_layernorm.{rest}" if rest in ("weight", "bias") else rest
-            result[key] = entry
-        return _respelled(result)
+        return _respelled({self.key_of(key): entry for key, entry in entries.items()})
 
     def _partitioned(self, rank: int) -> Shard:
         """ZeRO-3 keeps only fp32 weights, in the optimizer's files, each cut into equal parts with padding."""
@@ -180,7 +196,15 @@ class Save:
                     offset += len(flat)
             return torch.cat(pieces)[: shape.numel()].view(shape)
 
+        def get_frozen(key: str, shape: torch.Size) -> Tensor:
+            states = [self.pickles[self.folder / name.format(part, "model")] for part in range(parts)]
+            pieces = [state["frozen_param_fragments"][key] for state in states]
+            return torch.cat(pieces)[: shape.numel()].view(shape).float()
+
         found, start = {}, 0
+        for key, shape in (self.pickles[described].get("frozen_param_shapes") or {}).items():
+            found[key] = Entry(described, tuple(shape), partial(get_frozen, key, shape))
+            found[key].get()  # which opens the other ranks' files
         for group in self.pickles[described]["param_shapes"]:
             for key, shape in group.items():
                 size = math.ceil(shape.numel() / parts)
@@ -220,14 +244,15 @@ def _entries(pickles: Pickles, path: Path, *keys: str) -> Shard:
     return _respelled(found)
 
 
+def _respell(key: str) -> str:
+    for pattern, replacement in _SPELLINGS:
+        key = re.sub(pattern, replacement, key, count=1)
+    return key
+
+
 def _respelled(entries: Shard) -> Shard:
-    result = {}
-    for key, entry in entries.items():
-        for pattern, replacement in _SPELLINGS:
-            key = re.sub(pattern, replacement, key, count=1)
-        if not _NOT_WEIGHTS.search(key):
-            result[key] = entry
-    return result
+    respelled = {_respell(key): entry for key, entry in entries.items()}
+    return {key: entry for key, entry in respelled.items() if not _NOT_WEIGHTS.search(key)}
 
 
 def _joined(stages: list[Shard]) -> Shard:

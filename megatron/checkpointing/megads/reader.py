@@ -1,23 +1,28 @@
-"""Reads Megatron-DeepSpeed's weights, at any TP and PP."""
+"""Reads Megatron-DeepSpeed's weights and the state of its run, at any TP and PP."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron.checkpointing import hf_files
-from megatron.checkpointing.megads import saved_args
+from megatron.checkpointing import folders, hf_files
+from megatron.checkpointing.megads import run_state, saved_args
 from megatron.checkpointing.megads.expert_files import ExpertFiles
-from megatron.checkpointing.megads.files import Save, check_shard, find_save
-from megatron.checkpointing.megads.places import LAYOUTS, SEPARATE, Sharding
-from megatron.checkpointing.source import EMBEDDING, Source, logical_tensors
+from megatron.checkpointing.megads.files import Save, Shard, check_shard, find_save
+from megatron.checkpointing.megads.optimizer_files import OptimizerFiles, unusable
+from megatron.checkpointing.megads.places import LAYOUTS, SEPARATE, Place, Sharding
+from megatron.checkpointing.pickles import Pickles
+from megatron.checkpointing.source import EMBEDDING, MASTER, Source, logical_tensors
 from megatron.config import precision_fields
 from megatron.config.conversion import Target
 from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
 from megatron.parallel.group import Group
-from megatron.parallel.slices import Slice
+from megatron.parallel.slices import Reader, Slice
 
 
 class MegatronCheckpoint(Source):
@@ -25,7 +30,7 @@ class MegatronCheckpoint(Source):
         self.folder = find_save(path) or path
         self._save = save = Save(self.folder)
         self.format = f"Megatron-DeepSpeed ({save.kind}, TP {save.tp}, PP {save.pp}, iteration {save.iteration})"
-        self.notes = ["only the weights are read: Megatron-DeepSpeed's optimizer state is not imported"]
+        self.notes = []
         self.iteration = save.iteration
         self.hf_files = hf_files.find(self.folder / hf_files.FOLDER)
         self.tokenizer = hf_files.stored_tokenizer(saved_args.tokenizer_config(save.args), self.hf_files)
@@ -52,6 +57,10 @@ class MegatronCheckpoint(Source):
         stages = 1 if self.config.has_experts else save.pp
         self.target = Target(save.tp, stages, "concatenated" if is_new else "interleaved")
         self.rotary_fault = saved_args.rotary_fault(save)
+        try:
+            self.training = run_state.training(save, padded - (self.config.vocab_size or padded))
+        except (KeyError, TypeError) as error:  # which must not keep anyone from the weights
+            self.notes.append(f"only its weights can be used: the state of its run is incomplete ({error!r})")
 
     def _vocab_size(self, given: int | None, padded: int) -> int:
         """The size that the user gave, or else the one that Lockstep recorded, the tokenizer's or the padded one."""
@@ -119,15 +128,68 @@ class MegatronCheckpoint(Source):
     def read(self, part: Slice) -> Tensor:
         place = self._sharding.place(part)
         if place.expert is None:
-            shards, pickles = self._save.shards, self._save.pickles
-        else:
-            shards, pickles = self._experts.shards(place.expert), self._experts.pickles
-        pieces = []
-        for rank, shard in enumerate(shards if place.sharded else shards[:1]):
-            first = rank * len(place.rows)
-            rows = place.rows[max(0, part.span.start - first) : max(0, part.span.stop - first)]
-            if len(rows):
-                stored = shard[place.key].get().detach()
-                pieces.append(stored.index_select(part.dim, rows))
-                pickles.count(stored.nbytes)
-        return torch.cat(pieces, part.dim) if len(pieces) > 1 else pieces[0]
+            return _gather(part, place, self._save.shards, self._save.pickles)
+        return _gather(part, place, self._experts.shards(place.expert), self._experts.pickles)
+
+    @cached_property
+    def _optimizer(self) -> OptimizerFiles:
+        """Its files are left closed for those who want only the weights."""
+        return OptimizerFiles(self._save, self._sharding)
+
+    def optimizer_state(self) -> Mapping[str, Any] | None:
+        if not (self.training and self._optimizer.exists):
+            return None
+        try:
+            return run_state.optimizer(self._optimizer)
+        except (KeyError, TypeError) as error:
+            raise unusable(self.folder, f"its settings or its loss scaler are incomplete ({error!r})") from error
+
+    def _parts_with(self, kind: str) -> list[Slice]:
+        shards, parts = self._optimizer.shards.get(kind, [{}]), logical_tensors(self.config).values()
+        return [part for part in parts if all(self._sharding.place(part).key in shard for shard in shards)]
+
+    def moments(self) -> Mapping[str, Collection[str]]:
+        kinds = [kind for kind in self._optimizer.shards if kind != MASTER]
+        return {kind: {part.name for part in self._parts_with(kind)} for kind in kinds}
+
+    def reader(self, kind: str) -> Reader:
+        return partial(self._read_state, kind)
+
+    def _read_state(self, kind: str, part: Slice) -> Tensor:
+        place, shards = self._sharding.place(part), self._optimizer.shards.get(kind, [{}])
+        if kind == MASTER and place.key not in shards[0]:
+            return self.read(part)
+        return _gather(part, place, shards, self._save.pickles)
+
+    def verify_state(self, ranks: Group) -> None:
+        """A master rounds to its weight, which shows that the state lies where it was taken to lie."""
+        parts = self._parts_with(MASTER)  # which opens the optimizer's files, so that they are checked too
+        self.verify_weights(ranks)
+        misplaced = None
+        with folders.together(ranks, "the checkpoint cannot be used"):
+            misplaced = next((part.name for part in parts[ranks.rank :: ranks.size] if not self._rounds(part)), None)
+        for name in ranks.gather_objects(misplaced):
+            if name:
+                raise unusable(self.folder, f"what should be the fp32 master of {name} differs from that weight")
+
+    def _rounds(self, whole: Slice) -> bool:
+        length = -(-len(whole.span) // self._save.tp)  # about a TP rank's share at a time
+        for start in whole.span[::length]:
+            part = replace(whole, span=whole.span[start : start + length])
+            weight, master = self.read(part), self._read_state(MASTER, part)
+            limits = torch.finfo(weight.dtype)
+            if not torch.allclose(weight.float(), master.float(), limits.eps, limits.tiny, equal_nan=True):
+                return False
+        return True
+
+
+def _gather(part: Slice, place: Place, shards: list[Shard], pickles: Pickles) -> Tensor:
+    pieces = []
+    for rank, shard in enumerate(shards if place.sharded else shards[:1]):
+        first = rank * len(place.rows)
+        rows = place.rows[max(0, part.span.start - first) : max(0, part.span.stop - first)]
+        if len(rows):
+            stored = shard[place.key].get().detach()
+            pieces.append(stored.index_select(part.dim, rows))
+            pickles.count(stored.nbytes)
+    return torch.cat(pieces, part.dim) if len(pieces) > 1 else pieces[0]
