@@ -92,7 +92,9 @@ def convert(
             tensors: Iterable[_Stored] = ((WEIGHTS, part, read(part)) for part in logical)
             if has_optimizer:
                 tensors = chain(tensors, _optimizer_tensors(source, logical, config.params_dtype))
-            native.save(draft, source.iteration if run else 0, config, tensors, state, Group(), files, file_bytes(config))
+            native.save(
+                draft, source.iteration if run else 0, config, tensors, state, Group(), files, file_bytes(config)
+            )
             notes = []
     if run:
         flags = "" if has_optimizer else " and --no-load-optim, since the input has no optimizer state"

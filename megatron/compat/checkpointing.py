@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from megatron.checkpointing import hf_files, native
 from megatron.checkpointing.lock import locked
-from megatron.checkpointing.native import MASTER, WEIGHTS, NativeCheckpoint
+from megatron.checkpointing.native import MASTER, NativeCheckpoint
 from megatron.checkpointing.source import Source
 from megatron.compat.global_vars import get_args, get_globals
 from megatron.compat.optimizer import MegatronOptimizer, OptimizerParamScheduler
@@ -29,7 +29,7 @@ from megatron.training.frozen_base import FrozenBase
 from megatron.training.loop import Trainer
 from megatron.training.model_tensors import ModelTensors, kept_note, load_values, weight_slices
 from megatron.training.new_words import new_words_note, with_new_words
-from megatron.training.resume import check_destination
+from megatron.training.resume import check_destination, refuse_foreign_destination
 from megatron.training.saving import Saver
 from megatron.training.starting_point import check_same_model, find_checkpoint, find_gpt, with_adapter_of
 
@@ -99,10 +99,11 @@ def _claim_destination(options: CheckpointConfig, iteration: int, mesh: Mesh) ->
     shared, root = get_globals(), Path(str(options.save))
     if root.resolve() in shared.destinations:
         return
+    refuse_foreign_destination(root)
     with ExitStack() as stack:
         stack.enter_context(locked(root, mesh.world))
         if not (shared.trainer and shared.trainer.run.checkpoint.save == options.save):  # which has checked it
-            resumed = shared.checkpoint.iteration if isinstance(shared.checkpoint, NativeCheckpoint) else 0
+            resumed = shared.checkpoint.iteration if shared.checkpoint else 0
             start = 0 if options.finetune else min(resumed, iteration)
             check_destination(options, shared.checkpoint, start, mesh.world)
         shared.locks.enter_context(stack.pop_all())
@@ -156,14 +157,15 @@ def load_checkpoint(
         trainer.saver.base = FrozenBase(checkpoint, config)
     else:
         load_values(tensors.all(), read, kept)
-    if takes_weights or not isinstance(checkpoint, NativeCheckpoint):
+    script = checkpoint.manifest.get("script") if isinstance(checkpoint, NativeCheckpoint) else None
+    if takes_weights or not (isinstance(checkpoint, NativeCheckpoint) or checkpoint.training):
         return 0
 
-    state = checkpoint.manifest.get("script") or checkpoint.manifest.get("training") or {}
+    state = script or checkpoint.training or {}
     vars(args).update({attribute: state.get(name, 0) for attribute, name in _COUNTS.items()})
     if optimizer is not None and not options.no_load_optim:
         _check_optimizer(optimizer, stages)
-        _restore(optimizer, tensors, checkpoint, state.get("optimizer"))
+        _restore(optimizer, tensors, checkpoint)
     if opt_param_scheduler is not None and not options.no_load_lr_state:
         if not state.get("scheduler"):
             raise UsageError(f"{checkpoint.folder} has no state of such a scheduler; add --no-load-lr-state")
@@ -255,13 +257,13 @@ def _slices(tensors: ModelTensors, optimizer: Optimizer | None) -> Iterator[tupl
             yield from ((kind, part, values) for part, values in layout.views(whole))
 
 
-def _restore(
-    optimizer: Optimizer, tensors: ModelTensors, checkpoint: NativeCheckpoint, settings: dict[str, Any] | None
-) -> None:
+def _restore(optimizer: Optimizer, tensors: ModelTensors, checkpoint: Source) -> None:
+    settings = checkpoint.optimizer_state()
     if not settings or settings["name"] != _name(optimizer):
         raise UsageError(f"{checkpoint.folder} has no state of this optimizer; add --no-load-optim to start it afresh")
-    kinds = sorted(set(checkpoint.tensors) - {WEIGHTS, MASTER})
-    checkpoint.verify(kinds, Mesh.default().world)
+    stored = checkpoint.moments()
+    kinds = sorted(stored)
+    checkpoint.verify_state(Mesh.default().world)
     tensors.check_moments(checkpoint, kinds)
     for group, values in zip(optimizer.param_groups, settings.get("groups", ()), strict=False):
         group.update(values)
@@ -271,7 +273,7 @@ def _restore(
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             layout = layouts.get(id(parameter))
-            if layout is None or layout.slices[0].name not in checkpoint.tensors[kinds[0]]:
+            if layout is None or layout.slices[0].name not in stored[kinds[0]]:
                 continue  # it is empty or frozen
             state = {
                 kind: layout.assemble(checkpoint.reader(kind), parameter.dtype, parameter.device).view_as(parameter)

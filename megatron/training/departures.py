@@ -20,7 +20,7 @@ def departures(checkpoint: Source, run: RunConfig, schedule: Schedule) -> list[s
     if training["upstream"]["skips_weight_decay"] and schedule.weight_decay:
         found.append(f"weight decay is applied, which it left out under ZeRO-3; {_WITHOUT_DECAY} keeps it off")
     if not training["schedule"]["curves"] and not run.checkpoint.no_load_lr_state:
-        found.append("the schedule follows the flags from the saved position, since the checkpoint does not record it")
+        found.append("the schedule follows the flags from the saved position, since the checkpoint lacks its curves")
     if not run.checkpoint.no_load_optim:
         found += _of_optimizer(checkpoint.optimizer_state() or {}, run, schedule)
     return [f"unlike in Megatron-DeepSpeed, {each}" for each in found]

@@ -59,10 +59,10 @@ def restore_progress(checkpoint: Source | None, run: RunConfig, schedule: Schedu
 
 def _saved_schedule(training: Mapping[str, Any], schedule: Schedule) -> Mapping[str, Any]:
     """What Megatron-DeepSpeed has not recorded comes from the flags."""
-    saved, fresh = training["schedule"], schedule.state_dict()
+    saved = training["schedule"]
     if "upstream" not in training:
         return saved
-    return fresh | saved | {"curves": fresh["curves"] | saved["curves"]}
+    return saved | {"curves": schedule.state_dict()["curves"] | saved["curves"]}
 
 
 def _wants_optimizer(run: RunConfig) -> bool:

@@ -59,13 +59,16 @@ def _schedule(save: Save, samples: int, tokens: int) -> dict[str, Any]:
     warmup_end = saved.get("lr_warmup_tokens")
     if warmup_end is None:
         warmup_end = min(lagging, max(0, warmup // batch - 1) * batch * length)
-    return {
+    state = {
         "samples": saved.get("num_steps", samples),
         "tokens": lagging,
         "first_token": 0,
         "warmup_end_tokens": int(warmup_end),
         "curves": _curves(saved, args) if "num_steps" in saved else {},
     }
+    if "last_batch_iteration" in saved:  # the JSON's scheduler, which counts from -1
+        state["updates"] = saved["last_batch_iteration"] + 1
+    return state
 
 
 def _curves(saved: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,6 +82,7 @@ def _curves(saved: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]
         "lr_warmup_tokens": args.get("lr_warmup_tokens"),
         "lr_decay_samples": saved["lr_decay_steps"] if decays and not decay_tokens else None,
         "lr_decay_tokens": decay_tokens if decays else None,
+        "deepspeed_scheduler": None,  # whatever the JSON says, it is Megatron's that ran
     }
     if "start_wd" in saved:
         curves |= {

@@ -1,0 +1,167 @@
+"""A run of Megatron-DeepSpeed goes on from its checkpoint."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megatron.checkpointing.convert import convert
+from megatron.checkpointing.formats import open_checkpoint
+from tests.checkpointing.test_megatron_state import GPT, LLAMA
+from tests.checkpointing.test_upstream_files import UPSTREAM
+from tests.checkpointing.upstream_runs import write_plain
+from tests.compat.test_scripts import run_example
+from tests.ranks import on_ranks
+from tests.training.runs import _pretrain, _refusal, latest, layout
+
+FLAGS = """
+    --seq-length 15 --micro-batch-size 2 --global-batch-size 8 --train-iters 6 --split 80,10,10 --num-workers 0
+    --lr 0.01 --lr-decay-style linear --lr-warmup-iters 1 --weight-decay 0.1 --adam-beta1 0.5 --adam-beta2 0.75
+    --eval-iters 1 --eval-interval 2 --attention-dropout 0 --hidden-dropout 0
+"""
+SCHEDULER = {  # one of the four updates was skipped
+    **{"max_lr": 0.01, "min_lr": 0.0, "lr_decay_style": "linear", "num_steps": 24, "num_tokens": 360},
+    **{"lr_warmup_steps": 8, "lr_warmup_tokens": None, "lr_decay_steps": 48, "lr_decay_tokens": None},
+    **{"start_wd": 0.1, "end_wd": 0.1, "wd_incr_style": "constant", "wd_incr_steps": 48},
+}
+RECORDED = {  # and another layout for each
+    "plain_tp2": layout(pp=2, zero=1),
+    "bf16_plain_tp2": layout(zero=3),
+    "dspipe_pp2": layout(tp=2),
+    "zero1_dp2": layout(sp=2, zero=3),
+    "bf16_zero1_dp2": layout(tp=2),
+    "zero2_dp2": layout(pp=2),
+    "zero3_dp2": layout(tp=2, zero=1),
+}
+
+
+def _recorded_cases():
+    for name in RECORDED:
+        for way in ("own layout", "other layout", "script", "converted"):
+            yield pytest.param(name, way, marks=() if way == "other layout" else pytest.mark.slow)
+
+
+@pytest.mark.skipif(not UPSTREAM.exists(), reason="needs files recorded from Megatron-DeepSpeed")
+@pytest.mark.parametrize(("name", "way"), list(_recorded_cases()))
+def test_a_recorded_run_goes_on_with_upstreams_losses(name, way, tmp_path):
+    folder = UPSTREAM / "resume" / name
+    curve, start = json.loads((folder / "curve.json").read_text()), folder / "ckpt"
+    (tmp_path / "ds.json").write_text(json.dumps(curve.get("ds_config")))
+    flags = curve["flags"].replace("ds_config.json", f"{tmp_path}/ds.json")
+    if way == "other layout":
+        flags = re.sub(r"--(deepspeed|tensor-model|pipeline-model).*", RECORDED[name], flags)
+    if way == "converted":
+        convert(open_checkpoint(start), start := tmp_path / "native", "native")
+        flags += f" --save {start}"
+    argv = f"{flags} --load {start} --data-path {folder}/corpus".split()
+    result = on_ranks(2, run_example if way == "script" else _pretrain, argv)[-1]
+    assert "unlike" not in result.output
+    for ours, theirs in zip(result.steps, curve["steps"][4:], strict=True):
+        assert ours.loss == pytest.approx(theirs["lm_loss"], abs=5e-3 if "bf16" in name else 1e-5)
+        assert ours.learning_rate == pytest.approx(theirs["learning_rate"], rel=5e-4)
+        assert (ours.iteration, ours.consumed_samples) == (theirs["iteration"], theirs["consumed_samples"])
+
+
+def saved_run(root, corpus, config=GPT, change=lambda state: None, **options):
+    def with_scheduler(state):
+        state["opt_param_scheduler"] = SCHEDULER
+        change(state)
+
+    return write_plain(root, config, change=with_scheduler, data_path=[str(corpus)], **options)
+
+
+def resume(corpus, flags, run=_pretrain):
+    return on_ranks(1, run, f"{FLAGS} --data-path {corpus} {flags}".split())[0]
+
+
+def listing(root):
+    return {path: path.stat().st_mtime_ns for path in (root, *root.rglob("*"))}
+
+
+def test_the_position_the_schedule_and_the_loss_scale_go_on(corpus, tmp_path):
+    old = saved_run(tmp_path / "old", corpus, kind="fp16", dataloader_type="cyclic", data_parallel_size=2)
+    before = listing(old)
+    flags = f"--load {old} --save {tmp_path}/new --fp16 --loss-scale-window 3 --dataloader-type cyclic"
+    result = resume(corpus, flags)
+    assert [(step.iteration, step.consumed_samples, step.consumed_tokens) for step in result.steps] == [
+        (5, 40, 600),
+        (6, 48, 720),
+    ]
+    assert result.column("learning_rate").tolist() == pytest.approx([0.004, 0.002])
+    assert result.column("loss_scale").tolist() == [128, 128]  # the third update in a row doubles it
+    training = json.loads((latest(tmp_path / "new") / "manifest.json").read_text())["training"]
+    assert (training["consumed_valid_samples"], training["shuffled_for"]) == (24, [2, 2])
+    assert training["optimizer"]["steps"] == 3
+    assert "order of the samples" not in result.output
+    assert re.findall("unlike in Megatron-DeepSpeed, (.{12})", result.output) == ["the 27 rows "]
+
+    # The job is started again as it was, and then as upstream's scripts would start it.
+    saves = listing(latest(tmp_path / "new"))
+    assert f"resume it with --load {tmp_path}/new" in resume(corpus, flags, _refusal)
+    assert "is never written to" in resume(corpus, f"--load {old} --save {old}", _refusal)
+    assert (listing(old), listing(latest(tmp_path / "new"))) == (before, saves)
+
+
+def test_a_folder_of_upstreams_without_a_tracker_is_not_saved_to(corpus, tmp_path):
+    (saved_run(tmp_path, corpus) / "latest_checkpointed_iteration.txt").unlink()
+    assert "is never written to" in resume(corpus, f"--load {tmp_path}/iter_0000004 --save {tmp_path}", _refusal)
+
+
+def test_the_start_says_where_the_run_will_differ(corpus, tmp_path):
+    def couple(state):
+        state["optimizer"]["param_groups"][0]["decoupled_weight_decay"] = False
+
+    saved_run(tmp_path, corpus, replace(LLAMA, num_key_value_heads=4), couple, is_new=True)
+    output = resume(corpus, f"--load {tmp_path} --hidden-dropout 0.1 --adam-beta2 0.9 --seed 7").output
+    for words in ("the true rotary", "dropout draws", "is decoupled", "--adam-beta2 0.9 holds", "--seed was 1234"):
+        assert words in output
+
+
+def test_a_save_without_the_optimizer_keeps_its_position(corpus, tmp_path):
+    saved_run(tmp_path, corpus, change=lambda state: (state.pop("optimizer"), state.pop("opt_param_scheduler")))
+    assert "has no optimizer state; add --no-load-optim" in resume(corpus, f"--load {tmp_path}", _refusal)
+    result = resume(corpus, f"--load {tmp_path} --no-load-optim")
+    assert result.column("learning_rate").tolist() == pytest.approx([0.002, 0])
+    assert "the schedule follows the flags" in result.output
+
+
+def test_a_release_and_a_changed_schedule_are_refused(corpus, tmp_path):
+    saved_run(tmp_path, corpus)
+    assert "lr is 0.02 by the flags but 0.01" in resume(corpus, f"--load {tmp_path} --lr 0.02", _refusal)
+    (tmp_path / "iter_0000004").rename(tmp_path / "release")
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("release")
+    assert "no run to resume; add --finetune" in resume(corpus, f"--load {tmp_path}", _refusal)
+
+
+def test_the_jsons_scheduler_goes_on_only_if_it_was_the_one_that_ran(corpus, tmp_path):
+    params = {"warmup_min_lr": 0, "warmup_max_lr": 0.01, "warmup_num_steps": 10, "warmup_type": "linear"}
+    (tmp_path / "ds.json").write_text(json.dumps({"scheduler": {"type": "WarmupLR", "params": params}}))
+    flags = FLAGS.replace("--lr-decay-style linear --lr-warmup-iters 1", "")
+    flags += f" --data-path {corpus} --deepspeed --deepspeed_config {tmp_path}/ds.json --load"
+    saved_run(
+        tmp_path / "json", corpus, change=lambda state: state.update(opt_param_scheduler={"last_batch_iteration": 2})
+    )
+    (result,) = on_ranks(1, _pretrain, f"{flags} {tmp_path}/json".split())
+    assert result.column("learning_rate").tolist() == pytest.approx([0.003, 0.004])
+    (message,) = on_ranks(1, _refusal, f"{flags} {saved_run(tmp_path / 'own', corpus)}".split())
+    assert "WarmupLR by the flags but linear in the checkpoint" in message
+
+
+def _own_loop(argv):
+    from megatron.checkpointing import load_checkpoint
+    from megatron.initialize import initialize_megatron
+    from tests.compat.test_scripts import command_line
+
+    with command_line(argv) as example:
+        args = initialize_megatron()
+        model = example["GPTModel"](example["core_transformer_config_from_args"](args))
+        optimizer = torch.optim.AdamW(model.parameters())
+        iteration = load_checkpoint(model, optimizer)
+        is_placed = all(torch.equal(optimizer.state[each]["exp_avg"], each / 2) for each in model.parameters())
+        return iteration, args.consumed_train_samples, is_placed
+
+
+def test_a_scripts_own_optimizer_gets_the_state(corpus, tmp_path):
+    assert resume(corpus, f"--load {saved_run(tmp_path, corpus, tp=2)}", _own_loop) == (4, 32, True)
