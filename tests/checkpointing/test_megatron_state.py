@@ -1,5 +1,6 @@
 """The optimizer's state in Megatron-DeepSpeed's files is read as that of the right weights, or is refused."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -114,6 +115,22 @@ def test_what_deepspeed_saves_is_placed_despite_its_padding(options, frozen, tmp
     scaler = source.optimizer_state()["loss_scaler"]
     assert (scaler and (scaler["scale"], scaler["updates"])) == ((8.0, 1) if "fp16" in options else None)
     assert source.training["upstream"]["skips_weight_decay"] == (options.get("zero_optimization", {}).get("stage") == 3)
+
+
+class _MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_code_in_an_optimizers_file_is_refused_and_not_run(tmp_path):
+    old = write_plain(tmp_path / "old", GPT, kind="distributed")
+    torch.save(_MakesFolder(tmp_path / "made"), old / "iter_0000004/mp_rank_00/distrib_optim.pt")
+    with pytest.raises(UsageError, match=r"mkdir, which loading could run as code.*--no-load-optim"):
+        open_checkpoint(old).optimizer_state()
+    assert not (tmp_path / "made").exists()
 
 
 def _freeze_one(state):

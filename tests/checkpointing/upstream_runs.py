@@ -158,6 +158,7 @@ def write_by_engine(root, config, options, frozen=None):
     from megatron.training import zero
 
     zero.connect()
+    zero.forget_mpu()
     model = _Weights(flattened(nested(*registered(config))), frozen)
     trained = [each for each in model.parameters() if each.requires_grad]
     is_partitioned = options.get("zero_optimization", {}).get("stage") == 3
@@ -168,8 +169,11 @@ def write_by_engine(root, config, options, frozen=None):
     if is_partitioned:  # the root reads all of them
         for parameter in model.parameters():
             deepspeed.zero.register_external_parameter(model, parameter)
-    with mock.patch.object(deepspeed.get_accelerator(), "supported_dtypes", return_value=[trained[0].dtype]):
-        engine.backward(engine())
+    # Without ZeRO, the engine divides the gradients by the loss scale but does not multiply the loss by it.
+    scale = engine.optimizer.loss_scale if "fp16" in options and "zero_optimization" not in options else 1
+    dtypes = list({torch.float32, trained[0].dtype})
+    with mock.patch.object(deepspeed.get_accelerator(), "supported_dtypes", return_value=dtypes):
+        engine.backward(engine() * scale)
     engine.step()
     engine.save_checkpoint(root, "global_step4", header(config))
     (steps,) = {int(state["step"]) for state in optimizer.state.values() if state}

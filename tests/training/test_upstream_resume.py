@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from deepspeed.runtime.data_pipeline.curriculum_scheduler import CurriculumScheduler
 
 from megatron.checkpointing.convert import convert
 from megatron.checkpointing.formats import open_checkpoint
@@ -15,6 +16,7 @@ from tests.checkpointing.upstream_runs import write_plain
 from tests.compat.test_scripts import run_example
 from tests.ranks import on_ranks
 from tests.training.runs import _pretrain, _refusal, latest, layout
+from tests.training.test_curriculum import section
 
 FLAGS = """
     --seq-length 15 --micro-batch-size 2 --global-batch-size 8 --train-iters 6 --split 80,10,10 --num-workers 0
@@ -40,7 +42,8 @@ RECORDED = {  # and another layout for each
 def _recorded_cases():
     for name in RECORDED:
         for way in ("own layout", "other layout", "script", "converted"):
-            yield pytest.param(name, way, marks=() if way == "other layout" else pytest.mark.slow)
+            is_quick = way == "other layout" and name in ("dspipe_pp2", "bf16_zero1_dp2", "zero3_dp2")
+            yield pytest.param(name, way, marks=() if is_quick else pytest.mark.slow)
 
 
 @pytest.mark.skipif(not UPSTREAM.exists(), reason="needs files recorded from Megatron-DeepSpeed")
@@ -112,11 +115,13 @@ def test_a_folder_of_upstreams_without_a_tracker_is_not_saved_to(corpus, tmp_pat
 def test_the_start_says_where_the_run_will_differ(corpus, tmp_path):
     def couple(state):
         state["optimizer"]["param_groups"][0]["decoupled_weight_decay"] = False
+        state["param_shapes"] = [{"weight": torch.Size([4, 4]), "bias": torch.Size([4])}]  # ZeRO-3's one group
 
     saved_run(tmp_path, corpus, replace(LLAMA, num_key_value_heads=4), couple, is_new=True)
     output = resume(corpus, f"--load {tmp_path} --hidden-dropout 0.1 --adam-beta2 0.9 --seed 7").output
     for words in ("the true rotary", "dropout draws", "is decoupled", "--adam-beta2 0.9 holds", "--seed was 1234"):
         assert words in output
+    assert "weight decay is applied, which it left out under ZeRO-3" in output
 
 
 def test_a_save_without_the_optimizer_keeps_its_position(corpus, tmp_path):
@@ -147,6 +152,21 @@ def test_the_jsons_scheduler_goes_on_only_if_it_was_the_one_that_ran(corpus, tmp
     assert result.column("learning_rate").tolist() == pytest.approx([0.003, 0.004])
     (message,) = on_ranks(1, _refusal, f"{flags} {saved_run(tmp_path / 'own', corpus)}".split())
     assert "WarmupLR by the flags but linear in the checkpoint" in message
+
+
+def test_a_curriculum_and_its_decay_in_tokens_go_on(corpus, tmp_path):
+    def after_four_iterations(state):  # of 4, 6, 6 and 8 tokens in each sample
+        lengths = {"lr_warmup_steps": 16, "lr_warmup_tokens": 32, "lr_decay_tokens": 432}
+        state.update(tokens=192, opt_param_scheduler=SCHEDULER | lengths | {"num_steps": 32, "num_tokens": 128})
+
+    curriculum = section(longest=14)
+    (tmp_path / "ds.json").write_text(json.dumps({"curriculum_learning": curriculum}))
+    old = tmp_path / "old"
+    saved_run(old, corpus, change=after_four_iterations, curriculum_scheduler=CurriculumScheduler(curriculum))
+    flags = f"--load {old} --deepspeed_config {tmp_path}/ds.json --lr-warmup-iters 2 --lr-decay-tokens 432"
+    result = resume(corpus, flags)
+    assert [(step.sample_length, step.consumed_tokens) for step in result.steps] == [(10, 272), (10, 352)]
+    assert result.column("learning_rate").tolist() == pytest.approx([0.006, 0.004])
 
 
 def _own_loop(argv):
