@@ -171,7 +171,7 @@ def refused_example(argv, change):
         (4, f"{layout(2, 2)} {SEQUENCE}", None, "--sequence-parallel with --ds-sequence-parallel-size"),
         (1, "", "rate", "a provider changed args.lr"),
         (2, layout(pp=2), "order", "different samples"),
-        (1, "--enable-zbh1-pipeline", None, "zero-bubble"),
+        (1, "--kd", None, "distillation"),
     ],
     ids=short,
 )

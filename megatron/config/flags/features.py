@@ -36,7 +36,6 @@ RETRIEVAL = Feature("Retro and the retrievers", "train a GPT or Llama model")
 SWITCH = Feature("the Switch Transformer's own expert layer", "use --num-experts with --expert-interval 1")
 T5 = Feature("T5", "use --num-layers and --seq-length for a GPT or Llama model")
 VISION = Feature("vision models", "train a GPT or Llama model")
-ZERO_BUBBLE = Feature("the zero-bubble schedule", "use --num-layers-per-virtual-pipeline-stage for a smaller bubble")
 ZERO_COUNT = Feature("counting zeros in the gradient")
 
 

@@ -26,7 +26,6 @@ from megatron.config.flags.features import (
     PROFILING,
     RESET_ITERATION,
     T5,
-    ZERO_BUBBLE,
     ZERO_COUNT,
     renamed,
 )
@@ -43,6 +42,7 @@ _FUSION = "It only chooses whether operations are fused"
 _LAYOUT = "Weights, checkpoints and results are the same in every layout"
 _LAUNCHER = "The rank comes from the launcher's environment"
 _SOFTMAX = "Attention's softmax is always computed in fp32"
+_ZERO_BUBBLE = "It only reorders a pipeline's work; --num-layers-per-virtual-pipeline-stage makes the bubble smaller"
 
 # fmt: off
 SECTIONS: Mapping[str, tuple[Flag, ...]] = {
@@ -198,8 +198,8 @@ SECTIONS: Mapping[str, tuple[Flag, ...]] = {
         no_op("--no-scatter-gather-tensors-in-pipeline", True, _BUFFERS),
         no_op("--use-ring-exchange-p2p", False, _BUFFERS),
         no_op("--standalone-embedding-stage", False, _LAYOUT),
-        refused("--enable-zbh1-pipeline", False, ZERO_BUBBLE),
-        setting("--enable-zbh1-exact-semantics", False, ZERO_BUBBLE),
+        no_op("--enable-zbh1-pipeline", False, _ZERO_BUBBLE),
+        no_op("--enable-zbh1-exact-semantics", False, _ZERO_BUBBLE),
     ),
     "DeepSpeed and ZeRO": (
         indirect("--deepspeed", False, "Make ZeRO stage 1 the default"),
