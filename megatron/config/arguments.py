@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any, TypeVar, get_type_hints
@@ -251,6 +252,8 @@ def _read_json(given: dict[str, Setting]) -> DeepSpeedJson:
     for setting in document.settings:
         if setting.dest in _LOSS_SCALING and not fp16:
             continue
+        if setting.dest in _LOSS_SCALING and "deepspeed" in given and given["deepspeed"].value:
+            _overrule(given, setting)
         try:
             _add_setting(given, setting)
         except UsageError as contradiction:
@@ -261,6 +264,13 @@ def _read_json(given: dict[str, Setting]) -> DeepSpeedJson:
     if half and not (half.dest in given and given[half.dest].value):
         raise UsageError(f'{half.source} needs --{half.dest}; add that, or use "fp32"')
     return document
+
+
+def _overrule(given: dict[str, Setting], setting: Setting) -> None:
+    """With --deepspeed, Megatron-DeepSpeed scales the loss as its JSON says, whatever the flags do."""
+    typed = given.pop(setting.dest, setting)
+    if typed.value != setting.value:
+        warnings.warn(f"{setting.source} overrules {typed.source}, as in Megatron-DeepSpeed", stacklevel=1)
 
 
 def _refuse_unknown_and_unbuilt(args: argparse.Namespace, unknown: Sequence[str]) -> None:

@@ -141,6 +141,13 @@ def test_a_typed_flag_that_contradicts_the_json_shows_both_values(config, flag, 
     assert f"{flag} contradicts {entry} in " in refusal(f"{flag} {config(content)}")
 
 
+def test_with_deepspeed_the_jsons_loss_scale_overrules_the_flags_and_that_is_said(config):
+    content = {"fp16": {"enabled": True, "loss_scale": 0}}
+    with pytest.warns(UserWarning, match="fp16.loss_scale 0 in .* overrules --loss-scale 12.0"):
+        optimizer = parse(f"--deepspeed --loss-scale 12 --hysteresis 5 {config(content)}").optimizer
+    assert (optimizer.loss_scale, optimizer.hysteresis) == (None, 5)
+
+
 def test_tuning_keys_go_to_deepspeed_as_they_are(config):
     tuning = {"overlap_comm": True, "reduce_scatter": False, "stage3_max_live_parameters": 3e9}
     content = {"steps_per_print": 5, **zero(stage=3, offload_optimizer={"device": "cpu", "pin_memory": True}, **tuning)}
