@@ -151,6 +151,7 @@ def parse_args(
     args.deepspeed_curriculum = document.curriculum
     _resolve_batch_sizes(args, given, document.accumulation)
     _resolve_zero_stage(args, given)
+    _resolve_data_folder(args)
     for dest in dests:
         limits.check(dest, getattr(args, dest))
     if args.loss_scale == 0:
@@ -346,6 +347,26 @@ def _resolve_zero_stage(args: argparse.Namespace, given: Mapping[str, Setting]) 
         dest = needing_zero[0]
         source = given[dest].source if dest in given else FLAGS[dest].names[0]
         raise UsageError(f"{source} needs ZeRO, but {given['zero_stage'].source} turns it off; use stage 1, 2 or 3")
+
+
+def _resolve_data_folder(args: argparse.Namespace) -> None:
+    folder = args.aml_data_download_path
+    if folder is None:
+        return
+    if not args.data_path:
+        raise UsageError(f"--aml-data-download-path {folder} applies only to --data-path; give that, or remove it")
+    args.data_path = list(args.data_path)
+    is_blend = len(args.data_path) > 1 and _is_number(args.data_path[0])
+    paths = slice(1, None, 2) if is_blend else slice(None)
+    args.data_path[paths] = [f"{folder}/{path}" for path in args.data_path[paths]]
+
+
+def _is_number(word: str) -> bool:
+    try:
+        float(word)
+    except ValueError:
+        return False
+    return True
 
 
 def _check_required(args: argparse.Namespace) -> None:

@@ -192,6 +192,14 @@ def test_a_script_keeps_its_flags_whose_names_lockstep_took_later():
         parse_args(argv(""), extra_args_provider=lambda parser: parser.add_argument("--swiglu") and None)
 
 
+@pytest.mark.parametrize(
+    ("paths", "whole"), [("books", "/mnt/books"), ("2024", "/mnt/2024"), ("0.3 a 0.7 2024", "0.3 /mnt/a 0.7 /mnt/2024")]
+)
+def test_azures_download_folder_goes_in_front_of_paths_and_not_of_weights(paths, whole):
+    assert parse(f"--aml-data-download-path /mnt --data-path {paths}") == parse(f"--data-path {whole}")
+    assert "applies only to --data-path" in refusal(f"--aml-data-download-path /mnt --train-data-path {paths}")
+
+
 def test_ignoring_unknown_flags_still_refuses_those_that_are_not_built():
     assert parse_args(argv("--colour blue"), ignore_unknown_args=True).num_layers == 2
     with pytest.raises(UsageError, match="--kd is not built"):

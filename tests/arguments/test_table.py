@@ -73,7 +73,7 @@ def test_the_built_flags_are_those_that_reach_a_field():
         "zero_allgather_bucket_size",
     }
     indirect = {*SYNONYMS, *SHORTHANDS, *tuning, "deepspeed", "deepspeed_config", "use_distributed_optimizer"}
-    indirect |= {"rope_type", "no_rope_freq"}
+    indirect |= {"rope_type", "no_rope_freq", "aml_data_download_path"}
     without_flags = set(FIELDS) - set(FLAGS)
     assert {flag.dest for flag in of_kind(Kind.BUILT)} - indirect == set(FIELDS) - without_flags
     from_json = {"deepspeed_options", "deepspeed_scheduler", "deepspeed_curriculum"}

@@ -28,7 +28,6 @@ INFERENCE = Feature("inference from the training program", "use --skip-train to 
 INITIALIZATION = Feature("another initialisation", "remove the flag; --seed and --init-method-std set the weights")
 LAZY_GROUPS = Feature("making process groups late")
 PARAMETER_MEMORY = Feature("offloading or tiling parameters", "use --zero-stage 3 with --cpu-optimizer")
-PATH_PREFIX = Feature("a prefix for data paths", "give whole paths in --data-path")
 PRECISION = Feature("a precision for one part of the model", "remove the flag, or train in fp32")
 PROFILING = Feature("profiling", "use --timing-log-level for the time of each phase")
 RESET_ITERATION = Feature("restarting the count with the optimizer's state kept", "use --finetune")
