@@ -16,9 +16,10 @@ def departures(checkpoint: Source, run: RunConfig, schedule: Schedule) -> list[s
     training = checkpoint.training
     if not training or "upstream" not in training or run.checkpoint.finetune or run.loop.skip_train:
         return []
-    found = list(_of_model(checkpoint, training["upstream"], run))
-    if training["upstream"]["skips_weight_decay"] and schedule.weight_decay:
-        found.append(f"weight decay is applied, which it left out under ZeRO-3; {_WITHOUT_DECAY} keeps it off")
+    upstream = training["upstream"]
+    found = [*_of_model(checkpoint, upstream, run), *_of_updates(upstream, run, schedule)]
+    if run.loop.eval_iters and schedule.batch_size(training["consumed_samples"]) < run.schedule.global_batch_size:
+        found.append("validation reads full global batches while the batch still grows, so it sees other samples")
     if not training["schedule"]["curves"] and not run.checkpoint.no_load_lr_state:
         found.append("the schedule follows the flags from the saved position, since the checkpoint lacks its curves")
     if not run.checkpoint.no_load_optim:
@@ -32,10 +33,28 @@ def _of_model(checkpoint: Source, upstream: Mapping[str, Any], run: RunConfig) -
         yield f"the true rotary is applied, so the loss will jump at first; that run {checkpoint.rotary_fault}"
     if rows := upstream["padding_rows"]:
         yield f"the {rows} rows that padded the vocabulary take no probability, so the loss may be slightly lower"
+    if upstream.get("drops_document_masks") and run.data.reset_attention_mask:
+        yield (
+            "documents do not attend to each other; that run ignored --reset-attention-mask, as flash attention and "
+            "GPTModelPipe do there. Remove the flag to go on as it did"
+        )
     if model.hidden_dropout or model.attention_dropout or model.embedding_dropout:
         yield "dropout draws its masks from --seed and the iteration, so single losses will differ"
     if model.has_experts and (model.moe_token_dropping or model.samples_second_expert):
         yield "the routers draw from --seed and the iteration, so other tokens may be dropped or sent elsewhere"
+
+
+def _of_updates(upstream: Mapping[str, Any], run: RunConfig, schedule: Schedule) -> Iterator[str]:
+    if upstream["skips_weight_decay"] and schedule.weight_decay:
+        yield f"weight decay is applied, which it left out under ZeRO-3; {_WITHOUT_DECAY} keeps it off"
+    if upstream.get("miscounts_norm") and run.optimizer.clip_grad:
+        yield "clipping goes by the true norm; a pipeline without ZeRO left some gradients out or counted them twice"
+    if upstream.get("may_skip_loss_scaling") and not run.checkpoint.no_load_optim:
+        yield (
+            "gradients have their true size. In fp16 without ZeRO, its own optimizer and recent DeepSpeed divide them "
+            "by a loss scale that was never applied. If that run did, its moments are too small and the first updates "
+            "will be larger; --no-load-optim starts the moments afresh"
+        )
 
 
 def _of_optimizer(state: Mapping[str, Any], run: RunConfig, schedule: Schedule) -> Iterator[str]:

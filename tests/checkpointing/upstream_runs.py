@@ -99,7 +99,7 @@ def write_plain(root, config, tp=1, pp=1, virtual=1, kind="fp32", change=lambda 
             if kind == "distributed":
                 del optimizer["optimizer"]["state"]
                 torch.save(dict(enumerate(map(_buffers, chunks))), folder / "distrib_optim.pt")
-            state = header(config, tp, pp, **args) | {"optimizer": optimizer}
+            state = header(config, tp, pp, fp16=kind != "fp32", **args) | {"optimizer": optimizer}
             state |= {f"model{index}" if virtual > 1 else "model": model for index, model in enumerate(models)}
             change(state)
             torch.save(state, folder / "model_optim_rng.pt")

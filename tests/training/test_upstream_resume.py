@@ -12,7 +12,8 @@ from megatron.checkpointing.convert import convert
 from megatron.checkpointing.formats import open_checkpoint
 from tests.checkpointing.test_megatron_state import GPT, LLAMA
 from tests.checkpointing.test_upstream_files import UPSTREAM
-from tests.checkpointing.upstream_runs import write_plain
+from tests.checkpointing.upstream_format import write
+from tests.checkpointing.upstream_runs import RUN, write_plain
 from tests.compat.test_scripts import run_example
 from tests.ranks import on_ranks
 from tests.training.runs import _pretrain, _refusal, latest, layout
@@ -98,7 +99,7 @@ def test_the_position_the_schedule_and_the_loss_scale_go_on(corpus, tmp_path):
     assert (training["consumed_valid_samples"], training["shuffled_for"]) == (24, [2, 2])
     assert training["optimizer"]["steps"] == 3
     assert "order of the samples" not in result.output
-    assert re.findall("unlike in Megatron-DeepSpeed, (.{12})", result.output) == ["the 27 rows "]
+    assert re.findall("unlike in Megatron-DeepSpeed, (.{12})", result.output) == ["the 27 rows ", "gradients ha"]
 
     # The job is started again as it was, and then as upstream's scripts would start it.
     saves = listing(latest(tmp_path / "new"))
@@ -122,6 +123,36 @@ def test_the_start_says_where_the_run_will_differ(corpus, tmp_path):
     for words in ("the true rotary", "dropout draws", "is decoupled", "--adam-beta2 0.9 holds", "--seed was 1234"):
         assert words in output
     assert "weight decay is applied, which it left out under ZeRO-3" in output
+
+
+@pytest.mark.parametrize(
+    ("kind", "pp", "args", "has_zero", "expected"),
+    [
+        ("plain", 2, {"reset_attention_mask": True}, False, set()),
+        ("plain", 1, {"reset_attention_mask": True, "use_flash_attn": True}, False, {"drops_document_masks"}),
+        ("pipeline", 1, {"reset_attention_mask": True}, False, {"drops_document_masks"}),
+        ("pipeline", 2, {}, False, {"miscounts_norm"}),
+        ("pipeline", 2, {"fp16": True}, True, set()),
+        ("engine", 1, {"fp16": True, "zero_stage": 1}, False, {"may_skip_loss_scaling"}),
+        ("plain", 1, {"fp16": True}, False, {"may_skip_loss_scaling"}),
+    ],
+)
+def test_a_runs_faults_are_told_from_its_files(kind, pp, args, has_zero, expected, tmp_path):
+    write(tmp_path, GPT, kind, pp=pp, **RUN | args)
+    if has_zero:
+        (tmp_path / "global_step4/zero_pp_rank_0_mp_rank_00_optim_states.pt").touch()
+    upstream = open_checkpoint(tmp_path).training["upstream"]
+    assert {name for name, value in upstream.items() if value is True} == expected
+
+
+def test_the_start_names_masks_clipping_and_validation_only_where_they_differ(corpus, tmp_path):
+    write(tmp_path, GPT, "pipeline", pp=2, reset_attention_mask=True, **RUN)
+    common = FLAGS.replace("--train-iters 6", "--train-samples 48").replace("--lr-warmup-iters 1", "")
+    common += f" --data-path {corpus} --load {tmp_path} --no-load-optim"
+    for flags, differs in (("--reset-attention-mask --rampup-batch-size 4 4 40", True), ("--clip-grad 0", False)):
+        (result,) = on_ranks(1, _pretrain, f"{common} {flags}".split())
+        for words in ("ignored --reset-attention-mask", "by the true norm", "while the batch still grows"):
+            assert (words in result.output) == differs, words
 
 
 def test_a_save_without_the_optimizer_keeps_its_position(corpus, tmp_path):

@@ -30,7 +30,23 @@ def training(save: Save, padding_rows: int) -> dict[str, Any] | None:
         "sample_order": _sample_order(args, is_cyclic),
         "shuffled_for": [args["micro_batch_size"], args["data_parallel_size"]] if is_cyclic else None,
         "schedule": _schedule(save, samples, tokens),
-        "upstream": {"padding_rows": padding_rows, "skips_weight_decay": _skips_weight_decay(save)},
+        "upstream": {"padding_rows": padding_rows, **_faults(save)},
+    }
+
+
+def _faults(save: Save) -> dict[str, bool]:
+    """What the run did otherwise than its flags say, and no tensor shows."""
+    args = vars(save.args)
+    has_zero = any(save.folder.glob("*zero_pp_rank_*"))  # args.zero_stage is 1 by default, whatever the JSON says
+    is_pipeline = save.kind == "DeepSpeed pipeline"
+    # The fault came with the merge of July 2023 that brought this flag.
+    may_skip_scaling = "untie_embeddings_and_output_weights" in args and args.get("fp16") and not has_zero
+    drops_masks = is_pipeline or args.get("use_flash_attn") or args.get("ds_sequence_parallel_fpdt")
+    return {
+        "skips_weight_decay": _skips_weight_decay(save),
+        "may_skip_loss_scaling": bool(may_skip_scaling),
+        "drops_document_masks": bool(args.get("reset_attention_mask") and drops_masks),
+        "miscounts_norm": is_pipeline and save.pp > 1 and not has_zero,
     }
 
 
