@@ -223,7 +223,9 @@ def test_an_export_for_deepspeed_is_what_it_would_have_written(config, loader, p
     config = replace(config, make_vocab_size_divisible_by=64)
     flags = f"--target-loader {loader} --target-tp 2 --target-pp {pp} --qkv-layout interleaved"
     output = convert(save_native(tmp_path / "in", config), tmp_path / "out", "megatron", flags)
-    assert f"load it with --deepspeed {'--no-pipeline-parallel ' * (pp == 1)}--finetune" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert f"load it with --deepspeed {'--no-pipeline-parallel ' * (pp == 1)}--finetune" in said
+    assert ("cannot load it under ZeRO-3" in said) == (loader == "engine")
     folder, expected = (
         output / (output / "latest").read_text(),
         write(tmp_path / "expected", config, loader, tp=2, pp=pp),
@@ -259,6 +261,7 @@ def test_an_export_says_which_flags_load_it(tmp_path, capsys):
     said = capsys.readouterr().out
     flags = re.search("load it with (.*)", said)[1]
     assert "-theta 500000 " in flags and "would start from random weights" in said
+    assert "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1" in said
     args = parse_args(flags.split(), world_size=2)
     assert (args.finetune, args.deepspeed, args.pipeline_model_parallel_size) == (True, False, 2)
     assert model_config(args, config.vocab_size).architecture == config.architecture

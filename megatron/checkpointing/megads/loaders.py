@@ -73,4 +73,10 @@ def notes(loader: str, config: ModelConfig, args: Namespace) -> list[str]:
             "with --deepspeed, Megatron-DeepSpeed would not find it and would start from random weights; "
             "for that, convert with --target-loader pipeline, or engine if you give --no-pipeline-parallel"
         )
+        result.append(
+            "under torch 2.6 or later, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 there; without it Megatron-DeepSpeed "
+            "reads no plain checkpoint, and exits with status 0"
+        )
+    if loader == "engine":
+        result.append("DeepSpeed cannot load it under ZeRO-3, which reads only its own partitions; use a lower stage")
     return result
