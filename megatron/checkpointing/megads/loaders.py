@@ -10,30 +10,7 @@ from megatron.errors import UsageError
 
 _SELECTED_BY = {"plain": (), "engine": ("--deepspeed", "--no-pipeline-parallel"), "pipeline": ("--deepspeed",)}
 # With --finetune, upstream builds the model from its flags and compares none of them with the saved ones.
-_MODEL_FLAGS = (
-    "tensor_model_parallel_size",
-    "pipeline_model_parallel_size",
-    "num_layers",
-    "hidden_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "kv_channels",
-    "ffn_hidden_size",
-    "max_position_embeddings",
-    "normalization",
-    "layernorm_epsilon",
-    "apply_layernorm_1p",
-    "swiglu",
-    "openai_gelu",
-    "bias_gelu_fusion",
-    "add_bias_linear",
-    "add_position_embedding",
-    "use_rotary_position_embeddings",
-    "rope_theta",
-    "rotary_percent",
-    "untie_embeddings_and_output_weights",
-    "make_vocab_size_divisible_by",
-)
+_MODEL_FLAGS = ("tensor_model_parallel_size", "pipeline_model_parallel_size", *saved_args.MODEL_FLAGS)
 
 
 def choose(config: ModelConfig, target: Target) -> str:

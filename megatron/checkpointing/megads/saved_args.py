@@ -14,15 +14,14 @@ from megatron.config.flags import FLAGS
 from megatron.config.run import TokenizerConfig
 from megatron.errors import UsageError
 
-# The fields of ModelConfig that upstream has too. It would ignore any other, even one that Lockstep has a flag for.
-_UPSTREAM_FIELDS = (
+# The flags from which upstream builds the model that a checkpoint's weights must fit.
+MODEL_FLAGS = (
     "num_layers",
     "hidden_size",
     "num_attention_heads",
     "num_key_value_heads",
     "kv_channels",
     "ffn_hidden_size",
-    "vocab_size",
     "max_position_embeddings",
     "normalization",
     "layernorm_epsilon",
@@ -36,12 +35,17 @@ _UPSTREAM_FIELDS = (
     "rope_theta",
     "rotary_percent",
     "untie_embeddings_and_output_weights",
+    "make_vocab_size_divisible_by",
+)
+# The fields of ModelConfig that upstream has too. It would ignore any other, even one that Lockstep has a flag for.
+_UPSTREAM_FIELDS = (
+    *MODEL_FLAGS,
+    "vocab_size",
     "attention_dropout",
     "hidden_dropout",
     "init_method_std",
     "fp16",
     "bf16",
-    "make_vocab_size_divisible_by",
 )
 # Those of a model with experts. Older saves lack some, and ran as the flags' defaults do.
 _EXPERT_FIELDS = ("expert_interval", "topk", "mlp_type", *(field.name for field in fields(RoutingConfig)))
