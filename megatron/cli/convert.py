@@ -19,7 +19,11 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--to", required=True, choices=FORMATS, help="peft is a LoRA adapter; the others merge it")
     parser.add_argument("--dtype", choices=DTYPE_NAMES, help="without it, the weights stay as they are")
     parser.add_argument("--overwrite", action="store_true", help="replace the checkpoint that --output holds")
-    parser.add_argument("--weights-only", action="store_true", help="drop the run's state, which --to native keeps")
+    parser.add_argument(
+        "--weights-only",
+        action="store_true",
+        help="drop the state of a Megatron-DeepSpeed run, which --to native keeps",
+    )
     group = parser.add_argument_group("Megatron-DeepSpeed")
     group.add_argument("--qkv-layout", choices=QKV_LAYOUTS, help="the output's with --to megatron, else the input's")
     group.add_argument("--target-tp", type=int, default=Target.tp)
