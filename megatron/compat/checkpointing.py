@@ -1,7 +1,7 @@
 """`save_checkpoint` and `load_checkpoint`, for the model of `pretrain` or of a script's own loop."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -25,6 +25,7 @@ from megatron.errors import UsageError
 from megatron.parallel import Mesh
 from megatron.parallel.slices import Slice
 from megatron.training import resume, zero
+from megatron.training.departures import departures, departures_of_script
 from megatron.training.frozen_base import FrozenBase
 from megatron.training.loop import Trainer
 from megatron.training.model_tensors import ModelTensors, kept_note, load_values, weight_slices
@@ -142,6 +143,7 @@ def load_checkpoint(
     checkpoint = with_adapter_of(config, checkpoint, args.seed)
     checkpoint.verify_weights(mesh.world)
     get_globals().checkpoint = get_globals().checkpoint or checkpoint  # a folder that it came from is the run's own
+    _say(checkpoint.notes)
     if trainer and optimizer is not None and not takes_weights:
         return _resume(trainer, checkpoint, options, opt_param_scheduler)
     tensors = trainer.engine.tensors if trainer else ModelTensors(stages, mesh)
@@ -167,10 +169,25 @@ def load_checkpoint(
         _check_optimizer(optimizer, stages)
         _restore(optimizer, tensors, checkpoint)
     if opt_param_scheduler is not None and not options.no_load_lr_state:
-        if not state.get("scheduler"):
-            raise UsageError(f"{checkpoint.folder} has no state of such a scheduler; add --no-load-lr-state")
-        opt_param_scheduler.load_state_dict(state["scheduler"])
+        _restore_scheduler(opt_param_scheduler, state, checkpoint.folder)
+    if groups := getattr(optimizer, "param_groups", None):
+        _say(departures_of_script(checkpoint, config, args.reset_attention_mask, groups, not options.no_load_optim))
     return checkpoint.iteration
+
+
+def _say(notes: Iterable[str]) -> None:
+    for note in notes:
+        print_rank_0(f"> {note}")
+
+
+def _restore_scheduler(scheduler: Any, state: Mapping[str, Any], folder: Path) -> None:
+    """A script's loop saves its `scheduler`. `pretrain` and Megatron-DeepSpeed save the `schedule` of the flags."""
+    if state.get("scheduler"):
+        scheduler.load_state_dict(state["scheduler"])
+    elif "schedule" in state and isinstance(scheduler, OptimizerParamScheduler):
+        scheduler.load_state_dict(resume.saved_schedule(state, scheduler.state_dict()))
+    else:
+        raise UsageError(f"{folder} has no state of such a scheduler; add --no-load-lr-state")
 
 
 def _resume(
@@ -185,6 +202,9 @@ def _resume(
     trainer.task.observe(trainer)
     if scheduler is not None:
         scheduler.apply()
+    _say(departures(checkpoint, run, trainer.schedule))
+    if changes := resume.order_changes(checkpoint, run, trainer.schedule, trainer.progress):
+        print_rank_0(f"> warning: the order of the samples may have changed: {'; '.join(changes)}")
     return trainer.progress.iteration
 
 

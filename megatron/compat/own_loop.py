@@ -18,7 +18,7 @@ from megatron.compat.optimizer import (
 from megatron.compat.training import ModelProvider, Providers, ScriptTask
 from megatron.compat.wrappers import Wrapper
 from megatron.config import ModelConfig, arguments
-from megatron.config.run import OptimizerConfig, RunConfig
+from megatron.config.run import CheckpointConfig, OptimizerConfig, RunConfig
 from megatron.errors import UsageError
 from megatron.model import GPTModelPipe
 from megatron.model.unsupported import refuse
@@ -84,7 +84,7 @@ def get_megatron_optimizer(
     run = _own_run()
     if run.optimizer.zero_stage == 3:
         raise UsageError("--zero-stage 3 partitions a model while it is built; use setup_model_and_optimizer")
-    run = replace(run, checkpoint=replace(run.checkpoint, load=None, save=None))  # the script loads and saves
+    run = replace(run, checkpoint=CheckpointConfig())  # the script loads and saves
     counts = {name: value for name, value in vars(args).items() if name == "iteration" or name.startswith("consumed_")}
     optimizer = MegatronOptimizer(_OwnTrainer(run, mesh, None, _BuiltTask(run, lambda: module)))
     vars(args).update(counts)

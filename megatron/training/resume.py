@@ -51,18 +51,18 @@ def restore_progress(checkpoint: Source | None, run: RunConfig, schedule: Schedu
     if options.no_load_lr_state or run.loop.skip_train:
         schedule.begin_at(training["consumed_tokens"])
     else:
-        schedule.load_state_dict(_saved_schedule(training, schedule))
+        schedule.load_state_dict(saved_schedule(training, schedule.state_dict()))
     seed = run.loop.seed if checkpoint.dropout_seed is None or options.no_load_rng else checkpoint.dropout_seed
     counts = {name: training[name] for name in ("consumed_samples", "consumed_tokens", "consumed_valid_samples")}
     return Progress(seed, checkpoint.iteration, **counts, shuffled_for=training.get("shuffled_for"))
 
 
-def _saved_schedule(training: Mapping[str, Any], schedule: Schedule) -> Mapping[str, Any]:
+def saved_schedule(training: Mapping[str, Any], by_flags: Mapping[str, Any]) -> Mapping[str, Any]:
     """What Megatron-DeepSpeed has not recorded comes from the flags."""
     saved = training["schedule"]
     if "upstream" not in training:
         return saved
-    return saved | {"curves": schedule.state_dict()["curves"] | saved["curves"]}
+    return saved | {"curves": by_flags["curves"] | saved["curves"]}
 
 
 def _wants_optimizer(run: RunConfig) -> bool:

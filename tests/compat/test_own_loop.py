@@ -136,6 +136,15 @@ def test_it_follows_the_jsons_scheduler_across_a_resume(corpus, one_process, tmp
     assert_same_tensors(tmp_path / "run", folder)
 
 
+def test_get_megatron_optimizer_leaves_the_checkpoint_flags_to_the_script(corpus, one_process, tmp_path):
+    _, start = one_process(MODELS["gpt"], ADAM, RUN)
+    flags = f"--load {start} --finetune --exit-on-missing-checkpoint --save-interval 2 --keep-checkpoints 1"
+    argv = words(corpus, MODELS["gpt"], ADAM, RUN, flags)
+    (expected,) = on_ranks(1, run_example, [*argv, "--save", tmp_path / "pretrain"])
+    (steps,) = on_ranks(1, own_loop, [*argv, "--save", tmp_path / "own"], 3, True)
+    assert_same_steps(steps, expected)
+
+
 def with_own_engine(argv):
     import deepspeed
     from megatron.core import mpu

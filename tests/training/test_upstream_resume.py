@@ -1,8 +1,11 @@
 """A run of Megatron-DeepSpeed goes on from its checkpoint."""
 
+import io
 import json
 import re
+from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -216,3 +219,39 @@ def _own_loop(argv):
 
 def test_a_scripts_own_optimizer_gets_the_state(corpus, tmp_path):
     assert resume(corpus, f"--load {saved_run(tmp_path, corpus, tp=2)}", _own_loop) == (4, 32, True)
+
+
+def _loading(argv, is_torchs=False):
+    """What `load_checkpoint` prints, and the learning rate after it."""
+    from megatron.checkpointing import load_checkpoint
+    from megatron.initialize import initialize_megatron
+    from megatron.optimizer import get_megatron_optimizer
+    from megatron.training import get_model, get_optimizer_param_scheduler
+    from tests.compat.test_scripts import command_line
+
+    with command_line(argv) as example:
+        initialize_megatron(example["add_flags"])
+        model = get_model(example["provide_model"])
+        optimizer = torch.optim.AdamW(model[0].parameters()) if is_torchs else get_megatron_optimizer(model)
+        scheduler = get_optimizer_param_scheduler(optimizer)
+        with redirect_stdout(io.StringIO()) as output:
+            load_checkpoint(model, optimizer, scheduler)
+        return output.getvalue(), optimizer.param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize("optimizer", ["megatron's", "for deepspeed", "torch's"])
+def test_load_checkpoint_goes_on_with_the_schedule_and_says_where_the_run_will_differ(optimizer, corpus, tmp_path):
+    def couple(state):
+        state["optimizer"]["param_groups"][0]["decoupled_weight_decay"] = False
+        state["param_shapes"] = [{"weight": torch.Size([4, 4]), "bias": torch.Size([4])}]  # ZeRO-3's one group
+
+    saved_run(tmp_path, corpus, change=couple)
+    flags = f"--load {tmp_path} --hidden-dropout 0.1 --adam-beta2 0.9"
+    if optimizer == "for deepspeed":
+        flags += " --deepspeed --no-pipeline-parallel"
+    load = partial(_loading, is_torchs=optimizer == "torch's")
+    output, rate = resume(corpus, flags, load)
+    assert rate == pytest.approx(0.006)
+    for words in ("QKV layout", "27 rows", "dropout draws", "is decoupled", "under ZeRO-3", "optimizer's 0.75"):
+        assert words in output
+    assert "unlike" not in resume(corpus, f"{flags} --finetune", load)[0]

@@ -119,18 +119,22 @@ def _skips_weight_decay(save: Save) -> bool:
 def optimizer(files: OptimizerFiles) -> dict[str, Any]:
     """`settings` are by flag. Megatron-DeepSpeed resumes with the saved ones, whatever its flags say."""
     group = files.groups[0] if files.groups else {}
-    settings = {}
-    if "betas" in group:
-        settings = {"adam_beta1": group["betas"][0], "adam_beta2": group["betas"][1], "adam_eps": group["eps"]}
-    elif "momentum" in group:
-        settings = {"sgd_momentum": group["momentum"]}
     return {
         "name": files.name,
         "steps": files.steps,
         "loss_scaler": _loss_scaler(files.outer),
-        "settings": settings,
+        "settings": group_settings(group),
         "couples_weight_decay": group.get("decoupled_weight_decay") is False,
     }
+
+
+def group_settings(group: Mapping[str, Any]) -> dict[str, float]:
+    """What one of a torch optimizer's `param_groups` says, by flag."""
+    if "betas" in group:
+        return {"adam_beta1": group["betas"][0], "adam_beta2": group["betas"][1], "adam_eps": group["eps"]}
+    if "momentum" in group:
+        return {"sgd_momentum": group["momentum"]}
+    return {}
 
 
 def _loss_scaler(state: Mapping[str, Any]) -> dict[str, float] | None:
