@@ -295,14 +295,14 @@ def test_what_would_be_lost_or_drift_is_refused_on_all_ranks(saved_by, change, f
     assert re.search(message, said)
 
 
-def own_loop(argv, change, steps):
+def own_loop(argv, change, steps, dtype=torch.float32):
     from megatron.checkpointing import load_checkpoint, save_checkpoint
     from megatron.training import get_model
 
     with command_line(argv):
         megatron.initialize_megatron()
         (model,) = stages = get_model(partial(provided, change))
-        optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
+        optimizer = torch.optim.AdamW(model.to(dtype).parameters(), 0.01, eps=1e-3)
         start = load_checkpoint(stages, optimizer)
         for step in range(start, start + steps):
             ids, labels, mask, counted = (t.to(next(model.parameters()).device) for t in sample(seed=step))
@@ -319,7 +319,8 @@ def own_loop(argv, change, steps):
 def test_a_loop_of_the_scripts_own_resumes_in_another_layout(change, corpus, tmp_path):
     def run(ranks, flags, name, steps):
         folders = f"--save {tmp_path}/{name} --load {tmp_path}/{name}"
-        on_ranks(ranks, own_loop, words(corpus, SIZES, ADAM, flags, folders), change, steps)
+        # A gain's gradient is one sum whose terms nearly cancel, and fp32's rounding alone reaches the bound.
+        on_ranks(ranks, own_loop, words(corpus, SIZES, ADAM, flags, folders), change, steps, torch.float64)
 
     run(1, "", "whole", 3)
     run(4, f"{layout(2, pp=2)} {SEQUENCE}", "parts", 2)
