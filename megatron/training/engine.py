@@ -83,10 +83,10 @@ class Engine:
             if isinstance(module, Experts):
                 module.is_known_to_engine = True
 
-        self._optimizer = build_optimizer(parameter_groups(self.model, self.tensors.parameters()), config)
+        self.optimizer = build_optimizer(parameter_groups(self.model, self.tensors.parameters()), config)
         options["zero_optimization"] = memory.zero_buffer_sizes(self.model) | options["zero_optimization"]
-        self._engine = zero.initialize(self.model, self._optimizer, options, mesh)
-        self._partitions = zero.Partitions(self._engine, mesh)
+        self._engine = zero.initialize(self.model, self.optimizer, options, mesh)
+        self.partitions = zero.Partitions(self._engine, mesh)
         release_freed_memory()  # of the weights as they were before DeepSpeed partitioned or flattened them
         # Taking the pages anew costs time in every step, so only a run that partitions to save memory does it.
         is_partitioned = stage > 0 and mesh.replica_group.size > 1
@@ -96,10 +96,10 @@ class Engine:
         self._keeps_memory = is_on_cpu and not self._releases_memory and not saves_activations
         if self._keeps_memory:
             memory.keep_freed_memory()
-        self.state = OptimizerState(self.tensors, self._optimizer, self._partitions, mesh)
+        self.state = OptimizerState(self.tensors, self.optimizer, self.partitions, mesh)
         self._plain_norm = math.nan
         if stage == 0:
-            self._optimizer.register_step_pre_hook(self._clip_or_skip)
+            self.optimizer.register_step_pre_hook(self._clip_or_skip)
         else:
             zero.skip_bad_steps(self._engine, mesh)
         self._tied.update_copy()
@@ -109,16 +109,16 @@ class Engine:
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        return self._optimizer.param_groups
+        return self.optimizer.param_groups
 
     @property
     def loss_scale(self) -> float:
-        return self._partitions.loss_scale
+        return self.partitions.loss_scale
 
     @property
     def keeps_plain_gradients(self) -> bool:
         """Whether the batch's gradients so far are the parameters' `grad`, and nothing else."""
-        return self._partitions.stage == 0
+        return self.partitions.stage == 0
 
     def scaled(self, loss: Tensor) -> Tensor:
         """For a script that calls the result's own `backward`, and has divided by the number of micro-batches."""
@@ -141,10 +141,10 @@ class Engine:
         return self.mesh.ep_group.all_reduce(grad.float()).to(grad.dtype)
 
     def _backward_unscaled(self, loss: Tensor) -> None:
-        self._engine.backward(loss / self._partitions.loss_scale, scale_wrt_gas=False)
+        self._engine.backward(loss / self.partitions.loss_scale, scale_wrt_gas=False)
 
     def step(self, learning_rate: float, weight_decay: float) -> Update:
-        for group in self._optimizer.param_groups:
+        for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
             group["weight_decay"] = weight_decay if group["decays"] else 0.0
         self._tied.send_gradient()
@@ -155,7 +155,7 @@ class Engine:
         if not self._tied.is_frozen:
             self._tied.update_copy()
         self._own_gradients.after_step()
-        if self._partitions.stage == 0:
+        if self.partitions.stage == 0:
             norm = self._plain_norm
         elif self._engine.was_step_applied():
             norm = float(self._engine.get_global_grad_norm())
@@ -164,7 +164,7 @@ class Engine:
         is_skipped = not math.isfinite(norm)
         if not is_skipped:
             self.state.steps += 1
-        return Update(norm, is_skipped, self._partitions.loss_scale)
+        return Update(norm, is_skipped, self.partitions.loss_scale)
 
     def close(self) -> None:
         self._engine.destroy()

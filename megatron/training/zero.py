@@ -291,10 +291,23 @@ class Partitions:
     def masters(self) -> list[Tensor]:
         """The tensors that the torch optimizer updates."""
         if self.stage == 0:
-            return list(self._engine.module.parameters())
+            return [each for group in self._zero.param_groups for each in group["params"]]
         if self.stage == 3:
             return self._zero.fp32_partitioned_groups_flat
         return self._zero.single_partition_of_fp32_groups
+
+    def weights(self) -> list[Tensor]:
+        """What this rank holds of the model's weights between steps."""
+        return [getattr(each, "ds_tensor", each) for each in self._engine.module.parameters()]
+
+    def gradients(self) -> list[Tensor]:
+        """What it holds of the batch's gradient before the step. Each stage keeps that elsewhere."""
+        found = [each for weight in self._engine.module.parameters() for each in (weight.grad, fp32_sum(weight))]
+        if self.stage == 3:
+            found += self._zero.grad_partitions_flat_buffers.values()
+        elif self.stage:
+            found += [each for group in self._zero.all_grad_tensors.values() for each in group or ()]
+        return [each for each in found if each is not None]
 
     def fragment(self, parameter: Any) -> Fragment | None:
         if self.stage == 0:

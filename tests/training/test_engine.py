@@ -112,6 +112,22 @@ def most_gathered_layers(config):
     return max(most)
 
 
+def check_moments(zero_stage):
+    from megatron.training.engine import Engine
+
+    mesh, model = Mesh(), replace(GPT, lora_rank=2)
+    engine = Engine(lambda: GPTModel(model, mesh=mesh), model, OptimizerConfig(zero_stage=zero_stage), mesh)
+    trained = sum(math.prod(layout.shape) for each, layout in engine.tensors.parameters() if each.requires_grad)
+    moments = sum(state["exp_avg"].numel() for state in engine.optimizer.state.values())
+    engine.close()
+    assert trained <= moments <= trained + 2  # a group with no parameter has a placeholder, which may be padded
+
+
+@pytest.mark.parametrize("zero_stage", range(4))
+def test_frozen_weights_have_no_moments(zero_stage):
+    on_ranks(1, check_moments, zero_stage)
+
+
 def test_zero_3_holds_one_whole_layer_at_a_time_under_fpdt():
     assert on_ranks(2, most_gathered_layers, chunked(replace(GPT, num_layers=4), 5)) == [1, 1]
 
