@@ -18,10 +18,8 @@ from unittest import mock
 
 import torch
 from common import print_table
+from counts import Counting, Counts
 from torch import Tensor, nn
-from tracing import fake_gpu
-from tracing.counts import Counts
-from tracing.fake_tensors import GPU, Tracer
 
 from megatron.config.arguments import parse_run
 from megatron.config.run import RunConfig
@@ -31,6 +29,7 @@ from megatron.kernels import loss
 from megatron.model import GPTModel, ParallelTransformerLayer
 from megatron.parallel import Mesh
 from megatron.parallel.initialization import UNINITIALIZED
+from megatron.planning.tracing.fake_tensors import GPU
 from megatron.training.timers import Timers
 from megatron.verification.trial import RandomTask
 
@@ -84,7 +83,7 @@ def run_config(flags: str, layers: int) -> RunConfig:
     return replace(run, model=replace(run.model, num_layers=layers))
 
 
-def trace_training(tracer: Tracer, flags: str, layers: int) -> dict[str, Counts]:
+def trace_training(tracer: Counting, flags: str, layers: int) -> dict[str, Counts]:
     """The second step of a run, and within it one layer's share of the last micro-batch."""
     from megatron.training.loop import Trainer
 
@@ -105,7 +104,7 @@ def trace_training(tracer: Tracer, flags: str, layers: int) -> dict[str, Counts]
 
 
 @contextlib.contextmanager
-def marks(tracer: Tracer, layer: nn.Module) -> Iterator[dict[str, Counts]]:
+def marks(tracer: Counting, layer: nn.Module) -> Iterator[dict[str, Counts]]:
     """The counts at the moments when a hidden state last entered the layer, and when its gradient last left it."""
     found: dict[str, Counts] = {}
 
@@ -126,7 +125,7 @@ def marks(tracer: Tracer, layer: nn.Module) -> Iterator[dict[str, Counts]]:
         yield found
 
 
-def trace_loss(tracer: Tracer) -> dict[str, Counts]:
+def trace_loss(tracer: Counting) -> dict[str, Counts]:
     """The output layer and the loss of one micro-batch, forward and backward."""
     hidden, weight = (torch.empty(rows, HIDDEN, dtype=torch.bfloat16, device=GPU) for rows in (TOKENS, WORDS))
     labels, factors = torch.zeros(TOKENS, dtype=torch.int64, device=GPU), torch.ones(TOKENS, device=GPU)
@@ -137,7 +136,7 @@ def trace_loss(tracer: Tracer) -> dict[str, Counts]:
 
 
 @torch.no_grad()
-def trace_decoding(tracer: Tracer, layers: int) -> dict[str, Counts]:
+def trace_decoding(tracer: Counting, layers: int) -> dict[str, Counts]:
     """The model's part of one token of `generate`, at batch 1 on one GPU, and what that token's graph holds."""
     from megatron.inference.generator import Generator
     from megatron.inference.reuse import generating
@@ -158,9 +157,9 @@ def trace_decoding(tracer: Tracer, layers: int) -> dict[str, Counts]:
     return {"step": token, "graph": tracer.graphs[-1]}
 
 
-def trace(tracer: Tracer, case: str, layers: int) -> dict[str, Counts]:
+def trace(tracer: Counting, case: str, layers: int) -> dict[str, Counts]:
     gc.collect()
-    tracer.forget_memory()
+    tracer.memory.forget()
     if case == "loss":
         return trace_loss(tracer)
     if case == "decode":
@@ -228,7 +227,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print all counts as JSON, and nothing else")
     args = parser.parse_args()
     with contextlib.redirect_stdout(sys.stderr):
-        tracer = fake_gpu.install(RANK, RANKS)
+        tracer = Counting(RANK, RANKS)
         gc.freeze()  # DeepSpeed collects garbage several times for each engine, which would walk through every module
         results = {case: trace(tracer, case, args.layers) for case in args.cases}
         gc.unfreeze()

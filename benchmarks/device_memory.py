@@ -15,13 +15,12 @@ from dataclasses import replace
 import torch
 from budgets import WORDS, run_config
 from common import print_table
-from tracing import fake_gpu
-from tracing.counts import Counts
-from tracing.fake_tensors import GPU, Tracer
+from counts import Counting, Counts
 
 from megatron.model import GPTModel
 from megatron.parallel import Mesh
 from megatron.parallel.initialization import UNINITIALIZED
+from megatron.planning.tracing.fake_tensors import GPU
 
 CHUNK = 1024
 LENGTHS = 5 * CHUNK, 7 * CHUNK  # both fill the double buffers
@@ -29,17 +28,17 @@ FPDT = f"--ds-sequence-parallel-fpdt --ds-sequence-parallel-fpdt-chunk-size {CHU
 PATHS = {"fpdt": FPDT, "fpdt-offload": f"{FPDT} --ds-sequence-parallel-fpdt-offloading"}
 
 
-def trace(tracer: Tracer, model: GPTModel, length: int) -> Counts:
+def trace(tracer: Counting, model: GPTModel, length: int) -> Counts:
     model.zero_grad()
     gc.collect()
-    tracer.forget_memory()
+    tracer.memory.forget()
     ids = torch.zeros(1, length, dtype=torch.int64)
     with tracer.counting() as counts:
         model(ids, labels=ids, loss_mask=torch.ones(1, length))[0].backward()
     return counts
 
 
-def measure(tracer: Tracer, flags: str) -> dict[str, float]:
+def measure(tracer: Counting, flags: str) -> dict[str, float]:
     config = run_config(f"{flags} --checkpoint-activations --global-batch-size 8", layers=2).model
     # A large vocabulary's gradient would be the peak at these lengths, and would hide what the layers hold.
     with GPU, UNINITIALIZED.as_default():
@@ -55,7 +54,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print the counts as JSON, and nothing else")
     args = parser.parse_args()
     with contextlib.redirect_stdout(sys.stderr):
-        tracer = fake_gpu.install(rank=0, ranks=1)
+        tracer = Counting(rank=0, ranks=1)
         gc.freeze()
         results = {path: measure(tracer, PATHS[path]) for path in args.paths}
         gc.unfreeze()

@@ -37,12 +37,14 @@ MAIN_JOB = {
 ANY_MACHINE = {
     "budgets": Part("what a step of an 8B Llama launches, moves and waits for", "benchmarks/budgets.py"),
     "initialization": Part("the time to draw a model's initial weights", "benchmarks/initialization.py --skip-plain"),
+    "plan-tables": Part("target: an 8B Llama on 16 H100s is planned within a minute", "benchmarks/plan_tables.py"),
     "startup": Part("target: --help and a mistyped flag within a second", "benchmarks/startup.py"),
 }
 
 _TRAIN_LLAMA = "benchmarks/train.py --models llama --no-recompute --compile-peer"
 _TRAINING_TARGET = "target: 1.35x transformers, compiled if that is faster; 70% of the ceiling"
 _EXPERTS_TARGET = "target: the time grows with the experts that a token takes, and not with those that there are"
+_PLAN_TARGET = "target: planned memory within 10%, and the first layout within 10% of the fastest"
 CPU_ROWS = {
     "cpu-train": cpu_row(_TRAINING_TARGET, f"{_TRAIN_LLAMA} --workloads 4x1024 --rounds 7"),
     "cpu-train-long": cpu_row(_TRAINING_TARGET, f"{_TRAIN_LLAMA} --workloads 1x8192 --rounds 3"),
@@ -87,6 +89,7 @@ CPU_ROWS = {
         "target: a tenth of transformers' memory for each added token, within 15% of the default path's speed",
         "benchmarks/long_sequences.py",
     ),
+    "cpu-plan": cpu_row(_PLAN_TARGET, "benchmarks/plan.py --rounds 3"),
     "cpu-decode": cpu_row("target: 1.6x transformers", "benchmarks/decode.py"),
     "cpu-llama-cpp": Part(
         "target: 1.25x llama.cpp, decoding and reading a prompt, in fp32 and bf16",
@@ -96,6 +99,8 @@ CPU_ROWS = {
     ),
     "cpu-decode-attention": cpu_row("target: 2x torch's SDPA", "benchmarks/decode_attention.py"),
 }
+
+PLAN = {"plan": Part(_PLAN_TARGET, "benchmarks/plan.py", "--size tiny --layouts plain")}
 
 _SMALL_ATTENTION = "--length 256 --heads 2 --rounds 1"
 _SMALL_TRAINING = "--size tiny --workloads 2x64 --rounds 1"
@@ -177,5 +182,5 @@ CUDA_TESTS = {
 
 SUITES = {
     "bench": CPU_ROWS | ANY_MACHINE | H100_ROWS | MAIN_JOB,
-    "gpu-check": REPORT | MAIN_JOB | H100_ROWS | CUDA_TESTS,
+    "gpu-check": REPORT | MAIN_JOB | H100_ROWS | PLAN | CUDA_TESTS,
 }

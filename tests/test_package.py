@@ -13,7 +13,7 @@ LAYERS = [
     [*POINTERS, "text_generation"],
     ["compat"],
     ["any_model"],
-    ["inference", "verification", "evaluation"],
+    ["inference", "verification", "evaluation", "planning"],
     ["training"],
     ["checkpointing"],
     ["families"],

@@ -12,6 +12,7 @@ COMMANDS = {
     "pretrain": "train a GPT or Llama model",
     "finetune": "fine-tune a model on conversations",
     "verify": "check that a layout trains as one process does",
+    "plan": "say which layouts fit a job into its devices, and which is fastest",
     "preprocess": "turn JSON Lines into an indexed dataset",
     "merge": "join indexed datasets",
     "convert": "convert a checkpoint to or from Hugging Face's or Megatron-DeepSpeed's format",

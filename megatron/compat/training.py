@@ -25,7 +25,9 @@ from megatron.model.unsupported import refuse
 from megatron.parallel import Mesh, launch
 from megatron.parallel.initialization import Initializer
 from megatron.parallel.stage import Stage
+from megatron.planning.warning import pointing_to_plan, warn_if_too_large
 from megatron.training.loop import Trainer
+from megatron.training.memory import share_one_heap
 from megatron.training.model_tensors import ModelTensors, cast_own_parameters
 from megatron.training.saving import destination_locked
 from megatron.training.starting_point import find_checkpoint, find_gpt
@@ -60,6 +62,7 @@ def pretrain(
     checkpoint = find_checkpoint(arguments.checkpoint_config(args), args.skip_train)
     if not dist.is_initialized():
         atexit.register(_leave)
+    share_one_heap()
     mesh = initialize.start(args, checkpoint)
     # The file may be partial, and some scripts hand this to DeepSpeed.
     args.model_type, args.deepspeed_config = model_type, args.deepspeed_config_dict
@@ -69,8 +72,8 @@ def pretrain(
         providers = replace(providers, non_loss_data=process_non_loss_data_func)
     elif process_non_loss_data_func:
         print_rank_0("> warning: process_non_loss_data_func is not called, since it needs --tensorboard-dir")
-    with destination_locked(run, mesh):
-        trainer = Trainer(run, mesh, checkpoint, ScriptTask(run, providers))
+    with destination_locked(run, mesh), pointing_to_plan(mesh):
+        trainer = Trainer(run, mesh, checkpoint, ScriptTask(run, providers), warn_if_too_large)
         is_finished = trainer.fit()
     dist.barrier()
     if not is_finished:

@@ -49,7 +49,14 @@ def run_timers(run: RunConfig, mesh: Mesh) -> Timers:
 class Trainer:
     """One run on one rank. Everything that can be refused is refused before the model is built."""
 
-    def __init__(self, run: RunConfig, mesh: Mesh, checkpoint: Source | None = None, task: Task | None = None) -> None:
+    def __init__(
+        self,
+        run: RunConfig,
+        mesh: Mesh,
+        checkpoint: Source | None = None,
+        task: Task | None = None,
+        before_build: Callable[[RunConfig, Mesh], None] = lambda run, mesh: None,
+    ) -> None:
         self.mesh, self.device = mesh, launch.local_device()
         self.skips = 0  # the latest steps in a row that were skipped for a gradient that is not finite
         self.early_exit = EarlyExit(run.loop, mesh.world)
@@ -76,6 +83,7 @@ class Trainer:
         if checkpoint:
             resume.verify_tensors(checkpoint, run, mesh.world)
             check_weights_fit(run, mesh)
+        before_build(run, mesh)
 
         torch.manual_seed(run.loop.seed)
         count = run.parallel.stages_per_rank(run.model.num_layers)

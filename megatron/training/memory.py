@@ -15,7 +15,7 @@ from megatron.parallel.slices import parameter_layouts
 from megatron.training.sizes import dense_weights, expert_weights
 
 SMALLEST_BUFFER = 2**18  # elements; a smaller one would only add messages and files
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # glibc's names for the settings of `mallopt`
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # glibc's settings of `mallopt`
 
 
 def zero_buffer_sizes(model: nn.Module) -> dict[str, int]:
@@ -44,6 +44,12 @@ def _part_of_weights(model: nn.Module, parts: int) -> int:
     """Of this rank's TP slices and pipeline stages, however ZeRO has partitioned them."""
     weights = sum(math.prod(layout.shape) for _, layout in parameter_layouts(model))
     return max(weights // parts, SMALLEST_BUFFER)
+
+
+def share_one_heap() -> None:
+    """Before the ranks connect. Each of gloo's threads would grow a heap of its own with its copies of messages."""
+    if not torch.cuda.is_available():
+        _set_allocator({_M_ARENA_MAX: 1})
 
 
 def keep_freed_memory() -> None:
@@ -83,5 +89,5 @@ def check_weights_fit(run: RunConfig, mesh: Mesh) -> None:
             f"--num-layers {model.num_layers} of --hidden-size {model.hidden_size} and --ffn-hidden-size "
             f"{model.ffn_hidden_size} make {weights / 1e9:,.1f}B weights, which need {needed / 2**30:,.0f} GiB on each "
             f"rank, and the {'GPU' if device.type == 'cuda' else 'machine'} has {memory / 2**30:,.0f} GiB; "
-            "check the sizes, or split the model over more ranks"
+            "check the sizes, or split the model over more ranks; `python -m megatron plan` says how"
         )

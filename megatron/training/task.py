@@ -92,13 +92,7 @@ class Task:
         """Of the hidden states that pass between stages. None if they may vary: a header then travels with each."""
         if type(self).loss is not Task.loss:
             return None  # a script, for one, may cut its samples to any length
-        gpt = find_gpt(model)
-        config, mesh = gpt.config, gpt.mesh
-        cut = mesh.cut(self._cut_length or self.run.data.seq_length, config.chunk_size)
-        tokens = cut.lengths[mesh.sequence_rank]
-        if config.sequence_parallel:
-            tokens = Cut.even(cut.held_by(mesh.sequence_rank), mesh.tp).lengths[mesh.tp_rank]
-        return TensorSpec((tokens, self.run.schedule.micro_batch_size, config.hidden_size), config.params_dtype)
+        return hidden_spec_of(model, self._cut_length or self.run.data.seq_length, self.run.schedule.micro_batch_size)
 
     def expect_length(self, length: int) -> None:
         """Under a curriculum, called before each batch with the number of tokens in its samples."""
@@ -138,3 +132,14 @@ def token_losses(model: nn.Module, batch: Batch, **options: Any) -> Tensor:
         # Otherwise the longest document of a micro-batch would choose the angles of all the others.
         options["rotary_lengths"] = own_part(document_lengths(batch.position_ids))
     return model(tokens, positions, batch.attention_mask, labels=labels, **options)[0]
+
+
+def hidden_spec_of(model: nn.Module, length: int, rows: int) -> TensorSpec:
+    """Of this rank's share of a micro-batch's hidden states."""
+    gpt = find_gpt(model)
+    config, mesh = gpt.config, gpt.mesh
+    cut = mesh.cut(length, config.chunk_size)
+    tokens = cut.lengths[mesh.sequence_rank]
+    if config.sequence_parallel:
+        tokens = Cut.even(cut.held_by(mesh.sequence_rank), mesh.tp).lengths[mesh.tp_rank]
+    return TensorSpec((tokens, rows, config.hidden_size), config.params_dtype)

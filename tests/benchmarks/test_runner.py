@@ -56,7 +56,7 @@ def check(tmp_path, monkeypatch):
 
 def test_kernels_come_first_then_the_main_job_then_the_h100_rows_then_the_tests():
     names = list(parts.SUITES["gpu-check"])
-    assert names == ["report", "main-job", *parts.H100_ROWS, *parts.CUDA_TESTS]
+    assert names == ["report", "main-job", *parts.H100_ROWS, "plan", *parts.CUDA_TESTS]
     assert [name for name in names if parts.SUITES["gpu-check"][name].is_optional] == list(parts.CUDA_TESTS)
 
 

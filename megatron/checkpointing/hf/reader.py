@@ -73,7 +73,7 @@ def _fetch_model(name: str) -> Path:
         fetch(*weights[:1], *hf_files.CONFIGS, *hf_files.TOKENIZER_FILES)
         return Path(hf_hub_download(name, peft.CONFIG)).parent
     folder = Path(hf_hub_download(name, "config.json")).parent
-    _read_config(folder)  # before gigabytes are fetched for a model that would be refused
+    read_config(folder)  # before gigabytes are fetched for a model that would be refused
     fetch(*hf_files.CONFIGS, *hf_files.TOKENIZER_FILES)
     for file in _WEIGHTS:
         if file in listed or f"{file}.index.json" in listed:
@@ -96,7 +96,7 @@ def _cached_by_transformers(name: str) -> Path | None:
     return None
 
 
-def _read_config(folder: Path) -> tuple[Family, ModelConfig]:
+def read_config(folder: Path) -> tuple[Family, ModelConfig]:
     settings = read_json(folder / "config.json")
     try:
         theirs = configs.parse(settings)
@@ -107,7 +107,7 @@ def _read_config(folder: Path) -> tuple[Family, ModelConfig]:
 
 class HuggingFaceCheckpoint(Source):
     def __init__(self, folder: Path, name: str | None = None) -> None:
-        self.family, self.config = _read_config(folder)
+        self.family, self.config = read_config(folder)
         self.base_name = name
         self.folder, self.format, self.notes = folder, f"Hugging Face ({self.family.model_type})", []
         self.hf_files = hf_files.find(folder)

@@ -92,7 +92,7 @@ def _codes(mask: Mask, batch: int, queries: int, keys: int) -> list[Tensor]:
     A document's digit is where it first appears, so that documents which already lie end to end stay where they are.
     """
     length = queries + keys
-    ids = torch.ones(batch, length, device="cpu")
+    ids = torch.ones(batch, length, dtype=torch.int64, device="cpu")
     if mask.query_segments is not None and mask.key_segments is not None:
         ids = torch.cat([mask.query_segments, mask.key_segments], 1).cpu()
     found, labels = ids.unique(return_inverse=True)
