@@ -10,9 +10,11 @@ from megatron.config.devices import DEVICES, FIGURES, parse_device
 from megatron.config.flags.parser import build_parser, describe_only
 from megatron.config.run import DEFAULT_TOKENIZER
 from megatron.errors import UsageError
-from megatron.planning.ranks import MOST_RANKS, parse_for_some_ranks
+from megatron.planning.ranks import MOST_RANKS, Parse, parse_for_first, parse_for_some_ranks
 
 _GPUS_PER_NODE = 8
+_MOST_REPLICAS = 64  # that are tried against a DeepSpeed JSON, without --ranks
+_CANDIDATES, _CANDIDATES_AT_LONGEST = 8, 3  # few layouts fit at the longest length
 _HELP = {
     "load": "The model: a folder in any format, or a name on the hub. Only its config is read",
     "vocab_size": "Words in the vocabulary, in place of a tokenizer",
@@ -42,7 +44,12 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--only-this-layout", action="store_true", help="Judge the given flags alone, as a run would take them")
     add("--longest", action="store_true", help="Find the longest sequence that fits")
-    add("--candidates", type=int, default=8, metavar="N", help="Layouts to trace (default: %(default)s)")
+    add(
+        "--candidates",
+        type=int,
+        metavar="N",
+        help=f"Layouts to trace (default: {_CANDIDATES}, or {_CANDIDATES_AT_LONGEST} with --longest)",
+    )
     add("--json", action="store_true", help="Print the layouts as JSON, and nothing else")
 
 
@@ -52,19 +59,22 @@ def main(argv: Sequence[str]) -> None:
     parser = build_parser()
     _add_flags(parser)
     options, _ = parser.parse_known_args(argv)
-    for name in ("ranks", "ranks_per_node", "candidates"):
+    for name in ("ranks", "ranks_per_node", "candidates", "seq_length"):
         if (value := getattr(options, name)) is not None and value < 1:
             raise UsageError(f"--{name.replace('_', '-')} must be positive, not {value}")
+    options.candidates = options.candidates or (_CANDIDATES_AT_LONGEST if options.longest else _CANDIDATES)
     device = parse_device(options.device)
-    options.ranks = options.ranks or _fewest_ranks(options)
-    if options.ranks > MOST_RANKS:
-        raise UsageError(f"plan takes up to {MOST_RANKS} ranks, not {options.ranks}; plan for fewer data-parallel ones")
-    options.ranks_per_node = options.ranks_per_node or (options.ranks if device.is_cpu else _GPUS_PER_NODE)
+    if options.skip_train:
+        raise UsageError("plan estimates training, which needs more than evaluation does; remove --skip-train")
     defaults = finetune.DEFAULTS if finetune.is_asked_for(options) else {"tokenizer_type": DEFAULT_TOKENIZER}
 
     def parse(flags: Sequence[str], ranks: int) -> argparse.Namespace:
         return arguments.parse_args([*argv, *flags], ranks, extra_args_provider=_add_flags, args_defaults=defaults)
 
+    options.ranks = options.ranks or _fewest_ranks(options, parse)
+    if options.ranks > MOST_RANKS:
+        raise UsageError(f"plan takes up to {MOST_RANKS} ranks, not {options.ranks}; plan for fewer data-parallel ones")
+    options.ranks_per_node = options.ranks_per_node or (options.ranks if device.is_cpu else _GPUS_PER_NODE)
     parse_for_some_ranks(parse, options.ranks)  # so that a mistake is reported at once
     with importing():
         from megatron.planning.tracing.fake_machine import prepare
@@ -74,8 +84,12 @@ def main(argv: Sequence[str]) -> None:
     plan(parse, options, device)
 
 
-def _fewest_ranks(typed: argparse.Namespace) -> int:
+def _fewest_ranks(typed: argparse.Namespace, parse: Parse) -> int:
     """parse_args names a size below 1."""
     sequence_ranks = typed.ds_sequence_parallel_size * typed.context_parallel_size
     model_ranks = typed.tensor_model_parallel_size * typed.pipeline_model_parallel_size
-    return max(1, model_ranks * math.lcm(sequence_ranks, typed.moe_expert_parallel_size))
+    fewest = max(1, model_ranks * math.lcm(sequence_ranks, typed.moe_expert_parallel_size))
+    if not typed.deepspeed_config:
+        return fewest
+    # With all three batch sizes, it fixes the number of data-parallel ranks.
+    return parse_for_first(parse, range(fewest, fewest * _MOST_REPLICAS + 1, fewest)).world_size

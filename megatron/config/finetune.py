@@ -12,6 +12,7 @@ from megatron.config import arguments
 from megatron.config.flags import FLAGS
 from megatron.config.rules import Config, Positive, flag, one_of
 from megatron.config.run import DEFAULT_TOKENIZER, RunConfig, ScheduleConfig
+from megatron.config.text_files import holds_records
 from megatron.errors import UsageError
 
 OBJECTIVES = ("sft", "dpo")
@@ -116,8 +117,14 @@ def parse_finetune_args(
 def is_asked_for(args: argparse.Namespace) -> bool:
     """Whether these are the flags of `finetune`: one of its own, or data that is a file and not a dataset's prefix."""
     paths = args.data_path or args.train_data_path or ()
-    has_records = any((Path(path).exists() or has_magic(path)) and not Path(f"{path}.idx").exists() for path in paths)
-    return has_records or any(getattr(args, field.name) is not None for field in fields(FinetuneConfig))
+    has_own_flag = any(getattr(args, field.name) is not None for field in fields(FinetuneConfig))
+    return has_own_flag or any(map(_names_records, paths))
+
+
+def _names_records(name: str) -> bool:
+    """The file need not be on this machine."""
+    is_file = Path(name).exists() or has_magic(name) or holds_records(Path(name))
+    return is_file and not Path(f"{name}.idx").exists()
 
 
 def finetune_config(args: argparse.Namespace) -> FinetuneConfig:

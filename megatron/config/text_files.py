@@ -25,6 +25,17 @@ DECOMPRESSORS: dict[str, Callable[[Path], io.BufferedIOBase]] = {
     ".zst": _open_zstandard,
     ".zstd": _open_zstandard,
 }
+TABLES = (".parquet", ".arrow", ".feather")
+_JSON_LINES = (".jsonl", ".json", ".ndjson")
+_CORPUS_ENDINGS = (
+    *TABLES,
+    *(ending + packing for ending in _JSON_LINES for packing in ("", *DECOMPRESSORS)),
+)
+
+
+def holds_records(path: Path) -> bool:
+    """Whether it is named as JSON Lines or a table."""
+    return path.name.lower().endswith(_CORPUS_ENDINGS)
 
 
 @contextmanager

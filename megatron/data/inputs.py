@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megatron.config import text_files
+from megatron.config.text_files import TABLES, holds_records
 from megatron.errors import UsageError
 
 if TYPE_CHECKING:
@@ -14,12 +15,6 @@ if TYPE_CHECKING:
 
 CHUNK_BYTES = 2**18
 _ROWS_AT_ONCE = 256  # of a table
-TABLES = (".parquet", ".arrow", ".feather")
-_JSON_LINES = (".jsonl", ".json", ".ndjson")
-_CORPUS_ENDINGS = (
-    *TABLES,
-    *(ending + packing for ending in _JSON_LINES for packing in ("", *text_files.DECOMPRESSORS)),
-)
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")  # of `datasets`
 
 
@@ -61,11 +56,6 @@ def _corpus_files(paths: list[Path]) -> list[Path]:
         logging.getLogger(__name__).warning(message, ", ".join(map(str, others[:3])), more)
     left_out = set(others)
     return [path for path in files if path not in left_out]
-
-
-def holds_records(path: Path) -> bool:
-    """Whether it is named as JSON Lines or a table."""
-    return path.name.lower().endswith(_CORPUS_ENDINGS)
 
 
 def is_plain(path: Path) -> bool:

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from megatron.config import text_files
+from megatron.config.text_files import holds_records
 from megatron.data.corpus import Corpus
-from megatron.data.inputs import find_files, holds_records, read_chunks
+from megatron.data.inputs import find_files, read_chunks
 from megatron.data.jsonl import Encoder
 from megatron.data.shares import split_ranges
 from megatron.data.tokenizer import Tokenizer

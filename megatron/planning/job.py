@@ -16,6 +16,7 @@ from megatron.data.tokenizer import build_tokenizer
 from megatron.errors import UsageError
 from megatron.planning.layouts import LAYOUT_FIELDS, Layout, Space
 from megatron.planning.ranks import Parse, parse_for_some_ranks
+from megatron.training.starting_point import check_same_config
 
 _FIRST_LENGTH = 8192  # from which the longest is sought
 
@@ -27,6 +28,7 @@ class Job:
     seq_length: int
     vocab_size: int
     loaded: ModelConfig | None
+    finds_length: bool  # whether the user asked for the longest `seq_length`
     keeps_layout: bool  # whether the layout flags that were not typed keep their defaults
 
     @classmethod
@@ -37,7 +39,7 @@ class Job:
         loaded = _loaded_model(args)
         positions = args.max_position_embeddings or (loaded and loaded.max_position_embeddings)
         seq_length = args.seq_length or min(_FIRST_LENGTH, positions or _FIRST_LENGTH)
-        return cls(parse, ranks, seq_length, _vocab_size(args, loaded), loaded, keeps_layout)
+        return cls(parse, ranks, seq_length, _vocab_size(args, loaded), loaded, finds_length, keeps_layout)
 
     def run(self, flags: Sequence[str]) -> RunConfig:
         """It refuses what a run with these flags would."""
@@ -49,13 +51,25 @@ class Job:
 
     def why_no_layout(self) -> UsageError:
         kept = " ".join(FLAGS[name].spell(value) for name, value in self._kept.items())
+        with_kept = f" with {kept}" if kept else ""
+        if "global_batch_size" not in self._args.given:
+            return UsageError(f"no layout divides this model among {self.ranks} ranks{with_kept}; change --ranks")
         return UsageError(
-            f"no layout gives {self.ranks} ranks work on a batch of {self._args.global_batch_size}"
-            f"{' with ' + kept if kept else ''}; change --ranks or --global-batch-size"
+            f"no layout gives {self.ranks} ranks work on a batch of {self._args.global_batch_size}{with_kept}; "
+            "change --ranks or --global-batch-size"
         )
 
     def flags(self, layout: Layout) -> list[str]:
         return layout.flags(self._kept)
+
+    def length_flags(self) -> list[str]:
+        """What a run needs beside the user's flags, if the length was not theirs."""
+        if not self.finds_length:
+            return []
+        flags = ["--seq-length", str(self.seq_length)]
+        if self.model.learned_positions and self.most_tokens is None:
+            flags += ["--max-position-embeddings", str(self.seq_length)]
+        return flags
 
     def space(self, has_gpu: bool) -> Space:
         args = self._args
@@ -112,7 +126,10 @@ class Job:
             run: RunConfig = finetune.finetune_run(args, options)
         else:
             run = arguments.run_config_from_args(args)
-        return replace(run, model=replace(run.model, vocab_size=self.vocab_size))
+        model = replace(run.model, vocab_size=self.vocab_size)
+        if self.loaded:
+            check_same_config(model, self.loaded, args.load, finetunes=True, only_evaluates=False)
+        return replace(run, model=model)
 
 
 def _loaded_model(args: argparse.Namespace) -> ModelConfig | None:

@@ -9,11 +9,11 @@ from megatron.planning.machine import Machine
 from megatron.planning.search import Plan
 
 
-def as_json(plans: Sequence[Plan], with_length: bool) -> dict[str, Any]:
+def as_json(plans: Sequence[Plan]) -> dict[str, Any]:
     return {
         "layouts": [
             {
-                "flags": _flags(plan, with_length),
+                "flags": " ".join(plan.flags),
                 "peak_bytes": plan.estimate.peak_bytes,
                 "parts": plan.estimate.parts._asdict(),
                 "host_bytes": plan.estimate.host_bytes,
@@ -36,11 +36,11 @@ def describe_machine(machine: Machine) -> str:
     return f"{ranks}, with {size(machine.usable_bytes)} for a rank to use\n--device {machine.device}"
 
 
-def describe(plan: Plan, machine: Machine, with_length: bool = False) -> str:
+def describe(plan: Plan, machine: Machine) -> str:
     estimate, tokens = plan.estimate, plan.estimate.samples * plan.seq_length
     parts = ", ".join(f"{name} {size(value)}" for name, value in estimate.parts._asdict().items())
     lines = [
-        _flags(plan, with_length),
+        " ".join(plan.flags),
         f"memory  {size(estimate.peak_bytes)}: {parts}",
         f"host    {'the same memory' if machine.device.is_cpu else size(estimate.host_bytes)}",
         f"sent    {size(estimate.bytes_within_machines)} within machines and {size(estimate.bytes_between_machines)} "
@@ -73,7 +73,3 @@ def _figure(value: float) -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _flags(plan: Plan, with_length: bool) -> str:
-    return " ".join(["--seq-length", str(plan.seq_length), *plan.flags] if with_length else plan.flags)

@@ -155,7 +155,10 @@ def on_fewest_ranks(search: Search) -> Plan | None:
     """For a job that does not fit. The ranks are doubled until it does."""
     attempts = 0
     while 2 * search.job.ranks <= MOST_RANKS and attempts < _MOST_ATTEMPTS:
-        search = search.with_ranks(2 * search.job.ranks)
+        try:
+            search = search.with_ranks(2 * search.job.ranks)
+        except UsageError:  # the one layout that is allowed cannot share the batch among so many
+            return None
         if search.might_fit():
             attempts += 1
             with suppress(UsageError):  # no layout suits this number of ranks
@@ -193,7 +196,7 @@ def _rounded(length: float) -> int:
 def _plan(job: Job, layout: Layout, estimate: Estimate, estimator: Estimator) -> Plan:
     return Plan(
         layout=layout,
-        flags=job.flags(layout),
+        flags=[*job.length_flags(), *job.flags(layout)],
         ranks=job.ranks,
         seq_length=job.seq_length,
         estimate=estimate,

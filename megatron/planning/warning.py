@@ -2,10 +2,11 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import torch
@@ -26,9 +27,10 @@ _TRACE_SECONDS = 120
 def warn_if_too_large(run: RunConfig, mesh: Mesh) -> None:
     """All ranks call it, before the model is built."""
     if mesh.world.rank == 0 and not run.loop.skip_train:
-        machine = _this_machine(mesh.world.size)
-        if excess := _excess(run, machine):
-            print(f"> warning: this run is estimated to need {excess}; {_advice(machine)}", flush=True)
+        with suppress(Exception):  # an estimate that fails must not stop the run
+            machine = _this_machine(mesh.world.size)
+            if excess := _excess(run, machine):
+                print(f"> warning: this run is estimated to need {excess}; {_advice(machine)}", flush=True)
     mesh.world.gather_ints(0)  # so that no rank fails before that is said
 
 
@@ -49,13 +51,31 @@ def _excess(run: RunConfig, machine: Machine) -> str:
     load = machine.load(*map(sum, RoughMemory(sizes).of(Layout.of(run))))
     if load < _WORTH_TRACING:
         return ""
-    command = [sys.executable, "-m", "megatron.planning.check"]
     try:
-        question = pickle.dumps((run, machine))
-        traced = subprocess.run(command, input=question, capture_output=True, timeout=_TRACE_SECONDS, check=True)
-    except subprocess.SubprocessError:  # an estimate that fails must not stop the run
+        return _traced_excess(run, machine)
+    except (subprocess.SubprocessError, OSError):
         return "more memory than a rank has" if load > 1 else ""
-    return traced.stdout.decode().splitlines()[-1]
+
+
+def _traced_excess(run: RunConfig, machine: Machine) -> str:
+    """It gives up well before the other ranks, which wait for this one, would."""
+    seconds = min(_TRACE_SECONDS, 60 * run.parallel.distributed_timeout_minutes / 2)
+    question = pickle.dumps((run, machine))
+    # It imports from where this process does. The current folder may have another package of the same name.
+    command = [sys.executable, "-P", "-m", "megatron.planning.check"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment, start_new_session=True
+    ) as process:
+        try:
+            answer, _ = process.communicate(question, timeout=seconds)
+        finally:
+            if process.returncode is None:  # its traces are processes too, and would keep their memory for ever
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return answer.decode().splitlines()[-1]
 
 
 def _this_machine(ranks: int) -> Machine:
@@ -80,4 +100,4 @@ def _advice(machine: Machine) -> str:
     flags = f"--ranks {machine.ranks}"
     if not device.is_cpu:
         flags += f" --device {device.name},memory={device.memory:.1f}"
-    return f"`python -m megatron plan {flags}`, with the run's flags but for its layout, lists the layouts that fit"
+    return f"`python -m megatron plan {flags}` lists the layouts that fit, given the run's other flags"

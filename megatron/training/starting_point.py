@@ -113,13 +113,18 @@ def find_gpt(module: nn.Module) -> GPTModel:
 
 
 def check_same_model(model: ModelConfig, checkpoint: Source | None, finetunes: bool, only_evaluates: bool) -> None:
-    if checkpoint is None:
-        return
+    if checkpoint is not None:
+        check_same_config(model, checkpoint.config, checkpoint.folder, finetunes, only_evaluates)
+
+
+def check_same_config(
+    model: ModelConfig, stored: ModelConfig, source: Path | str, finetunes: bool, only_evaluates: bool
+) -> None:
     changed = []
-    for name, (there, here) in differences(checkpoint.config, model).items():
+    for name, (there, here) in differences(stored, model).items():
         change = f"{name} is {there} there but {here} here"
         if name == "vocab_size":
-            if (model.vocab_size or 0) < (checkpoint.config.vocab_size or 0):
+            if (model.vocab_size or 0) < (stored.vocab_size or 0):
                 changed.append(f"{change} (from the tokenizer)")
             elif not finetunes:
                 changed.append(f"{change} (from the tokenizer; --finetune adds rows for its new words)")
@@ -128,6 +133,4 @@ def check_same_model(model: ModelConfig, checkpoint: Source | None, finetunes: b
         elif not (finetunes or only_evaluates):
             changed.append(f"{change} (allowed with --finetune)")
     if changed:
-        raise UsageError(
-            f"{checkpoint.folder} holds another model: {'; '.join(changed)}. Flags that you leave out come from it"
-        )
+        raise UsageError(f"{source} holds another model: {'; '.join(changed)}. Flags that you leave out come from it")

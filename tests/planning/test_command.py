@@ -4,6 +4,7 @@ import re
 import pytest
 import transformers
 
+from megatron.config import finetune
 from megatron.config.arguments import parse_run
 from tests.planning.programs import in_one_process, plan
 
@@ -21,6 +22,9 @@ MISTAKES = {
     f"{JOB} --ranks 2 --micro-batch-size 3": "--micro-batch-size 3",
     JOB.replace("--vocab-size 4096", ""): "--vocab-size",
     "--seq-length 8 --vocab-size 8": "--num-layers",
+    f"{MODEL} --seq-length -1": "--seq-length must be positive",
+    f"{JOB} --skip-train": "remove --skip-train",
+    f"{MODEL} --seq-length 8 --num-experts 3 --moe-expert-parallel-size 3 --ranks 4": "among 4 ranks with --moe-expert",
 }
 
 
@@ -29,12 +33,16 @@ def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("config-alone")
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
     transformers.LlamaConfig(**sizes, vocab_size=1024).save_pretrained(folder)
+    batches = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 1}
+    (folder / "batches.json").write_text(json.dumps(batches))
     cases = {
         "search": f"{JOB} --ranks 4 --ranks-per-node 2 --tensor-model-parallel-size 2 --candidates 2 --json",
         "loaded": f"--load {folder} --seq-length 64 --only-this-layout --json",
-        "split": f"""--load {folder} --seq-length 16 --tensor-model-parallel-size 4
+        "split": f"""--load {folder} --seq-length 16 --tensor-model-parallel-size 4 --data-path absent.jsonl
             --lora-rank 1 --only-this-layout --json""",
-        "too large": f"{JOB} --ranks 2 --only-this-layout --device h100,memory=0.5",
+        "too large": f"""{JOB.replace("--global-batch-size 4", "")} --deepspeed_config {folder}/batches.json
+            --only-this-layout --device h100,memory=0.5""",
+        "another model": f"--load {folder} --seq-length 64 --num-layers 4",
     }
     return in_one_process(plan, "h100", cases | {flags: flags for flags in MISTAKES})
 
@@ -73,6 +81,18 @@ def test_a_layout_that_is_judged_alone_is_shown_even_if_it_does_not_fit(results)
     assert re.search(r"It does not fit: it needs [\d.]+ GiB .* 461 MiB can be used", results["too large"]["out"])
 
 
+def test_a_file_of_conversations_means_finetune_even_if_it_is_absent(results):
+    assert layouts(results["split"])[0]["global_batch_size"] == finetune.DEFAULTS["global_batch_size"]
+
+
+def test_a_json_with_all_three_batch_sizes_gives_the_number_of_ranks(results):
+    assert "Planning for 4 ranks" in results["too large"]["out"]
+
+
+def test_flags_that_contradict_the_loaded_model_are_refused_as_by_a_run(results):
+    assert "num_layers is 2 there but 4 here" in results["another model"]["error"]
+
+
 @pytest.mark.parametrize(("flags", "cause"), MISTAKES.items(), ids=MISTAKES.values())
 def test_a_mistake_is_named(results, flags, cause):
     assert cause in results[flags]["error"]
@@ -98,3 +118,15 @@ def test_the_longest_sequence_fits_and_a_quarter_more_does_not():
     found = in_one_process(plan, "h100", cases)
     assert layouts(found["same"])[0]["fits"]
     assert layouts(found["more"]) == []
+
+
+@pytest.mark.slow
+def test_the_longest_sequence_of_one_layout_comes_with_its_learned_positions_or_with_what_it_lacks():
+    model = "--num-layers 2 --hidden-size 128 --num-attention-heads 4 --vocab-size 512 --global-batch-size 1"
+    job = f"{model} --longest --only-this-layout"
+    cases = {"fits": f"{job} --device h100,memory=0.1 --json", "never": f"{job} --device h100,memory=0.001"}
+    found = in_one_process(plan, "h100", cases)
+    (longest,) = layouts(found["fits"])
+    run = parse_run(f"{model} {RUN} {longest['flags']}".split())
+    assert run.model.max_position_embeddings == run.data.seq_length == longest["seq_length"]
+    assert "More ranks do not make it fit" in found["never"]["out"]

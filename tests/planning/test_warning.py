@@ -1,3 +1,5 @@
+import errno
+import time
 from dataclasses import replace
 from unittest import mock
 
@@ -21,7 +23,9 @@ def said_at_the_start(capsys, gibibytes, flags=""):
     return capsys.readouterr().out
 
 
-def test_a_run_that_will_not_fit_is_told_what_it_needs(capsys):
+def test_a_run_that_will_not_fit_is_told_what_it_needs(capsys, tmp_path, monkeypatch):
+    (tmp_path / "megatron.py").write_text("raise ImportError('another package of that name')")
+    monkeypatch.chdir(tmp_path)
     said = said_at_the_start(capsys, 2)
     assert "GiB of memory on a rank, where 1.8 GiB can be used" in said
     assert "python -m megatron plan --ranks 1" in said
@@ -29,14 +33,32 @@ def test_a_run_that_will_not_fit_is_told_what_it_needs(capsys):
 
 @pytest.mark.slow
 def test_a_run_that_just_fits_is_told_nothing(capsys):
-    with mock.patch.object(warning.subprocess, "run", wraps=warning.subprocess.run) as traces:
+    with mock.patch.object(warning.subprocess, "Popen", wraps=warning.subprocess.Popen) as traces:
         assert said_at_the_start(capsys, 10) == ""
     assert traces.called
 
 
 def test_a_run_with_room_to_spare_is_not_traced(capsys):
-    with mock.patch.object(warning.subprocess, "run", side_effect=AssertionError):
+    with mock.patch.object(warning.subprocess, "Popen") as traces:
         assert said_at_the_start(capsys, 100) == ""
+    assert not traces.called
+
+
+def test_a_trace_ends_before_the_other_ranks_would_stop_waiting(capsys):
+    start = time.monotonic()
+    said = said_at_the_start(capsys, 2, "--distributed-timeout-minutes 0.01")
+    assert "more memory than a rank has" in said
+    assert time.monotonic() - start < 3
+
+
+def test_a_trace_that_cannot_start_leaves_the_warning_to_the_formulas(capsys):
+    with mock.patch.object(warning.subprocess, "Popen", side_effect=OSError(errno.ENOMEM, "Cannot allocate memory")):
+        assert "more memory than a rank has" in said_at_the_start(capsys, 2)
+
+
+def test_an_estimate_that_fails_does_not_stop_the_run(capsys):
+    with mock.patch.object(warning.pickle, "dumps", side_effect=TypeError("cannot pickle a script's object")):
+        assert said_at_the_start(capsys, 2) == ""
 
 
 def test_an_out_of_memory_error_points_to_plan():

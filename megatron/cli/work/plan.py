@@ -13,8 +13,6 @@ from megatron.planning.machine import Machine
 from megatron.planning.ranks import Parse
 from megatron.planning.search import Plan, Search, at_longest, judge, on_fewest_ranks
 
-_CANDIDATES_AT_LONGEST = 3  # few layouts fit there
-
 
 def plan(parse: Parse, options: argparse.Namespace, device: Device) -> None:
     say = partial(print, file=sys.stderr if options.json else sys.stdout, flush=True)
@@ -32,29 +30,30 @@ def plan(parse: Parse, options: argparse.Namespace, device: Device) -> None:
         plans, notes = _search(Search(job, estimator), options)
 
     if options.json:
-        print(json.dumps(report.as_json(plans, options.longest), indent=2))
+        print(json.dumps(report.as_json(plans), indent=2))
         if plans:
             return
     for number, each in enumerate(plans, 1):
-        say(f"{f'{number}.':4}{report.describe(each, machine, options.longest)}\n")
+        say(f"{f'{number}.':4}{report.describe(each, machine)}\n")
     say("\n".join(notes))
 
 
 def _search(search: Search, options: argparse.Namespace) -> tuple[list[Plan], list[str]]:
     """The layouts that fit, and what to say after them."""
-    notes, candidates = [], options.candidates
+    notes = []
     if options.longest and (longest := at_longest(search)):
-        search, candidates = longest, min(candidates, _CANDIDATES_AT_LONGEST)
+        search = longest
         length = search.job.seq_length
         notes.append(f"The longest sequence that fits has {length:,} tokens.")
         if length == search.job.most_tokens:
             notes.append("The model has positions for no more.")
-    plans = search.fastest(candidates)
+    plans = search.fastest(options.candidates)
     if not plans:
         return [], _what_would_fit(search)
+    more = "; --candidates N traces more" if len(search.plans) < search.layout_count else ""
     notes.append(
         f"These are estimates. {len(search.plans)} of {search.layout_count:,} layouts were traced, and {len(plans)} of "
-        "them fit; --candidates N traces more."
+        f"them fit{more}."
     )
     if len({plan.estimate.samples for plan in plans}) > 1:
         notes.append("Without --global-batch-size their batches differ, and so would their results.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.config import text_files
+from megatron.config.text_files import TABLES, holds_records
 from megatron.data import inputs
 from megatron.errors import UsageError
 
@@ -22,7 +23,7 @@ def find_chat_files(names: Sequence[str]) -> list[Path]:
     for name in names:
         path = Path(name)
         is_prefix = not path.exists() and Path(f"{name}.idx").exists()
-        is_folder = path.is_dir() and any(path.glob("*.idx")) and not any(map(inputs.holds_records, path.rglob("*")))
+        is_folder = path.is_dir() and any(path.glob("*.idx")) and not any(map(holds_records, path.rglob("*")))
         if is_prefix or is_folder or path.suffix in (".idx", ".bin"):
             raise UsageError(
                 f"{name} is an indexed dataset, which has no turns; fine-tuning reads conversations as JSON Lines, "
@@ -36,12 +37,12 @@ def find_chat_files(names: Sequence[str]) -> list[Path]:
 
 
 def place(path: Path, number: int) -> str:
-    return f"{path}, {'row' if path.suffix.lower() in inputs.TABLES else 'line'} {number}"
+    return f"{path}, {'row' if path.suffix.lower() in TABLES else 'line'} {number}"
 
 
 def read_records(path: Path) -> Iterator[tuple[int, Any]]:
     """Each record, after its row or the line on which it starts."""
-    if path.suffix.lower() in inputs.TABLES:
+    if path.suffix.lower() in TABLES:
         return _table_rows(path)
     with text_files.open_bytes(path) as file:
         start = file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()

@@ -59,7 +59,8 @@ class RoughMemory:
         layers = sizes.rank_layers(layout) * min(pp, sizes.micro_batches(layout))
         recomputed = layers * sizes.recomputed_share(layout)
         inputs, others = recomputed * hidden, (layers - recomputed) * kept
-        if layout.ds_sequence_parallel_fpdt_offloading and not sizes.machine.device.is_cpu:
+        offloads = layout.ds_sequence_parallel_fpdt and layout.ds_sequence_parallel_fpdt_offloading
+        if offloads and not sizes.machine.device.is_cpu:
             between_stages = (pp + 2) * hidden if pp > 1 else 0
             return _LOSS_BYTES + working + between_stages, inputs + others + 3 * kept
         working += _LOSS_BYTES + hidden + (kept if layout.ds_sequence_parallel_fpdt else hidden)
