@@ -59,7 +59,7 @@ def main(argv: Sequence[str]) -> None:
     parser = build_parser()
     _add_flags(parser)
     options, _ = parser.parse_known_args(argv)
-    for name in ("ranks", "ranks_per_node", "candidates", "seq_length"):
+    for name in ("ranks", "ranks_per_node", "candidates"):
         if (value := getattr(options, name)) is not None and value < 1:
             raise UsageError(f"--{name.replace('_', '-')} must be positive, not {value}")
     options.candidates = options.candidates or (_CANDIDATES_AT_LONGEST if options.longest else _CANDIDATES)

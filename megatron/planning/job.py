@@ -19,6 +19,8 @@ from megatron.planning.ranks import Parse, parse_for_some_ranks
 from megatron.training.starting_point import check_same_config
 
 _FIRST_LENGTH = 8192  # from which the longest is sought
+# The search divides by these before a run's own checks see them.
+_POSITIVE = ("seq_length", "micro_batch_size", "global_batch_size", "moe_expert_parallel_size")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ class Job:
     @classmethod
     def read(cls, parse: Parse, ranks: int, *, finds_length: bool = False, keeps_layout: bool = False) -> "Job":
         args = parse_for_some_ranks(parse, ranks)
+        for name in _POSITIVE:
+            if (value := getattr(args, name)) is not None and value < 1:
+                raise UsageError(f"{FLAGS[name].names[0]} must be positive, not {value}")
         if not (args.seq_length or finds_length):
             raise UsageError("give the tokens in a sample with --seq-length, or ask for the most with --longest")
         loaded = _loaded_model(args)

@@ -23,6 +23,9 @@ MISTAKES = {
     JOB.replace("--vocab-size 4096", ""): "--vocab-size",
     "--seq-length 8 --vocab-size 8": "--num-layers",
     f"{MODEL} --seq-length -1": "--seq-length must be positive",
+    f"{JOB} --micro-batch-size 0": "--micro-batch-size must be positive",
+    f"{JOB} --global-batch-size 0": "--global-batch-size must be positive",
+    f"{JOB} --num-experts 2 --moe-expert-parallel-size 0": "--moe-expert-parallel-size must be positive",
     f"{JOB} --skip-train": "remove --skip-train",
     f"{MODEL} --seq-length 8 --num-experts 3 --moe-expert-parallel-size 3 --ranks 4": "among 4 ranks with --moe-expert",
 }
@@ -35,6 +38,7 @@ def results(tmp_path_factory):
     transformers.LlamaConfig(**sizes, vocab_size=1024).save_pretrained(folder)
     batches = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 1}
     (folder / "batches.json").write_text(json.dumps(batches))
+    (folder / "empty.json").write_text(json.dumps({"train_micro_batch_size_per_gpu": 0}))
     cases = {
         "search": f"{JOB} --ranks 4 --ranks-per-node 2 --tensor-model-parallel-size 2 --candidates 2 --json",
         "loaded": f"--load {folder} --seq-length 64 --only-this-layout --json",
@@ -42,6 +46,7 @@ def results(tmp_path_factory):
             --lora-rank 1 --only-this-layout --json""",
         "too large": f"""{JOB.replace("--global-batch-size 4", "")} --deepspeed_config {folder}/batches.json
             --only-this-layout --device h100,memory=0.5""",
+        "empty batch": f"{MODEL} --seq-length 8 --deepspeed_config {folder}/empty.json",
         "another model": f"--load {folder} --seq-length 64 --num-layers 4",
     }
     return in_one_process(plan, "h100", cases | {flags: flags for flags in MISTAKES})
@@ -87,6 +92,10 @@ def test_a_file_of_conversations_means_finetune_even_if_it_is_absent(results):
 
 def test_a_json_with_all_three_batch_sizes_gives_the_number_of_ranks(results):
     assert "Planning for 4 ranks" in results["too large"]["out"]
+
+
+def test_a_json_with_an_empty_batch_is_refused(results):
+    assert "--micro-batch-size must be positive" in results["empty batch"]["error"]
 
 
 def test_flags_that_contradict_the_loaded_model_are_refused_as_by_a_run(results):
