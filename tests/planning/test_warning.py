@@ -34,7 +34,7 @@ def test_a_run_that_will_not_fit_is_told_what_it_needs(capsys, tmp_path, monkeyp
 @pytest.mark.slow
 def test_a_run_that_just_fits_is_told_nothing(capsys):
     with mock.patch.object(warning.subprocess, "Popen", wraps=warning.subprocess.Popen) as traces:
-        assert said_at_the_start(capsys, 10) == ""
+        assert said_at_the_start(capsys, 12) == ""
     assert traces.called
 
 
