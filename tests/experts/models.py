@@ -31,11 +31,11 @@ def reference_losses(config, weights, ids, labels, segments, loss_mask):
     return mean, torch.stack([reference.balance_loss(each[segments != 0], config.topk) for each in routers])
 
 
-def check_losses_and_gradients(config, lengths=(13, 13), tolerance=1e-5, **sizes):
+def check_losses_and_gradients(config, lengths=(13, 13), tolerance=1e-5, dtype=torch.float32, **sizes):
     """Data-parallel rank r has a batch of its own, with `lengths[r]` tokens."""
     with torch.device(launch.local_device()):
         mesh = Mesh(**sizes)
-        model, weights = build(config, mesh), expected_weights(config)
+        model, weights = build(config, mesh).to(dtype), expected_weights(config)
         batches = [sample(length=lengths[rank], seed=rank) for rank in range(mesh.dp)]
         expected = [reference_losses(config, weights, *batch) for batch in batches]
         factors = torch.arange(1, len(expected[0][1]) + 1)

@@ -23,7 +23,9 @@ def test_a_rank_may_hold_no_expert():
 
 
 def test_experts_are_split_over_tensor_and_expert_parallel_ranks_at_once():
-    on_ranks(4, check_losses_and_gradients, replace(RESIDUAL, sequence_parallel=True, **FPDT), (4, 13), tp=2, ep=2)
+    config = replace(RESIDUAL, sequence_parallel=True, **FPDT)
+    # The terms of a mixing bias's gradient nearly cancel, and fp32's rounding alone reaches the bound.
+    on_ranks(4, check_losses_and_gradients, config, (4, 13), dtype=torch.float64, tp=2, ep=2)
 
 
 @pytest.mark.parametrize("sizes", [{"tp": 2}, {"pp": 2}, {"cp": 2, "ep": 2}], ids=str)
