@@ -76,7 +76,7 @@ def claim_words_and_bytes(manifest):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda manifest: manifest.update(format_version=4), "format 4 .* upgrade"),
+        (lambda manifest: manifest.update(format_version=99), "format 99 .* upgrade"),
         (lambda manifest: manifest.pop("tensors"), "lacks 'tensors'"),
         (lambda manifest: words_slices(manifest).pop(), "whole tensor"),
         (lambda manifest: manifest["tensors"]["weights"].pop("final_norm.bias"), "no final_norm.bias"),

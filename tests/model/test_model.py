@@ -167,8 +167,6 @@ def test_upstreams_arguments_are_accepted_where_they_ask_for_nothing():
     assert (hidden.shape, moe_losses) == ((3, 1, 32), ())
     with pytest.raises(UsageError, match="layer_type"):
         ParallelTransformer(GPT, layer_type=names.decoder)
-    with pytest.raises(UsageError, match="num_experts"):
-        ParallelTransformer(GPT, num_experts=[4])
     with pytest.raises(UsageError, match="encoder_output"):
         stack(hidden, encoder_output=hidden)
 

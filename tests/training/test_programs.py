@@ -67,10 +67,10 @@ def test_every_launcher_logs_the_same_losses_and_compiles_nothing(launcher, corp
 
 def test_a_refused_flag_ends_with_its_name_and_no_traceback(corpus):
     with ExitStack() as stack:
-        process = start(stack, "pretrain_gpt.py", *words(corpus, LLAMA, "--num-experts 4"))
+        process = start(stack, "pretrain_gpt.py", *words(corpus, LLAMA, "--num-experts-switch 4"))
         output = process.communicate(timeout=100)[0]
     assert process.returncode == 1
-    assert output.startswith("error: --num-experts")
+    assert output.startswith("error: --num-experts-switch")
 
 
 @pytest.mark.parametrize(
