@@ -3,17 +3,18 @@
 import argparse
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from megatron.cli.startup import importing, world_size
 from megatron.config import arguments, finetune
 from megatron.config.devices import DEVICES, FIGURES, parse_device
 from megatron.config.flags.parser import build_parser, describe_only
+from megatron.config.rank_counts import parse_for_first_multiple
 from megatron.config.run import DEFAULT_TOKENIZER
 from megatron.errors import UsageError
-from megatron.planning.ranks import MOST_RANKS, Parse, parse_for_first, parse_for_some_ranks
+from megatron.planning.ranks import MOST_RANKS, Parse, parse_for_some_ranks
 
 _GPUS_PER_NODE = 8
-_MOST_REPLICAS = 64  # that are tried against a DeepSpeed JSON, without --ranks
 _CANDIDATES, _CANDIDATES_AT_LONGEST = 8, 3  # few layouts fit at the longest length
 _HELP = {
     "load": "The model: a folder in any format, or a name on the hub. Only its config is read",
@@ -92,4 +93,4 @@ def _fewest_ranks(typed: argparse.Namespace, parse: Parse) -> int:
     if not typed.deepspeed_config:
         return fewest
     # With all three batch sizes, it fixes the number of data-parallel ranks.
-    return parse_for_first(parse, range(fewest, fewest * _MOST_REPLICAS + 1, fewest)).world_size
+    return parse_for_first_multiple(partial(parse, []), fewest).world_size

@@ -2,17 +2,16 @@
 
 import argparse
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from megatron.cli.startup import importing, world_size
 from megatron.config import arguments, finetune
 from megatron.config.flags.parser import build_parser, show_only
 from megatron.config.limits import ROUNDING_MARGIN
+from megatron.config.rank_counts import parse_for_first_multiple
 from megatron.config.run import DEFAULT_TOKENIZER
 from megatron.errors import UsageError
-
-_MOST_REPLICAS = 64  # how many data-parallel sizes are tried against a DeepSpeed JSON
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +66,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     # A JSON with all three batch sizes fixes the number of replicas.
     ep, sequence_ranks = _expert_ranks(typed), typed.ds_sequence_parallel_size * typed.context_parallel_size
     fewest = ep // math.gcd(ep, sequence_ranks)
-    args = _with_fewest_replicas(parse, fewest) if typed.deepspeed_config else parse(fewest)
+    args = parse_for_first_multiple(parse, fewest) if typed.deepspeed_config else parse(fewest)
     zero_ranks = sequence_ranks * args.data_parallel_size // ep
     if args.world_size == 1 or (args.zero_stage and zero_ranks == 1):
         # Nothing would be split, so take twice the replicas if the batch sizes allow that.
@@ -83,13 +82,3 @@ def _expert_ranks(typed: argparse.Namespace) -> int:
     """1 for a model that is known to be dense. A checkpoint, which is not open yet, may bring experts."""
     may_have_experts = typed.load or max(typed.num_experts) > 1
     return max(1, typed.moe_expert_parallel_size) if may_have_experts else 1
-
-
-def _with_fewest_replicas(parse: Callable[[int], argparse.Namespace], fewest: int) -> argparse.Namespace:
-    errors = []
-    for replicas in range(fewest, fewest * _MOST_REPLICAS + 1, fewest):
-        try:
-            return parse(replicas)
-        except UsageError as error:
-            errors.append(error)
-    raise errors[0]

@@ -1,9 +1,10 @@
 """Flags are checked against a number of ranks, of which a layout has not yet made some data parallel."""
 
 import argparse
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from megatron.errors import UsageError
+from megatron.config.rank_counts import parse_for_first
 
 MOST_RANKS = 2**14
 Parse = Callable[[Sequence[str], int], argparse.Namespace]  # of the user's flags and these, for so many ranks
@@ -11,18 +12,7 @@ Parse = Callable[[Sequence[str], int], argparse.Namespace]  # of the user's flag
 
 def parse_for_some_ranks(parse: Parse, ranks: int) -> argparse.Namespace:
     """A DeepSpeed JSON with all three batch sizes suits only one number of data-parallel ranks."""
-    return parse_for_first(parse, reversed(divisors(ranks)))
-
-
-def parse_for_first(parse: Parse, rank_counts: Iterable[int]) -> argparse.Namespace:
-    """The user's flags, for the first number of ranks that they suit."""
-    errors = []
-    for count in rank_counts:
-        try:
-            return parse([], count)
-        except UsageError as error:
-            errors.append(error)
-    raise errors[0]
+    return parse_for_first(partial(parse, []), reversed(divisors(ranks)))
 
 
 def divisors(number: int) -> list[int]:
