@@ -25,14 +25,18 @@ def local_device() -> torch.device:
     return torch.device("cpu")
 
 
+def ranks_on_this_machine() -> int:
+    """If the launcher does not say, a machine is taken to have one rank for each GPU or, without GPUs, all ranks."""
+    given = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")  # torchrun's name, and DeepSpeed's
+    return int(given) if given else min(world_size(), torch.cuda.device_count() or world_size())
+
+
 def own_cores() -> int:
     """This rank's share of the machine's cores. torch's thread count does not tell: torchrun sets it to 1."""
     cores = os.cpu_count() or 1
     # A launcher that binds each rank to some cores has made the shares already.
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    given = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")  # torchrun's name, and DeepSpeed's
-    neighbours = int(given) if given else min(world_size(), torch.cuda.device_count() or world_size())
-    return max(1, min(allowed, cores // neighbours))
+    return max(1, min(allowed, cores // ranks_on_this_machine()))
 
 
 def peak_memory() -> int:

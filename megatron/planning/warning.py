@@ -79,7 +79,7 @@ def _traced_excess(run: RunConfig, machine: Machine) -> str:
 
 
 def _this_machine(ranks: int) -> Machine:
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE", ranks)))
+    neighbours = launch.ranks_on_this_machine()
     host_share = cpu.machine_bytes() / neighbours / GIB
     device = replace(DEVICES["cpu"], memory=host_share)
     if launch.local_device().type == "cuda":
