@@ -203,8 +203,7 @@ def _resume(
     if scheduler is not None:
         scheduler.apply()
     _say(departures(checkpoint, run, trainer.schedule))
-    if changes := resume.order_changes(checkpoint, run, trainer.schedule, trainer.progress):
-        print_rank_0(f"> warning: the order of the samples may have changed: {'; '.join(changes)}")
+    _say(resume.data_warnings(checkpoint, run, trainer.schedule, trainer.progress))
     return trainer.progress.iteration
 
 

@@ -114,8 +114,8 @@ class Trainer:
                 self._say(
                     f"the model has {run.model.vocab_size} words, and the tokenizer only {self.tokenizer.vocab_size}"
                 )
-            if changes := resume.order_changes(checkpoint, run, self.schedule, self.progress):
-                self._say(f"warning: the order of the samples may have changed: {'; '.join(changes)}")
+            for warning in resume.data_warnings(checkpoint, run, self.schedule, self.progress):
+                self._say(warning)
         elif run.checkpoint.load:
             self._say(f"--load {run.checkpoint.load} holds no checkpoint yet; starting from random weights")
             if re.fullmatch(r"[\w.-]+/[\w.-]+", run.checkpoint.load) and not Path(run.checkpoint.load).parent.exists():

@@ -85,11 +85,25 @@ def _sample_order(run: RunConfig, schedule: Schedule) -> dict[str, Any]:
     return order
 
 
-def order_changes(checkpoint: Source, run: RunConfig, schedule: Schedule, progress: Progress) -> list[str]:
-    """Changing the data in mid-run is allowed, but the run keeps its position, so samples may repeat or be missed."""
+def data_warnings(checkpoint: Source, run: RunConfig, schedule: Schedule, progress: Progress) -> list[str]:
+    """Where a resumed run will read other samples than the saved one would have."""
     training = checkpoint.training
     if not training or run.checkpoint.finetune or run.loop.skip_train:
         return []
+    warnings = []
+    if changes := _order_changes(training, run, schedule, progress):
+        warnings.append(f"warning: the order of the samples may have changed: {'; '.join(changes)}")
+    length = training.get("curriculum_length")
+    if length and length < run.data.seq_length and not run.schedule.deepspeed_curriculum:
+        warnings.append(
+            f"warning: a curriculum had cut the saved run's samples to {length} tokens, and this run's have all "
+            f"{run.data.seq_length}; to go on with it, give --deepspeed_config with its curriculum_learning"
+        )
+    return warnings
+
+
+def _order_changes(training: Mapping[str, Any], run: RunConfig, schedule: Schedule, progress: Progress) -> list[str]:
+    """Changing the data in mid-run is allowed, but the run keeps its position, so samples may repeat or be missed."""
     before, now = training["sample_order"], _sample_order(run, schedule)
     changes = []
     for flag, value in now.items():
@@ -171,7 +185,7 @@ def check_destination(options: CheckpointConfig, start: Source | None, iteration
 
 def run_state(run: RunConfig, progress: Progress, schedule: Schedule, engine: Engine) -> dict[str, Any]:
     """What the manifest says of the run."""
-    options = run.checkpoint
+    options, curriculum = run.checkpoint, run.schedule.deepspeed_curriculum
     return {
         "tokenizer": asdict(run.tokenizer),
         "training": {
@@ -181,6 +195,7 @@ def run_state(run: RunConfig, progress: Progress, schedule: Schedule, engine: En
             "sample_order": _sample_order(run, schedule),
             "shuffled_for": progress.shuffled_for,
             "corpora": progress.corpora,
+            "curriculum_length": curriculum.length(progress.iteration + 1) if curriculum else None,
             "schedule": schedule.state_dict(),
             "optimizer": None if options.no_save_optim else engine.state.state_dict(),
         },

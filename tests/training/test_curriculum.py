@@ -149,6 +149,17 @@ def test_a_script_that_knows_nothing_of_it_follows_it(ranks, flags, flag, corpus
     assert logged == ["6", "10", "12"]
 
 
+@pytest.mark.parametrize(("iterations", "warns"), [(8, True), (2, False)], ids=["unfinished", "finished"])
+def test_resuming_without_an_unfinished_curriculum_warns(iterations, warns, flag, corpus, tmp_path):
+    common = MODELS["gpt"], SGD, "--seq-length 16"
+    curriculum = flag(section(total_curriculum_step=iterations, difficulty_step=2))
+    pretrain(1, corpus, *common, curriculum, f"--save {tmp_path}/run --exit-interval 2")
+    assert "warning" not in pretrain(1, corpus, *common, curriculum, f"--load {tmp_path}/run").output
+    output = pretrain(1, corpus, *common, f"--load {tmp_path}/run").output
+    assert ("warning: a curriculum had cut the saved run's samples to 8 tokens" in output) == warns
+    assert ("warning" in output) == warns
+
+
 def refused_script(argv):
     with pytest.raises(UsageError, match=r"a length of 5, but .* multiples of 2"):
         run_example(argv)

@@ -196,9 +196,13 @@ def test_a_curriculum_and_its_decay_in_tokens_go_on(corpus, tmp_path):
     curriculum = section(longest=14)
     (tmp_path / "ds.json").write_text(json.dumps({"curriculum_learning": curriculum}))
     old = tmp_path / "old"
-    saved_run(old, corpus, change=after_four_iterations, curriculum_scheduler=CurriculumScheduler(curriculum))
-    flags = f"--load {old} --deepspeed_config {tmp_path}/ds.json --lr-warmup-iters 2 --lr-decay-tokens 432"
-    result = resume(corpus, flags)
+    position = {"curriculum_learning_legacy": True, "curriculum_seqlen": 8}
+    scheduler = CurriculumScheduler(curriculum)
+    saved_run(old, corpus, change=after_four_iterations, curriculum_scheduler=scheduler, **position)
+    flags = f"--load {old} --lr-warmup-iters 2 --lr-decay-tokens 432"
+    assert "cut the saved run's samples to 8 tokens, and this run's have all 15" in resume(corpus, flags).output
+    result = resume(corpus, f"{flags} --deepspeed_config {tmp_path}/ds.json")
+    assert "a curriculum had cut" not in result.output
     assert [(step.sample_length, step.consumed_tokens) for step in result.steps] == [(10, 272), (10, 352)]
     assert result.column("learning_rate").tolist() == pytest.approx([0.006, 0.004])
 

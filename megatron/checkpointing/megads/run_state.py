@@ -29,6 +29,7 @@ def training(save: Save, padding_rows: int) -> dict[str, Any] | None:
         "consumed_valid_samples": args.get("consumed_valid_samples", 0),
         "sample_order": _sample_order(args, is_cyclic),
         "shuffled_for": [args["micro_batch_size"], args["data_parallel_size"]] if is_cyclic else None,
+        "curriculum_length": args.get("curriculum_seqlen") if args.get("curriculum_learning_legacy") else None,
         "schedule": _schedule(save, samples, tokens),
         "upstream": {"padding_rows": padding_rows, **_faults(save)},
     }
