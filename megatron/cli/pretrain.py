@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from megatron.cli.startup import importing, world_size
-from megatron.config import arguments
+from megatron.config import adoption, arguments
 
 
 def main(argv: Sequence[str]) -> None:
@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> None:
 
             checkpoint = find_checkpoint(options, args.skip_train)
     if checkpoint:
-        checkpoint.notes.extend(arguments.adopt(args, checkpoint.config, checkpoint.tokenizer))
+        checkpoint.notes.extend(adoption.adopt(args, checkpoint.config, checkpoint.tokenizer))
     run = arguments.run_config_from_args(args)
     with importing():
         import torch._dynamo  # noqa: F401  # the first optimizer would import it, with the collector running

@@ -15,7 +15,7 @@ from megatron import errors
 from megatron.checkpointing.formats import format_of
 from megatron.checkpointing.source import Source
 from megatron.compat.global_vars import Globals, get_args, set_globals
-from megatron.config import ModelConfig, arguments
+from megatron.config import ModelConfig, adoption, arguments
 from megatron.config.run import OptimizerConfig, ParallelConfig, ScheduleConfig, TokenizerConfig
 from megatron.data.tokenizer import Tokenizer, build_tokenizer
 from megatron.model import core_config
@@ -71,7 +71,7 @@ def start(args: Namespace, checkpoint: Source | None) -> Mesh:
     described, notes = None, []
     if checkpoint:
         described = checkpoint.config if args.finetune else flags_model(checkpoint)
-        notes = arguments.adopt(args, described, checkpoint.tokenizer)
+        notes = adoption.adopt(args, described, checkpoint.tokenizer)
     tokenizer = build_tokenizer(arguments.section(TokenizerConfig, args)) if args.tokenizer_type else None
     parallel = arguments.section(ParallelConfig, args)
     mesh = Mesh.for_run(parallel)

@@ -4,17 +4,17 @@ import argparse
 import difflib
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from typing import Any, TypeVar, get_type_hints
 
 from megatron.config import limits
 from megatron.config.deepspeed_json import DeepSpeedJson, Setting, deepspeed_options, read_deepspeed_json
-from megatron.config.experts import CAPACITY_FIELDS, EXPERT_FIELDS
+from megatron.config.experts import EXPERT_FIELDS
 from megatron.config.flags import FLAGS
 from megatron.config.flags.script_flags import LEFT_TO_SCRIPTS, ExtraArgsProvider, script_parser
-from megatron.config.longer_context import ROTARY_FIELDS, refuse_unread_flags, with_rotary_flags
-from megatron.config.lora import NO_ADAPTER, refuse_flags_without_rank
-from megatron.config.model import EXECUTION_FIELDS, ModelConfig
+from megatron.config.longer_context import refuse_unread_flags
+from megatron.config.lora import refuse_flags_without_rank
+from megatron.config.model import ModelConfig
 from megatron.config.rules import Config
 from megatron.config.run import (
     DEFAULT_TOKENIZER,
@@ -22,7 +22,6 @@ from megatron.config.run import (
     OptimizerConfig,
     ParallelConfig,
     RunConfig,
-    TokenizerConfig,
 )
 from megatron.config.run.deepspeed_scheduler import DeepSpeedScheduler
 from megatron.errors import UsageError
@@ -45,8 +44,6 @@ _USE_ROPE_SCALING_FACTOR = 8.0  # Megatron-LM's default
 _REQUIRED = ("num_layers", "hidden_size", "num_attention_heads", "seq_length", "micro_batch_size", "lr")
 _LOSS_SCALING = ("loss_scale", "initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
 _RATE_SCHEDULE = ("min_lr", *(dest for dest in FLAGS if dest.startswith(("lr_decay_", "lr_warmup_"))))
-# How and in what precision a model is computed is the run's own choice, and the tokenizer has a say in the vocabulary.
-_NOT_ADOPTED = (*EXECUTION_FIELDS, "fp16", "bf16", "make_vocab_size_divisible_by", "vocab_size")
 _NOT_TYPED = object()
 _Section = TypeVar("_Section", bound=Config)
 
@@ -58,52 +55,6 @@ def parse_run(argv: Sequence[str], world_size: int = 1) -> RunConfig:
 
 def parse_pretrain_args(argv: Sequence[str], world_size: int = 1) -> argparse.Namespace:
     return parse_args(argv, world_size, args_defaults={"tokenizer_type": DEFAULT_TOKENIZER})
-
-
-def adopt(args: argparse.Namespace, model: ModelConfig, tokenizer: TokenizerConfig | None) -> list[str]:
-    """Fills the model flags that were not given from a checkpoint, and the tokenizer flags unless one was named.
-
-    Returns lines that tell the user what was taken, and what the flags change.
-    """
-    extended, notes = with_rotary_flags(model, {name: getattr(args, name) for name in args.given}, args.seq_length)
-    stored = {name: value for name, value in asdict(extended).items() if name not in _NOT_ADOPTED}
-    if "hidden_dropout" in args.given:
-        del stored["embedding_dropout"]  # it has no flag, so it follows --hidden-dropout
-    if "lora_rank" in args.given and not args.lora_rank:
-        stored |= NO_ADAPTER
-    if not model.has_experts:
-        stored = {name: value for name, value in stored.items() if name not in EXPERT_FIELDS}
-    elif args.given.intersection(CAPACITY_FIELDS):
-        del stored["moe_token_dropping"]  # these flags ask for the limit, unless another turns it off
-    stored |= _adopted_tokenizer(args, tokenizer)
-    taken = {name: value for name, value in stored.items() if name not in args.given | args.left_to_script}
-    vars(args).update(taken)
-    changeable = (*ROTARY_FIELDS, "max_position_embeddings")
-    derived = [name for name in changeable if getattr(extended, name) != getattr(model, name)]
-    return [_describe_adopted({name: value for name, value in taken.items() if name not in derived}), *notes]
-
-
-def _adopted_tokenizer(args: argparse.Namespace, stored: TokenizerConfig | None) -> dict[str, Any]:
-    names_tokenizer = args.given & {"tokenizer_type", "vocab_file", "merge_file", "tokenizer_model"}
-    if stored is None or names_tokenizer:
-        return {}
-    return {name: value for name, value in asdict(stored).items() if name not in args.given}
-
-
-def chosen_tokenizer(args: argparse.Namespace, stored: TokenizerConfig | None) -> TokenizerConfig:
-    """The one that the run will have after `adopt`."""
-    return section(TokenizerConfig, args, **_adopted_tokenizer(args, stored))
-
-
-def _describe_adopted(taken: Mapping[str, Any]) -> str:
-    """The dropout, and whatever else differs from its default."""
-    defaults = {field.name: field.default for config in (ModelConfig, TokenizerConfig) for field in fields(config)}
-    shown = [
-        FLAGS[name].spell(value) if name in FLAGS else f"{name}={value}"
-        for name, value in taken.items()
-        if value != defaults[name] or name in ("attention_dropout", "hidden_dropout")
-    ]
-    return f"taken from the checkpoint: {' '.join(shown) or 'nothing, since the flags say it all'}"
 
 
 def parse_args(

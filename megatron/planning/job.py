@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron.checkpointing.description import describe_model
 from megatron.checkpointing.formats import format_of
-from megatron.config import ModelConfig, arguments, finetune
+from megatron.config import ModelConfig, adoption, arguments, finetune
 from megatron.config.flags import FLAGS
 from megatron.config.run import RunConfig, TokenizerConfig
 from megatron.data.tokenizer import build_tokenizer
@@ -118,7 +118,7 @@ class Job:
 
     def _run(self, args: argparse.Namespace) -> RunConfig:
         if self.loaded:
-            arguments.adopt(args, self.loaded, None)
+            adoption.adopt(args, self.loaded, None)
         # A run needs these, and no layout depends on them.
         args.lr = max(args.min_lr, 1e-4) if args.lr is None else args.lr
         args.max_position_embeddings = args.max_position_embeddings or self.seq_length

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import asdict, fields, replace
 
-from megatron.config import arguments, finetune
+from megatron.config import adoption, arguments, finetune
 from megatron.config.execution import ExecutionConfig
 from megatron.config.run import (
     DEFAULT_TOKENIZER,
@@ -36,7 +36,7 @@ def short_run(args: argparse.Namespace, steps: int, *, loads_weights: bool, fine
     options = replace(arguments.checkpoint_config(args), exit_on_missing_checkpoint=False)
     checkpoint = find_checkpoint(options, only_evaluates=False)
     if checkpoint:
-        arguments.adopt(args, checkpoint.config, checkpoint.tokenizer)
+        adoption.adopt(args, checkpoint.config, checkpoint.tokenizer)
     _replace_schedule(args, steps)
     run = finetune.finetune_run(args, finetuning) if finetuning else arguments.run_config_from_args(args)
 

@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from megatron.config.arguments import adopt, parse_pretrain_args, run_config_from_args
+from megatron.config.adoption import adopt
+from megatron.config.arguments import parse_pretrain_args, run_config_from_args
 from megatron.training.balance import layout_warnings
 from tests.arguments.command_line import argv, parse, refusal
 

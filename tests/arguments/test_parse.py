@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from megatron.config.arguments import adopt, parse_args, parse_run, run_config_from_args
+from megatron.config.adoption import adopt
+from megatron.config.arguments import parse_args, parse_run, run_config_from_args
 from megatron.errors import UsageError
 from tests.arguments.command_line import argv, parse, refusal
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from megatron.config import ModelConfig, arguments
+from megatron.config import ModelConfig, adoption, arguments
 from megatron.errors import UsageError
 from tests.arguments.command_line import argv, parse, refusal
 
@@ -20,7 +20,7 @@ LINEAR = replace(PLAIN, max_position_embeddings=64, rope_scaling="linear", rope_
 
 def adopted(loaded, flags):
     args = arguments.parse_pretrain_args(argv(flags, without="--num-layers --max-position-embeddings"))
-    notes = arguments.adopt(args, loaded, None)
+    notes = adoption.adopt(args, loaded, None)
     return arguments.run_config_from_args(args).model, notes
 
 

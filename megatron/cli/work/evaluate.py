@@ -11,7 +11,7 @@ from megatron.checkpointing.formats import open_checkpoint
 from megatron.checkpointing.pretrained import load_model
 from megatron.cli.startup import importing
 from megatron.cli.work.loading import load_tokenizer, start_mesh
-from megatron.config import ModelConfig, arguments
+from megatron.config import ModelConfig, adoption, arguments
 from megatron.config.limits import LONGEST_DEFAULT_EVALUATION
 from megatron.config.longer_context import ROTARY_FIELDS
 from megatron.config.model import EXECUTION_FIELDS, TrainingConfig
@@ -42,7 +42,7 @@ def evaluate(args: argparse.Namespace) -> None:
         length = args.seq_length or min(own_length, LONGEST_DEFAULT_EVALUATION)
         # A scaling without a factor stretches the model to the longest sequence that it will see.
         args.seq_length = max([length if args.data_path else 0, *(args.passkey_lengths or [length])])
-        _, *notes = arguments.adopt(args, source.config, source.tokenizer)
+        _, *notes = adoption.adopt(args, source.config, source.tokenizer)
         tokenizer = load_tokenizer(args, source)
     config = arguments.section(ModelConfig, args, vocab_size=source.config.vocab_size)
     rotary = {name: new for name in ROTARY_FIELDS if (new := getattr(config, name)) != getattr(source.config, name)}

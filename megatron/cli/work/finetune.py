@@ -15,7 +15,7 @@ from megatron.checkpointing.chat_files import with_chat_template
 from megatron.checkpointing.native import NativeCheckpoint
 from megatron.checkpointing.source import Source
 from megatron.cli.work.pretrain import pretrain
-from megatron.config import ModelConfig, arguments, finetune
+from megatron.config import ModelConfig, adoption, arguments, finetune
 from megatron.config.finetune import FinetuneConfig
 from megatron.config.longer_context import ROTARY_FIELDS
 from megatron.data import chats
@@ -31,7 +31,7 @@ def run_finetune(args: argparse.Namespace) -> None:
     options = finetune.finetune_config(args)
     checkpoint = find_checkpoint(replace(arguments.checkpoint_config(args), finetune=True), only_evaluates=False)
     assert checkpoint is not None
-    tokenizer = chats.chat_tokenizer(arguments.chosen_tokenizer(args, checkpoint.tokenizer), options.chat_template)
+    tokenizer = chats.chat_tokenizer(adoption.chosen_tokenizer(args, checkpoint.tokenizer), options.chat_template)
     own_length = checkpoint.config.max_position_embeddings
     train, *held_out = splits = _read_data(args, options, tokenizer, args.seq_length or own_length)
     if options.preview:
@@ -42,7 +42,7 @@ def run_finetune(args: argparse.Namespace) -> None:
     longest = max((int(split.records.lengths.max()) for split in splits if split), default=0)
     args.seq_length = _row_length(args, checkpoint.config, longest)
     args.finetune = args.finetune or not _resumes(args, options, checkpoint, train)
-    checkpoint.notes.extend(arguments.adopt(args, checkpoint.config, checkpoint.tokenizer))
+    checkpoint.notes.extend(adoption.adopt(args, checkpoint.config, checkpoint.tokenizer))
     iteration, consumed = 0, 0
     if isinstance(checkpoint, NativeCheckpoint) and not args.finetune:
         iteration, consumed = checkpoint.iteration, checkpoint.manifest["training"]["consumed_samples"]

@@ -21,7 +21,7 @@ from megatron.checkpointing.pretrained import load_model
 from megatron.checkpointing.source import Source, differences
 from megatron.cli.startup import importing
 from megatron.cli.work.loading import load_tokenizer, start_mesh
-from megatron.config import ModelConfig, arguments
+from megatron.config import ModelConfig, adoption, arguments
 from megatron.config.experts import RoutingConfig
 from megatron.config.model import TrainingConfig
 from megatron.data.tokenizer import Tokenizer
@@ -43,7 +43,7 @@ def generate(args: argparse.Namespace, prompts: list[str]) -> None:
     path = Path(args.load, args.load_tag) if args.load_tag else args.load
     with importing():  # Hugging Face's configs and tokenizers are read by transformers
         source = open_checkpoint(path, qkv_layout=args.qkv_layout)
-        arguments.adopt(args, source.config, source.tokenizer)
+        adoption.adopt(args, source.config, source.tokenizer)
         _check_model_flags(args, source)
         tokenizer = load_tokenizer(args, source)
         chat = _start_chat(args, source) if args.chat else None
