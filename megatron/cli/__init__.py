@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ COMMANDS = {
     "evaluate": "measure a checkpoint's loss by position, and passkey retrieval",
     "report": "say which kernels this machine can run, and check them",
 }
+_PRINT_THEIR_RESULT = ("plan", "inspect", "generate", "evaluate", "report")
 
 
 def run(command: str, argv: Sequence[str] | None = None) -> None:
@@ -33,6 +35,11 @@ def run(command: str, argv: Sequence[str] | None = None) -> None:
         importlib.import_module(f"megatron.cli.{command}").main(argv)
     except UsageError as error:
         sys.exit(message_once(error))
+    except BrokenPipeError:  # the reader has seen enough, as with `| head`
+        if command not in _PRINT_THEIR_RESULT:
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        sys.exit(128 + signal.SIGPIPE)
 
 
 def main() -> None:

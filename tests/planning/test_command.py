@@ -1,5 +1,7 @@
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 import transformers
@@ -139,3 +141,11 @@ def test_the_longest_sequence_of_one_layout_comes_with_its_learned_positions_or_
     run = parse_run(f"{model} {RUN} {longest['flags']}".split())
     assert run.model.max_position_embeddings == run.data.seq_length == longest["seq_length"]
     assert "More ranks do not make it fit" in found["never"]["out"]
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback():
+    command = [sys.executable, "-m", "megatron", "plan", *JOB.split(), "--device", "h100"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert "BrokenPipeError" not in process.stderr.read()
+    assert process.returncode == 141
